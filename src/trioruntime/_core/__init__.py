@@ -1,0 +1,1 @@
+"""The lifecycle: states, hosting, supervision, signals, health and observations."""

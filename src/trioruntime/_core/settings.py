@@ -1,0 +1,63 @@
+"""Checks on constructor arguments, so that every bad setting is refused in the same words."""
+
+import enum
+import math
+from dataclasses import dataclass
+from typing import NoReturn, TypeVar
+
+from .errors import ConfigError
+
+T = TypeVar("T")
+ChoiceT = TypeVar("ChoiceT", bound=enum.StrEnum)
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and not math.isnan(value)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Checks the options of *subject*. Each method returns the value, or raises `ConfigError`."""
+
+    subject: str
+
+    def refuse(self, option: str, allowed: str, value: object) -> NoReturn:
+        raise ConfigError(f"{self.subject}: {option} must be {allowed}, got {value!r}")
+
+    def positive(self, option: str, value: float, unit: str = "seconds") -> float:
+        if not (is_number(value) and 0 < value < math.inf):
+            self.refuse(option, f"a positive, finite number of {unit}", value)
+        return value
+
+    def between(
+        self, option: str, value: float, low: float, high: float = math.inf, unit: str = "seconds"
+    ) -> float:
+        if not (is_number(value) and low <= value <= high and math.isfinite(value)):
+            self.refuse(option, f"{_span(low, high)} {unit}".rstrip(), value)
+        return value
+
+    def whole(
+        self, option: str, value: float, low: int, high: float = math.inf, unit: str = ""
+    ) -> int:
+        if not (is_number(value) and low <= value <= high and float(value).is_integer()):
+            self.refuse(option, f"a whole number, {_span(low, high)} {unit}".rstrip(), value)
+        return int(value)
+
+    def choice(self, option: str, value: str, choices: type[ChoiceT]) -> ChoiceT:
+        if value not in list(choices):
+            self.refuse(option, " or ".join(repr(choice.value) for choice in choices), value)
+        return choices(value)
+
+    def function(self, option: str, value: T) -> T:
+        if not callable(value):
+            self.refuse(option, "callable", value)
+        return value
+
+    def instance(self, option: str, value: T, kind: type) -> T:
+        if not isinstance(value, kind):
+            self.refuse(option, f"of type {kind.__name__}", value)
+        return value
+
+
+def _span(low: float, high: float) -> str:
+    return f"at least {low:,}" if high == math.inf else f"{low:,} to {high:,}"
