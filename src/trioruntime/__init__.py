@@ -1,4 +1,48 @@
-from ._core.errors import ConfigError, LifecycleError
-from ._core.supervision import Backoff
+"""Run a service on Trio so that it starts within a deadline and stops without losing work."""
 
-__all__ = ["Backoff", "ConfigError", "LifecycleError"]
+from ._core.app import App
+from ._core.component import Component, ComponentOptions
+from ._core.errors import (
+    ComponentError,
+    ComponentFailed,
+    ConfigError,
+    LifecycleError,
+    ShutdownError,
+    ShutdownStuck,
+    StartError,
+    StartTimeout,
+)
+from ._core.health import Health, Statistics, Status
+from ._core.jobs import Job, Periodic
+from ._core.observations import Observation, Observer, Outcome, Stage
+from ._core.resource import Resource
+from ._core.states import State, StopReason
+from ._core.supervision import Backoff, Supervision
+
+__all__ = [
+    "App",
+    "Backoff",
+    "Component",
+    "ComponentError",
+    "ComponentFailed",
+    "ComponentOptions",
+    "ConfigError",
+    "Health",
+    "Job",
+    "LifecycleError",
+    "Observation",
+    "Observer",
+    "Outcome",
+    "Periodic",
+    "Resource",
+    "ShutdownError",
+    "ShutdownStuck",
+    "Stage",
+    "StartError",
+    "StartTimeout",
+    "State",
+    "Statistics",
+    "Status",
+    "StopReason",
+    "Supervision",
+]

@@ -38,7 +38,11 @@ class ComponentFailed(ComponentError):
 
 
 class ShutdownError(ComponentError):
-    """A component failed to close, or ignored its cancellation. The others were still closed."""
+    """A component failed to stop cleanly. The others were still closed."""
+
+
+class ShutdownStuck(ShutdownError):
+    """A task or thread ignored its cancellation. Its stack is in the log."""
 
 
 def leaves(error: BaseException) -> list[BaseException]:

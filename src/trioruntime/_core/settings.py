@@ -1,7 +1,9 @@
 """Checks on constructor arguments, so that every bad setting is refused in the same words."""
 
 import enum
+import inspect
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NoReturn, TypeVar
 
@@ -52,6 +54,17 @@ class Settings:
         if not callable(value):
             self.refuse(option, "callable", value)
         return value
+
+    def async_function(self, option: str, value: T) -> T:
+        if inspect.iscoroutine(value):
+            value.close()
+            self.refuse(option, "an async function, passed without calling it", value)
+        return self.function(option, value)
+
+    def functions(self, option: str, values: Iterable[T]) -> tuple[T, ...]:
+        if not isinstance(values, Iterable):
+            self.refuse(option, "a list of callables", values)
+        return tuple(self.function(f"each of {option}", value) for value in values)
 
     def instance(self, option: str, value: T, kind: type) -> T:
         if not isinstance(value, kind):

@@ -1,0 +1,46 @@
+"""Snapshots of a component: whether it is fit for work, and how much it holds."""
+
+import enum
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from .states import State
+
+
+class Status(enum.StrEnum):
+    """The answer to a health probe."""
+
+    UP = "UP"
+    DOWN = "DOWN"
+    TIMEOUT = "TIMEOUT"
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    return max(statuses, key=[Status.UP, Status.TIMEOUT, Status.DOWN].index, default=Status.UP)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Health:
+    """A component's status and state and, for an App, the health of each member by name."""
+
+    status: Status
+    state: State
+    components: Mapping[str, "Health"] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Statistics:
+    """What a component holds at one moment. An App's figures are the sums of its members'.
+
+    Attributes:
+        restarts: How often `work` has been restarted.
+        active_jobs: Handlers, requests, ticks or transactions that are running.
+        buffered_events: Items that wait in memory for their turn.
+        components: For an App, the statistics of each member by name.
+    """
+
+    state: State
+    restarts: int = 0
+    active_jobs: int = 0
+    buffered_events: int = 0
+    components: Mapping[str, "Statistics"] = field(default_factory=dict)

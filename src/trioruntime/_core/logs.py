@@ -1,0 +1,10 @@
+"""The runtime's logger, and what keeps a lasting fault from flooding it."""
+
+import logging
+
+logger = logging.getLogger("trioruntime")
+
+
+def worth_logging(occurrence: int) -> bool:
+    """Pick the 1st, 2nd, 4th, 8th... occurrence of a repeated fault."""
+    return occurrence.bit_count() == 1

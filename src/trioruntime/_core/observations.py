@@ -1,0 +1,54 @@
+"""What components report about themselves, under tags that come from fixed lists."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+class Stage(enum.StrEnum):
+    """What was being done."""
+
+    POLL = "poll"
+    RECEIVE = "receive"
+    CONVERT = "convert"
+    INVOKE = "invoke"
+    ACKNOWLEDGE = "acknowledge"
+    FAILURE = "failure"
+    HEARTBEAT = "heartbeat"
+    RELEASE = "release"
+    SEND = "send"
+    FLUSH = "flush"
+    START = "start"
+    RESTART = "restart"
+    SHUTDOWN = "shutdown"
+    REQUEST = "request"
+    TRANSACTION = "transaction"
+    READINESS = "readiness"
+
+
+class Outcome(enum.StrEnum):
+    """How it ended."""
+
+    SUCCESS = "success"
+    FAILURE = "failure"
+    TIMEOUT = "timeout"
+    CANCELLED = "cancelled"
+
+
+STAGES: dict[str, Stage] = {stage.value: stage for stage in Stage}
+OUTCOMES: dict[str, Outcome] = {outcome.value: outcome for outcome in Outcome}
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Observation:
+    """One operation, which took *seconds* and covered *count* items, such as messages."""
+
+    component: str
+    backend: str
+    stage: Stage
+    outcome: Outcome
+    seconds: float = 0.0
+    count: int = 1
+
+
+Observer = Callable[[Observation], object]
