@@ -1,0 +1,173 @@
+"""What benchmarks share: environments, measured processes, turns and tables."""
+
+import json
+import os
+import select
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+import venv
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+ROOT = Path(__file__).resolve().parent.parent
+PEERS_PINS = ROOT / "benchmarks" / "peers.txt"
+PEERS_VENV = ROOT / ".venv-peers"
+REPLY_TIMEOUT = 60.0
+
+
+class BenchmarkError(Exception):
+    """The run went wrong, so there is no figure to report."""
+
+
+def child_environment(
+    endpoint_url: str = "http://127.0.0.1:9", ca_bundle: Path | None = None
+) -> dict[str, str]:
+    """Return this process's environment without the user's AWS account, settings or proxies."""
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.upper().startswith("AWS_") and not name.upper().endswith("_PROXY")
+    }
+    environment.update(
+        AWS_ACCESS_KEY_ID="benchmark",
+        AWS_SECRET_ACCESS_KEY="benchmark",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_ENDPOINT_URL=endpoint_url,
+    )
+    if ca_bundle:
+        environment["AWS_CA_BUNDLE"] = str(ca_bundle)
+    return environment
+
+
+def peers_python() -> Path:
+    """Return the peers' interpreter, building its environment if that is missing or stale."""
+    python = PEERS_VENV / "bin" / "python"
+    stamp = PEERS_VENV / "built-from.txt"
+    wanted = f"{sys.version}\n{PEERS_PINS.read_text()}"
+    if python.exists() and stamp.exists() and stamp.read_text() == wanted:
+        return python
+
+    print(f"Installing the peers in {PEERS_VENV.name}", file=sys.stderr)
+    shutil.rmtree(PEERS_VENV, ignore_errors=True)
+    venv.create(PEERS_VENV, symlinks=True, with_pip=True)
+    pip = subprocess.run(
+        [python, "-m", "pip", "install", "--quiet", "--requirement", PEERS_PINS],
+        capture_output=True,
+        text=True,
+    )
+    if pip.returncode:
+        raise BenchmarkError(f"pip could not install {PEERS_PINS.name}:\n{pip.stderr}")
+    stamp.write_text(wanted)
+    return python
+
+
+@dataclass(frozen=True)
+class Program:
+    """A module that calls `meter.ready()`. A *peer* runs in the peers' environment."""
+
+    module: str
+    peer: bool = False
+
+
+@dataclass(frozen=True)
+class Usage:
+    cpu: float  # Seconds since `meter.ready()`: user and system, over all threads.
+    peak_rss: int  # Bytes, over the life of the process.
+
+
+class Child:
+    """A running `Program` that has finished starting up."""
+
+    def __init__(self, program: Program, process: subprocess.Popen[bytes]) -> None:
+        self._program = program
+        self._process = process
+        spawned = time.perf_counter()
+        self.details: dict[str, str] = self._read()
+        self.start_up = time.perf_counter() - spawned
+
+    def usage(self) -> Usage:
+        assert self._process.stdin
+        self.check_alive()
+        self._process.stdin.write(b"\n")
+        return Usage(**self._read())
+
+    def check_alive(self) -> None:
+        if (status := self._process.poll()) is not None:
+            raise BenchmarkError(f"{self._program.module} exited with status {status}")
+
+    def _read(self) -> Any:
+        assert self._process.stdout
+        if not select.select([self._process.stdout], [], [], REPLY_TIMEOUT)[0]:
+            raise BenchmarkError(f"{self._program.module} was silent for {REPLY_TIMEOUT:g} s")
+        if not (line := self._process.stdout.readline()):
+            raise BenchmarkError(f"{self._program.module} exited early")
+        return json.loads(line)
+
+
+@contextmanager
+def run_child(program: Program, *args: str, environment: Mapping[str, str]) -> Iterator[Child]:
+    """Start *program* and wait until it is ready. It is killed when the block ends."""
+    with subprocess.Popen(
+        [peers_python() if program.peer else sys.executable, "-m", program.module, *args],
+        cwd=ROOT,
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        bufsize=0,
+    ) as process:
+        try:
+            yield Child(program, process)
+        finally:
+            process.kill()
+
+
+def take_turns(
+    names: Sequence[str], measure: Callable[[str], T], *, rounds: int
+) -> dict[str, list[T]]:
+    """Measure every name once a round, one at a time.
+
+    Each round starts one name further on, so a machine that drifts favours nobody.
+    """
+    results: dict[str, list[T]] = {name: [] for name in names}
+    for round_ in range(rounds):
+        for turn in range(len(names)):
+            name = names[(round_ + turn) % len(names)]
+            print(f"Round {round_ + 1} of {rounds}: {name}", file=sys.stderr)
+            results[name].append(measure(name))
+    return results
+
+
+def spread(values: Iterable[float], spec: str = ",.0f") -> str:
+    """Format the median and the range, as in `12 (11 to 15)`."""
+    ordered = sorted(values)
+    low, median, high = (
+        format(value, spec) for value in (ordered[0], statistics.median(ordered), ordered[-1])
+    )
+    return median if low == high else f"{median} ({low} to {high})"
+
+
+def markdown_table(rows: Sequence[Mapping[str, str]]) -> str:
+    """Lay out *rows*, which map headings to cells, so that they also read well as plain text."""
+    widths = {key: max(len(key), *(len(row[key]) for row in rows)) for key in rows[0]}
+    headings = {key: key for key in widths}
+    rule = {key: "-" * width for key, width in widths.items()}
+    return "\n".join(
+        "| " + " | ".join(row[key].ljust(width) for key, width in widths.items()) + " |"
+        for row in [headings, rule, *rows]
+    )
+
+
+def verdict(what: str, value: float, *, at_most: float) -> str:
+    outcome = "met" if value <= at_most else "MISSED"
+    return f"{what}: {value:.3f}, against a target of at most {at_most:.3f}: {outcome}"
