@@ -1,0 +1,71 @@
+"""Reading a handler's signature: what it wants, and how it must be called."""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from .._core.errors import ConfigError
+from .._core.settings import Settings
+from ._bodies import Decoder, decoder_for, type_name
+from ._message import Message
+
+Handler = Callable[[Any], Any]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Route:
+    """A handler, and the way from a raw body to its argument."""
+
+    handler: Handler
+    is_async: bool
+    wants_message: bool
+    decode: Decoder
+
+
+def route_to(handler: Handler, settings: Settings) -> Route:
+    function = _innermost(settings.async_function("handler", handler))
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        settings.refuse("handler", "a function that returns, not a generator", handler)
+    annotation = _annotation(handler, settings)
+    wants_message = Message in (annotation, typing.get_origin(annotation))
+    body_type = (*typing.get_args(annotation), str)[0] if wants_message else annotation
+    try:
+        decode = decoder_for(body_type)
+    except (TypeError, NameError) as error:
+        raise ConfigError(
+            f"{settings.subject}: handler wants a {type_name(body_type)}, which cannot be decoded "
+            f"from JSON: {error}"
+        ) from None
+    is_async = inspect.iscoroutinefunction(function)
+    return Route(handler=handler, is_async=is_async, wants_message=wants_message, decode=decode)
+
+
+def _innermost(handler: Any) -> Any:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    plain = inspect.isroutine(handler) or inspect.iscoroutinefunction(handler)
+    return handler if plain else handler.__call__
+
+
+def _annotation(handler: Handler, settings: Settings) -> Any:
+    try:
+        signature = inspect.signature(handler)
+        [name] = signature.bind(None).arguments
+        annotation = signature.parameters[name].annotation
+        if annotation is inspect.Parameter.empty:
+            return Message[str]
+        # Only this annotation is resolved: the others may name what only a type checker imports.
+        namespace = getattr(inspect.unwrap(_innermost(handler)), "__globals__", {})
+        holder = SimpleNamespace(__annotations__={name: annotation})
+        return typing.get_type_hints(holder, namespace, include_extras=True)[name]
+    except (TypeError, ValueError):
+        settings.refuse("handler", "a function of one argument", handler)
+    except NameError as error:
+        raise ConfigError(
+            f"{settings.subject}: handler has an annotation that cannot be resolved ({error}); "
+            "define or import that type at the top of the handler's module"
+        ) from None

@@ -1,0 +1,175 @@
+"""The record of every message that a consumer holds.
+
+A message enters the table when it is received and gets exactly one verdict, which sends it to the
+ack stage. It leaves once that verdict has reached SQS, or cannot. The channels between the stages
+only carry references, so nothing is forgotten when a stage is cancelled.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from .._core.threads import call_in_trio
+from .._core.waiting import Changes
+from ._message import DELETE, RELEASE, Verdict
+from ._wire import MAX_BATCH, MAX_VISIBILITY, Entry, Received
+
+if TYPE_CHECKING:
+    from ._handlers import Route
+    from ._pipeline import Pipeline
+
+# SQS refuses a visibility that ends over 12 hours after it got the receive.
+CAP_MARGIN = 5
+LEAST_BACKLOG = 100
+
+
+class Phase(enum.Enum):
+    """How far a message's handler has got."""
+
+    WAITING = enum.auto()
+    RUNNING = enum.auto()
+    INTERRUPTED = enum.auto()
+    FINISHED = enum.auto()
+
+
+class Lease:
+    """A received message, which SQS hides from others until `expires_at`."""
+
+    __slots__ = (
+        "asked_at",
+        "body",
+        "error",
+        "expires_at",
+        "extension",
+        "lost",
+        "phase",
+        "pipeline",
+        "received",
+        "route",
+        "scope",
+        "verdict",
+    )
+    route: Route
+
+    def __init__(
+        self, pipeline: Pipeline, received: Received, asked_at: float, expires_at: float
+    ) -> None:
+        self.pipeline = pipeline
+        self.received = received
+        self.asked_at = asked_at
+        self.expires_at = expires_at
+        self.phase = Phase.WAITING
+        self.body: Any = None
+        self.error: Exception | None = None
+        self.scope: trio.CancelScope | None = None
+        self.verdict: Verdict | None = None
+        self.extension: trio.Event | None = None  # Of the latest heartbeat; set once it is over.
+        self.lost = False
+
+    @property
+    def group(self) -> str | None:
+        return self.received.attributes.message_group_id
+
+    @property
+    def delay(self) -> float:
+        return (self.verdict and self.verdict.delay) or 0
+
+    @property
+    def stopping(self) -> bool:
+        return self.pipeline.stopping.is_set()
+
+    def submit(self, verdict: Verdict) -> None:
+        call_in_trio(self.pipeline.token, self.pipeline.failures.accept, self, verdict)
+
+    def fit(self, seconds: float, now: float) -> int:
+        """Return the visibility nearest to *seconds* that SQS would still allow."""
+        left = MAX_VISIBILITY - CAP_MARGIN - (now - self.asked_at)
+        return max(0, min(math.ceil(seconds), math.floor(left)))
+
+    def hide_for(self, seconds: float, now: float) -> Entry:
+        handle = self.received.receipt_handle
+        return {"ReceiptHandle": handle, "VisibilityTimeout": self.fit(seconds, now)}
+
+
+class Leases:
+    """The table. `changes` is notified whenever there may be room for more."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.changes = Changes()
+        self.unsent = 0
+        self._pipeline = pipeline
+        self._held: dict[str, Lease] = {}
+        self._undecided: Counter[str | None] = Counter()  # By FIFO group.
+        self._most_unsent = max(LEAST_BACKLOG, 2 * pipeline.options.capacity)
+        # Polling stops at `_most_unsent`, and each FIFO slot can have a receive behind it.
+        most_held = self._most_unsent + pipeline.options.capacity * MAX_BATCH
+        self._verdicts, self.decided = trio.open_memory_channel[Lease](most_held)
+
+    def __iter__(self) -> Iterator[Lease]:
+        return iter(list(self._held.values()))
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    @property
+    def backed_up(self) -> bool:
+        return self.unsent >= self._most_unsent
+
+    def admit(self, messages: list[Received], asked_at: float) -> list[Lease]:
+        """Record a receive, and return the leases that need a handler."""
+        expires_at = trio.current_time() + self._pipeline.visibility
+        fresh = []
+        for received in messages:
+            earlier = self._held.get(received.message_id)
+            if earlier is not None and earlier.verdict is None:
+                # One run of the handler serves both deliveries, but only the newest handle deletes.
+                earlier.received, earlier.lost = received, False
+                earlier.asked_at, earlier.expires_at = asked_at, expires_at
+                continue
+            lease = Lease(self._pipeline, received, asked_at, expires_at)
+            self._held[received.message_id] = lease
+            if self._pipeline.fifo:
+                self._count_undecided(lease, +1)
+            if earlier is not None and earlier.verdict is DELETE:
+                lease.phase = Phase.FINISHED
+                self.decide(lease, DELETE)
+            else:
+                fresh.append(lease)
+        return fresh
+
+    def holds_up_a_group(self, deletes: list[Lease]) -> bool:
+        """Say whether SQS is waiting only for *deletes* to give out more of some FIFO group."""
+        return self._pipeline.fifo and any(lease.group not in self._undecided for lease in deletes)
+
+    def decide(self, lease: Lease, verdict: Verdict) -> None:
+        """Give *lease* its verdict, unless it has one."""
+        if lease.verdict is None:
+            lease.verdict = verdict
+            self.unsent += 1
+            if self._pipeline.fifo:
+                self._count_undecided(lease, -1)
+            self._verdicts.send_nowait(lease)
+
+    def release_waiting(self) -> None:
+        for lease in self:
+            if lease.phase is Phase.WAITING:
+                self.decide(lease, RELEASE)
+
+    def remove(self, leases: list[Lease]) -> None:
+        """Forget *leases*, whose verdicts have reached SQS or never will."""
+        for lease in leases:
+            if self._held.get(lease.received.message_id) is lease:
+                del self._held[lease.received.message_id]
+        self.unsent -= len(leases)
+        self.changes.notify()
+
+    def _count_undecided(self, lease: Lease, change: int) -> None:
+        self._undecided[lease.group] += change
+        if not self._undecided[lease.group]:
+            del self._undecided[lease.group]

@@ -1,0 +1,56 @@
+"""What the stages of one consumer share, from its open until its close."""
+
+import math
+from typing import Protocol, TypeVar
+
+import trio
+
+from .._core.observations import Outcome
+from ..aws import AwsError
+from ._failures import Failures
+from ._leases import Leases
+from ._options import Options
+from ._queue import Queue
+from ._wire import MAX_BATCH
+
+T = TypeVar("T")
+
+
+class Observe(Protocol):
+    def __call__(self, stage: str, outcome: str, *, seconds: float = 0, count: int = 1) -> None: ...
+
+
+class Pipeline:
+    """The state that outlasts a cancelled or restarted `work`.
+
+    Attributes:
+        visibility: The seconds for which a receive or a heartbeat hides a message.
+        active: The number of handlers that are running.
+        poll_error: Why the latest poll failed, if it did.
+        aborted_polls_end: Until this time, SQS may still give messages to a poll that was aborted.
+    """
+
+    def __init__(
+        self, name: str, options: Options, queue: Queue, visibility: int, observe: Observe
+    ) -> None:
+        self.name = name
+        self.options = options
+        self.queue = queue
+        self.fifo = queue.address.fifo
+        self.visibility = visibility
+        self.observe = observe
+        self.token = trio.lowlevel.current_trio_token()
+        self.stopping = trio.Event()
+        self.active = 0
+        self.poll_error: str | None = None
+        self.aborted_polls_end = -math.inf
+        self.leases = Leases(self)
+        self.failures = Failures(self)
+
+
+def outcome_of(error: AwsError) -> Outcome:
+    return Outcome.TIMEOUT if error.code == "Timeout" else Outcome.FAILURE
+
+
+def in_batches(items: list[T]) -> list[list[T]]:
+    return [items[start : start + MAX_BATCH] for start in range(0, len(items), MAX_BATCH)]

@@ -1,0 +1,65 @@
+"""Plain `def` handlers, in threads that cannot be cancelled, only waited for or abandoned."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import trio
+
+from .._core.threads import call_in_trio
+from ._leases import Lease, Phase
+
+
+class Threads:
+    """Runs handlers in the threads that *limiter* allows."""
+
+    def __init__(self, limiter: trio.CapacityLimiter) -> None:
+        self._limiter = limiter
+        self._waits: set[trio.CancelScope] = set()
+
+    async def run(
+        self, handler: Callable[[Any], Any], argument: Any, leases: Sequence[Lease]
+    ) -> None:
+        """Call *handler*. If cancelled, wait for the thread all the same and give its result.
+
+        The thread sees the cancellation at `trio.from_thread.check_cancelled()`.
+        """
+        call: Future[Any] = Future()
+        try:
+            await trio.to_thread.run_sync(
+                _fulfil, call, handler, argument, abandon_on_cancel=True, limiter=self._limiter
+            )
+        except trio.Cancelled:
+            if call.cancel():  # The handler never began.
+                for lease in leases:
+                    lease.phase = Phase.WAITING
+                raise
+            if not await self._outlast(call):
+                raise
+        # A lambda around an async function has done nothing yet, and must not be acknowledged.
+        if inspect.isawaitable(result := call.result()):
+            await result
+
+    def abandon(self) -> None:
+        """Stop waiting for cancelled threads."""
+        for wait in self._waits:
+            wait.cancel()
+
+    async def _outlast(self, call: Future[Any]) -> bool:
+        token, ended = trio.lowlevel.current_trio_token(), trio.Event()
+        call.add_done_callback(lambda _: call_in_trio(token, ended.set))
+        # The deadline of this shield is `abandon`, `close_timeout` after the drain's.
+        with trio.CancelScope(shield=True) as wait:
+            self._waits.add(wait)
+            await ended.wait()
+        self._waits.remove(wait)
+        return ended.is_set()
+
+
+def _fulfil(call: Future[Any], handler: Callable[[Any], Any], argument: Any) -> None:
+    if call.set_running_or_notify_cancel():
+        try:
+            call.set_result(handler(argument))
+        except BaseException as error:  # noqa: ASYNC103 - raised again by `call.result()`
+            call.set_exception(error)
