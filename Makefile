@@ -1,0 +1,42 @@
+PYTHON ?= python3
+
+# An environment for each version of Python, so that PYTHON= takes effect at once.
+VERSION := $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
+DEMO := .venv-demo-$(VERSION)
+DEV := .venv-dev-$(VERSION)
+
+# Nothing that runs from here may reach AWS or a metadata address.
+export AWS_EC2_METADATA_DISABLED := true
+export AWS_ACCESS_KEY_ID := testing
+export AWS_SECRET_ACCESS_KEY := testing
+export AWS_DEFAULT_REGION := us-east-1
+export AWS_ENDPOINT_URL := http://127.0.0.1:9
+
+.PHONY: demo test test-install lint bench
+
+demo: $(DEMO)/installed
+	@$(DEMO)/bin/trioruntime demo $(ARGS)
+
+test: $(DEV)/installed
+	$(DEV)/bin/pytest $(ARGS)
+
+test-install: $(DEV)/installed
+	$(DEV)/bin/pytest -m install tests/test_install.py
+
+lint: $(DEV)/installed
+	$(DEV)/bin/ruff check .
+	$(DEV)/bin/ruff format --check .
+	find src -name '*.py' -exec $(DEV)/bin/flake8-async --disable=ASYNC109 {} +
+	$(DEV)/bin/lint-imports
+	$(DEV)/bin/mypy
+
+bench: $(DEV)/installed
+	$(DEV)/bin/python -m benchmarks.consume $(ARGS)
+
+$(DEV)/installed: EXTRAS := [dev]
+$(DEMO)/installed $(DEV)/installed: pyproject.toml constraints.txt
+	@echo "Setting up $(@D)"
+	@$(PYTHON) -m venv --clear $(@D)
+	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check \
+		--constraint constraints.txt --editable '.$(EXTRAS)'
+	@touch $@
