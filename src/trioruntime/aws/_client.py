@@ -4,14 +4,14 @@ import copy
 import re
 from typing import Any, Self, TypeVar
 
-import httpx
+import httpx  # noqa: ASYNC127 - the public API takes its transports
 import msgspec
 import trio
 
 from .._core.errors import ConfigError
 from .._core.settings import Settings
 from .._core.supervision import Backoff
-from ._errors import THROTTLES, AwsError, Fault, naming_call
+from ._errors import THROTTLES, AwsError, Code, naming_call
 from ._json import decode_reply, decoder_for, encode_params
 from ._link import closed_error
 from ._links import Links
@@ -98,10 +98,10 @@ class AwsClient:
         return await self._call(decoder, service, operation, params)
 
     async def aclose(self) -> None:
-        """Close the connections, also under cancellation. Calls on the wire fail."""
+        """Close the connections at once, also under cancellation. Calls on the wire fail."""
         self._closed = True
         if not self._is_view:
-            await self._links.aclose()
+            self._links.close()
 
     async def __aenter__(self) -> Self:
         if self.closed:
@@ -148,7 +148,7 @@ def _backoff(failure: AwsError) -> Backoff:
 
 def _timed_out(seconds: float, failure: AwsError | None) -> AwsError:
     earlier = "" if failure is None else f"; an earlier attempt gave {failure.code}: {failure}"
-    return AwsError(f"no answer within {seconds:g} s{earlier}", code=Fault.TIMEOUT, retryable=True)
+    return AwsError(f"no answer within {seconds:g} s{earlier}", code=Code.TIMEOUT, retryable=True)
 
 
 def _check(region: object, endpoint_url: str | None, session: object, transport: object) -> None:

@@ -4,23 +4,24 @@ Everything here blocks, importing this module included, so only threads use it.
 """
 
 import functools
+import importlib
 import os
 import ssl
 
 import botocore
 import botocore.exceptions
 import botocore.session
-import httpx
+import httpx  # noqa: ASYNC127 - the public API takes its transports
 from botocore.client import BaseClient
 from botocore.config import Config
 from botocore.httpsession import get_cert_path
 from botocore.model import ServiceModel
 from botocore.utils import get_environ_proxies
 
-from ._errors import AwsError, Fault
+from ._direct import direct_pool
+from ._errors import AwsError, Code
 from ._http import Transport
-from ._httpx import ProxyPool
-from ._pool import Pool
+from ._httpx import proxy_pool
 from ._providers import Providers
 from ._services import ENDPOINT_RULE, Dialect, Endpoint, Service
 
@@ -45,7 +46,7 @@ class Environment:
         except botocore.exceptions.UnknownServiceError:
             raise AwsError(
                 f"botocore knows no service named {name!r}; use boto3's name, such as 'logs'",
-                code=Fault.UNSUPPORTED_SERVICE,
+                code=Code.UNSUPPORTED_SERVICE,
             ) from None
         except botocore.exceptions.BotoCoreError as error:
             raise _misconfigured(str(error)) from None
@@ -69,8 +70,9 @@ class Environment:
         if proxies is None:
             proxies = get_environ_proxies(str(endpoint.url))
         if address := proxies.get(endpoint.url.scheme):
-            return ProxyPool(endpoint, self._proxy(address), self._tls)
-        return Pool(endpoint, self._tls if endpoint.tls else None)
+            importlib.import_module("httpcore")  # Else httpx would, on the event loop.
+            return proxy_pool(endpoint, self._proxy(address), self._tls)
+        return direct_pool(endpoint, self._tls if endpoint.tls else None)
 
     def _client(self, name: str) -> BaseClient:
         """Make a client only to see what it resolves. Being unsigned, it fetches no credentials."""
@@ -84,7 +86,7 @@ class Environment:
         if not region:
             raise AwsError(
                 "no region is set; set AWS_REGION, or pass region= to AwsClient",
-                code=Fault.NO_REGION,
+                code=Code.NO_REGION,
             )
         config = Config(signature_version=botocore.UNSIGNED)
         client = self._session.create_client(
@@ -125,7 +127,7 @@ def dialect_of(model: ServiceModel) -> Dialect:
         raise AwsError(
             f"{model.service_name} speaks {model.resolved_protocol}, and AwsClient only AWS's "
             "JSON protocol; use aiobotocore or boto3 for it",
-            code=Fault.UNSUPPORTED_SERVICE,
+            code=Code.UNSUPPORTED_SERVICE,
         )
     return Dialect(
         signing_name=model.signing_name,
@@ -151,4 +153,4 @@ def _endpoint_of(client: BaseClient) -> Endpoint:
 
 
 def _misconfigured(problem: str) -> AwsError:
-    return AwsError(problem, code=Fault.BAD_CONFIGURATION)
+    return AwsError(problem, code=Code.BAD_CONFIGURATION)

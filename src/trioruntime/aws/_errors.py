@@ -29,7 +29,7 @@ def is_throttle(code: str) -> bool:
     return code in THROTTLES
 
 
-class Fault(enum.StrEnum):
+class Code(enum.StrEnum):
     """The codes of failures that are found on this side, and not reported by AWS."""
 
     TIMEOUT = "Timeout"
@@ -50,8 +50,8 @@ class AwsError(Exception):
     """A call failed. The text is one line, and holds no secret and no body.
 
     Attributes:
-        code: The service's modern name for the error, or a `Fault`. If a reply named no
-            error, this is its HTTP status, such as `"502"`.
+        code: The service's modern name for the error, or one of the client's own, such as
+            `"Timeout"`. If a reply named no error, this is its HTTP status, such as `"502"`.
         legacy_code: The name that boto3 reports, for the services that have two.
         status: The HTTP status, or `None` if no reply could be read.
         retryable: Whether the same call may succeed later with nothing changed.

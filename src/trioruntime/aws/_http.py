@@ -1,12 +1,14 @@
 """What the transports share: their interface, their limits and their errors."""
 
-import os
 import ssl
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-from ._errors import AwsError, Fault
+import httpx  # noqa: ASYNC127 - the public API takes its transports
+import trio
+
+from ._errors import AwsError, Code
 
 Headers: TypeAlias = list[tuple[str, str]]
 
@@ -14,10 +16,12 @@ Headers: TypeAlias = list[tuple[str, str]]
 MAX_REPLY_BYTES = 64 * 2**20
 MAX_HEADER_BYTES = 64 * 2**10
 
-# A NAT gateway forgets a quiet connection without a word, and a request sent on it then hangs.
-MAX_IDLE_SECONDS = 30
 
-CLOSE_SECONDS = 1
+class BrokenReply(Exception):
+    """What came was not HTTP, or stopped short."""
+
+
+BROKEN = (BrokenReply, OSError, httpx.HTTPError, trio.BrokenResourceError, trio.ClosedResourceError)
 
 
 @dataclass(slots=True)
@@ -38,8 +42,8 @@ class Transport(Protocol):
     async def send(self, headers: Headers, body: bytes) -> Reply:
         """POST *body*. Raise `AwsError` if no whole reply comes."""
 
-    async def aclose(self) -> None:
-        """Close what this transport opened, also under cancellation."""
+    def close(self) -> None:
+        """Close, at once, whatever this transport opened."""
 
 
 def check_size(header_bytes: int, body_bytes: int) -> None:
@@ -49,7 +53,7 @@ def check_size(header_bytes: int, body_bytes: int) -> None:
         problem = f"the reply is over {MAX_REPLY_BYTES:,} bytes"
     else:
         return
-    raise AwsError(problem, code=Fault.REPLY_TOO_LARGE)
+    raise AwsError(problem, code=Code.REPLY_TOO_LARGE)
 
 
 def connection_error(peer: str, error: BaseException) -> AwsError:
@@ -57,22 +61,24 @@ def connection_error(peer: str, error: BaseException) -> AwsError:
 
     Only the words of the system and of OpenSSL are used. An HTTP library's may quote the reply.
     """
-    reason = f"no whole HTTP reply came ({type(error).__name__})"
+    reason = "no whole HTTP reply came"
+    if isinstance(error, httpx.ProxyError):
+        reason = "the proxy refused a tunnel; check HTTPS_PROXY and NO_PROXY"
     for cause in _causes(error):
         if isinstance(cause, ssl.SSLCertVerificationError):
             return AwsError(
                 f"the certificate of {peer} was refused ({cause.verify_message}); check the "
                 "endpoint, or set AWS_CA_BUNDLE if a private authority signed it",
-                code=Fault.TLS,
+                code=Code.TLS,
             )
         if isinstance(cause, ssl.SSLError):
             return AwsError(
-                f"TLS with {peer} broke down ({cause.strerror})", code=Fault.TLS, retryable=True
+                f"TLS with {peer} broke down ({cause.strerror})", code=Code.TLS, retryable=True
             )
-        if isinstance(cause, OSError) and cause.errno:
-            reason = cause.strerror or os.strerror(cause.errno)
+        if isinstance(cause, OSError) and cause.strerror:
+            reason = cause.strerror
     return AwsError(
-        f"the connection to {peer} failed: {reason}", code=Fault.CONNECTION, retryable=True
+        f"the connection to {peer} failed: {reason}", code=Code.CONNECTION, retryable=True
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ._errors import AwsError, Fault
+from ._errors import AwsError, Code
 from ._http import Reply
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ def encode_params(params: dict[str, object]) -> bytes:
             body = _encode(_with_epochs(msgspec.to_builtins(params, builtin_types=[datetime])))
     except (TypeError, ValueError, RecursionError) as error:
         raise AwsError(
-            f"the parameters can't be written as JSON: {error}", code=Fault.BAD_PARAMETERS
+            f"the parameters can't be written as JSON: {error}", code=Code.BAD_PARAMETERS
         ) from None
     return body
 
@@ -57,7 +57,7 @@ def decode_reply(reply: Reply, decoder: msgspec.json.Decoder[T]) -> T:
         raise AwsError(
             f"the reply ({len(reply.body):,} bytes) is not JSON of the expected shape; "
             "something other than the service may have answered",
-            code=Fault.BAD_REPLY,
+            code=Code.BAD_REPLY,
             status=reply.status,
             retryable=True,
         ) from None

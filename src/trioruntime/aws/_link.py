@@ -62,9 +62,9 @@ class Link:
             error = self._correct_clock(reply, error, skew)
         raise error
 
-    async def aclose(self) -> None:
+    def close(self) -> None:
         self._closed = True
-        await self._transport.aclose()
+        self._transport.close()
 
     def _signer(self, operation: str, keys: Keys) -> Signer:
         second = int(time.time() + self._skew)

@@ -4,15 +4,15 @@ import ssl
 import threading
 from typing import TYPE_CHECKING
 
-import httpx
+import httpx  # noqa: ASYNC127 - the public API takes its transports
 
+from ._direct import direct_pool
 from ._errand import Errand
-from ._errors import AwsError, Fault
+from ._errors import AwsError, Code
 from ._http import Transport
 from ._httpx import Injected
 from ._keyring import DummyKeyring, RenewingKeyring
 from ._link import Link, closed_error
-from ._pool import Pool
 from ._services import DIALECTS, Endpoint, Service
 from ._stand_in import StandIn, current_stand_in
 
@@ -63,11 +63,11 @@ class Links:
             raise closed_error()
         return link
 
-    async def aclose(self) -> None:
+    def close(self) -> None:
         self.closed = True
         while self.ready:
             _, link = self.ready.popitem()
-            await link.aclose()
+            link.close()
 
     def _keep(self, link: Link) -> None:
         if not self.closed:  # A link that was never used has nothing to close.
@@ -91,7 +91,7 @@ class Links:
         if name not in DIALECTS:
             raise AwsError(
                 f"a stand-in for AWS is installed, and it serves only {', '.join(DIALECTS)}",
-                code=Fault.UNSUPPORTED_SERVICE,
+                code=Code.UNSUPPORTED_SERVICE,
             )
         endpoint = Endpoint.parse(stand_in.endpoint_url)
         service = Service(
@@ -101,5 +101,6 @@ class Links:
         if injected := self._transport or stand_in.transport:
             transport = Injected(endpoint, injected)
         else:
-            transport = Pool(endpoint, ssl.create_default_context() if endpoint.tls else None)
+            tls = ssl.create_default_context() if endpoint.tls else None
+            transport = direct_pool(endpoint, tls)
         return Link(service, transport, DummyKeyring())

@@ -2,11 +2,7 @@
 
 import httptools
 
-from ._http import Reply, check_size
-
-
-class BrokenReply(Exception):
-    """What came was not HTTP, or stopped short."""
+from ._http import BrokenReply, Reply, check_size
 
 
 class ReplyParser:
@@ -30,7 +26,7 @@ class ReplyParser:
         self._in_body = False
         self._reply: Reply | None = None
 
-    def feed(self, data: bytes | bytearray) -> Reply | None:
+    def feed(self, data: bytes) -> Reply | None:
         """Take *data*, empty at the end of the stream, and return the reply once it is whole."""
         if not data:
             return self._end_of_stream()

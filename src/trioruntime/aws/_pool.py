@@ -1,101 +1,95 @@
-"""The default transport: keep-alive connections over Trio's streams."""
+"""The client's own transport: a small pool of keep-alive connections."""
 
-import ssl
 from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Protocol
 
 import trio
 
-from ._http import MAX_IDLE_SECONDS, Headers, Reply, connection_error
-from ._parser import BrokenReply, ReplyParser
-from ._services import Endpoint
+from ._http import BROKEN, Headers, Reply, connection_error
 
-BROKEN = (OSError, trio.BrokenResourceError, trio.ClosedResourceError, BrokenReply)
+# A NAT gateway forgets a quiet connection without a word, and a request sent on it then hangs.
+MAX_IDLE_SECONDS = 30
 
 
-class Connection:
-    """One HTTP/1.1 connection, used by one task at a time."""
+class Connection(Protocol):
+    """For one task at a time. After any error or cancellation it is only fit to be closed."""
 
-    def __init__(self, tcp: trio.SocketStream, host: str, tls: ssl.SSLContext | None) -> None:
-        self.socket = tcp.socket
-        self.parser = ReplyParser()
-        self.expires_at = 0.0
-        self._stream: trio.abc.Stream = tcp
-        if tls is not None:
-            self._stream = trio.SSLStream(tcp, tls, server_hostname=host, https_compatible=True)
+    async def exchange(self, headers: Headers, body: bytes) -> Reply: ...
 
-    async def exchange(self, request: bytes) -> Reply:
-        self.parser.expect()
-        await self._stream.send_all(request)
-        while True:
-            if reply := self.parser.feed(await self._stream.receive_some()):
-                return reply
+    def reply_began(self) -> bool:
+        """Say whether any of a reply to the latest request has come."""
+
+    def stays_open(self) -> bool:
+        """Say whether the latest reply allows another request."""
+
+    def is_quiet(self) -> bool:
+        """Say whether nothing has come since that reply. Unasked, a server only says goodbye."""
+
+    def close(self) -> None:
+        """Close at once. A task in `exchange` gets an error."""
 
 
 class Pool:
-    """Connections to one endpoint. A new one is opened only when none is idle."""
+    """Connections to *peer*. It calls *connect* only when none is idle."""
 
-    def __init__(self, endpoint: Endpoint, tls: ssl.SSLContext | None) -> None:
-        self._endpoint = endpoint
-        self._tls = tls
-        self._request_line = f"POST {endpoint.path} HTTP/1.1\r\n"
+    def __init__(self, peer: str, connect: Callable[[], Awaitable[Connection]]) -> None:
+        self._peer = peer
+        self._connect = connect
         self._open: set[Connection] = set()
-        self._idle: deque[Connection] = deque()  # The longest idle is on the left.
+        self._idle: deque[tuple[float, Connection]] = deque()  # By expiry, the soonest first.
         self._closed = False
 
     async def send(self, headers: Headers, body: bytes) -> Reply:
-        lines = "\r\n".join(map(": ".join, headers))
-        request = f"{self._request_line}{lines}\r\n\r\n".encode() + body
         try:
             if connection := self._take_idle():
                 try:
-                    return await self._exchange(connection, request)
+                    return await self._exchange(connection, headers, body)
                 except BROKEN:
-                    # With no byte back, the server's close most likely crossed our request.
-                    if connection.parser.received or self._closed:
+                    # With nothing back, the server's close most likely crossed our request.
+                    if connection.reply_began() or self._closed:
                         raise
-            return await self._exchange(await self._connect(), request)
+            return await self._exchange(await self._add(), headers, body)
         except BROKEN as error:
-            raise connection_error(self._endpoint.authority, error) from None
+            raise connection_error(self._peer, error) from None
 
-    async def aclose(self) -> None:
+    def close(self) -> None:
         self._closed = True
         self._idle.clear()
-        for connection in list(self._open):
-            self._discard(connection)
+        while self._open:
+            self._open.pop().close()
 
-    async def _connect(self) -> Connection:
-        tcp = await trio.open_tcp_stream(self._endpoint.host, self._endpoint.port)
+    async def _add(self) -> Connection:
+        connection = await self._connect()
         if self._closed:
-            tcp.socket.close()
+            connection.close()
             raise trio.ClosedResourceError
-        connection = Connection(tcp, self._endpoint.host, self._tls)
         self._open.add(connection)
         return connection
 
-    async def _exchange(self, connection: Connection, request: bytes) -> Reply:
+    async def _exchange(self, connection: Connection, headers: Headers, body: bytes) -> Reply:
         try:
-            reply = await connection.exchange(request)
+            reply = await connection.exchange(headers, body)
         except BaseException:
             self._discard(connection)
             raise
-        if connection.parser.keep_alive and not self._closed:
-            connection.expires_at = trio.current_time() + MAX_IDLE_SECONDS
-            self._idle.append(connection)
+        if connection.stays_open() and not self._closed:
+            self._idle.append((trio.current_time() + MAX_IDLE_SECONDS, connection))
         else:
             self._discard(connection)
         return reply
 
     def _take_idle(self) -> Connection | None:
         now = trio.current_time()
-        while self._idle and self._idle[0].expires_at <= now:
-            self._discard(self._idle.popleft())
+        while self._idle and self._idle[0][0] <= now:
+            self._discard(self._idle.popleft()[1])
         while self._idle:
-            connection = self._idle.pop()
-            if not connection.socket.is_readable():  # Unasked, a server only says goodbye.
+            _, connection = self._idle.pop()
+            if connection.is_quiet():
                 return connection
             self._discard(connection)
         return None
 
     def _discard(self, connection: Connection) -> None:
         self._open.discard(connection)
-        connection.socket.close()
+        connection.close()

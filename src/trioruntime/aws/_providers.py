@@ -8,7 +8,7 @@ import botocore.session
 from botocore import exceptions
 from botocore.credentials import Credentials, RefreshableCredentials
 
-from ._errors import AwsError, Fault, is_throttle
+from ._errors import AwsError, Code, is_throttle
 from ._signing import Keys
 
 # botocore reads these sources once, or by the clock alone. After a rejection we read them again.
@@ -72,7 +72,7 @@ def _check(keys: Keys) -> None:
         raise AwsError(
             "the credentials are empty or hold a stray character, such as a newline; check "
             "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_SESSION_TOKEN, or the profile",
-            code=Fault.CREDENTIALS,
+            code=Code.CREDENTIALS,
         )
 
 
@@ -89,7 +89,7 @@ def _explain(error: Exception) -> AwsError:
         return AwsError(
             "no credentials were found; set AWS_PROFILE, or AWS_ACCESS_KEY_ID and "
             "AWS_SECRET_ACCESS_KEY, or give the task, pod or instance an IAM role",
-            code=Fault.NO_CREDENTIALS,
+            code=Code.NO_CREDENTIALS,
         )
     retryable = True
     if isinstance(error, EXPLAINED):
@@ -104,5 +104,5 @@ def _explain(error: Exception) -> AwsError:
     else:
         problem = f"their provider raised {type(error).__name__}"
     return AwsError(
-        f"credentials could not be fetched: {problem}", code=Fault.CREDENTIALS, retryable=retryable
+        f"credentials could not be fetched: {problem}", code=Code.CREDENTIALS, retryable=retryable
     )

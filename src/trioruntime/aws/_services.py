@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-import httpx
+import httpx  # noqa: ASYNC127 - the public API takes its transports
 
-from ._errors import AwsError, Fault
+from ._errors import AwsError, Code
 
 ENDPOINT_RULE = "an http or https URL with a host, and no user, password or query"
 
@@ -90,7 +90,7 @@ class Service:
             raise AwsError(
                 f"{self.name} has no plain JSON operation named {operation!r}; "
                 "spell it as the API reference does, such as 'GetQueueUrl'",
-                code=Fault.UNKNOWN_OPERATION,
+                code=Code.UNKNOWN_OPERATION,
             )
         headers = {
             "host": self.endpoint.authority,
