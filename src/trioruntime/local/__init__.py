@@ -1,0 +1,16 @@
+"""An in-process stand-in for AWS, for tests and local development."""
+
+from ._faults import Fault
+from ._gateway import Call
+from ._local import LocalAws
+from ._sqs.queue import LocalMessage, LocalQueue, QueueStatistics, WaitTimeout
+
+__all__ = [
+    "Call",
+    "Fault",
+    "LocalAws",
+    "LocalMessage",
+    "LocalQueue",
+    "QueueStatistics",
+    "WaitTimeout",
+]

@@ -1,0 +1,166 @@
+"""The account's queues, and the operations on them as wholes."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from .._account import ACCOUNT_ID, Account
+from .._service import Json, Refusal, Shape, invalid, parse, within
+from .queue import LocalQueue
+from .settings import FIFO_CHOICES, TEXTS, QueueSettings, bad_value, unknown_attribute
+from .store import Store
+
+NAME = re.compile(r"[\w-]{1,80}|[\w-]{1,75}\.fifo", re.ASCII)
+MOST_LISTED = 1000
+
+
+class ByName(Shape):
+    queue_name: str
+
+
+class ByUrl(Shape):
+    queue_url: str
+
+
+class Attributes(Shape):
+    attributes: dict[str, str] | None = None
+    attribute_names: tuple[str, ...] = ()
+
+
+class Listing(Shape):
+    queue_name_prefix: str = ""
+    max_results: int | None = None
+    next_token: str = ""
+
+
+class Queues:
+    def __init__(self, account: Account, *, auto_create: bool) -> None:
+        self.by_name: dict[str, LocalQueue] = {}
+        self.operations = {
+            "CreateQueue": self._create_queue,
+            "DeleteQueue": self._delete_queue,
+            "GetQueueAttributes": self._get_queue_attributes,
+            "GetQueueUrl": self._get_queue_url,
+            "ListDeadLetterSourceQueues": self._list_dead_letter_source_queues,
+            "ListQueues": self._list_queues,
+            "PurgeQueue": self._purge_queue,
+            "SetQueueAttributes": self._set_queue_attributes,
+        }
+        self._account = account
+        self._auto_create = auto_create
+
+    def create(self, name: str, attributes: Mapping[str, str]) -> LocalQueue:
+        fifo = attributes.get("FifoQueue", "").lower() == "true"
+        if not NAME.fullmatch(name):
+            raise invalid("QueueName", "Must be 1 to 80 letters, digits, hyphens and underscores")
+        if fifo != name.endswith(".fifo"):
+            raise invalid("QueueName", "Must end in .fifo if, and only if, FifoQueue is true")
+        arn = f"arn:aws:sqs:{self._account.region}:{ACCOUNT_ID}:{name}"
+        settings = self._settings(arn, attributes, fifo=fifo)
+        if name not in self.by_name:
+            store = Store(self._account, arn, settings, self._store_at)
+            self.by_name[name] = LocalQueue(self._account, name, store)
+        existing = self.by_name[name]._store.settings.attributes
+        for key in attributes:
+            if existing.get(key) != settings.attributes.get(key):
+                text = f"The queue {name!r} already exists, with a different {key}."
+                raise Refusal("QueueNameExists", text)
+        return self.by_name[name]
+
+    def find(self, name: str) -> LocalQueue:
+        if name not in self.by_name and self._auto_create and NAME.fullmatch(name):
+            fifo = {"FifoQueue": "true", "ContentBasedDeduplication": "true"}
+            return self.create(name, fifo if name.endswith(".fifo") else {})
+        return self._existing(name)
+
+    def addressed(self, params: Json) -> LocalQueue:
+        """Only the last part of the URL counts, so it works in process and over the server."""
+        return self.find(parse(params, ByUrl).queue_url.rpartition("/")[2])
+
+    def delete(self, name: str) -> None:
+        store = self._existing(name)._store
+        del self.by_name[name]
+        store.purge()
+        store.end_polls()
+
+    def _existing(self, name: str) -> LocalQueue:
+        if name not in self.by_name:
+            raise Refusal("QueueDoesNotExist", f"The queue {name[:80]!r} does not exist.")
+        return self.by_name[name]
+
+    def _store_at(self, arn: str) -> Store | None:
+        queue = self.by_name.get(arn.rpartition(":")[2])
+        return queue._store if queue and queue.arn == arn else None
+
+    def _settings(self, arn: str, attributes: Mapping[str, str], *, fifo: bool) -> QueueSettings:
+        settings = QueueSettings(attributes, fifo=fifo)
+        if settings.redrive:
+            target = self._store_at(settings.redrive.arn)
+            if target is None or target.arn == arn or target.settings.fifo != fifo:
+                raise bad_value("RedrivePolicy", "aimed at another queue of the same kind")
+        return settings
+
+    def _create_queue(self, params: Json) -> Json:
+        attributes = parse(params, Attributes).attributes or {}
+        return {"QueueUrl": self.create(parse(params, ByName).queue_name, attributes).url}
+
+    def _delete_queue(self, params: Json) -> Json:
+        self.delete(self.addressed(params).name)
+        return {}
+
+    def _get_queue_url(self, params: Json) -> Json:
+        return {"QueueUrl": self.find(parse(params, ByName).queue_name).url}
+
+    def _purge_queue(self, params: Json) -> Json:
+        self.addressed(params)._store.purge()
+        return {}
+
+    def _get_queue_attributes(self, params: Json) -> Json:
+        queue, clock = self.addressed(params), self._account.clock
+        statistics = queue.statistics()
+        known = queue._store.settings.attributes | {
+            "QueueArn": queue.arn,
+            "ApproximateNumberOfMessages": str(statistics.visible),
+            "ApproximateNumberOfMessagesNotVisible": str(statistics.hidden),
+            "ApproximateNumberOfMessagesDelayed": str(statistics.delayed),
+            "CreatedTimestamp": str(int(clock.in_epoch(queue._created_at))),
+            "LastModifiedTimestamp": str(int(clock.in_epoch(queue._modified_at))),
+        }
+        names = parse(params, Attributes).attribute_names
+        for name in names:
+            if name not in {"All", *known, *TEXTS, *FIFO_CHOICES}:
+                raise unknown_attribute(name)
+        chosen = {name: value for name, value in known.items() if name in names or "All" in names}
+        return {"Attributes": chosen} if chosen else {}
+
+    def _set_queue_attributes(self, params: Json) -> Json:
+        queue, changes = self.addressed(params), parse(params, Attributes).attributes or {}
+        store, fifo = queue._store, queue._store.settings.fifo
+        self._settings(queue.arn, changes, fifo=fifo)
+        queue._modified_at = store.catch_up()
+        store.settings = QueueSettings(store.settings.attributes | changes, fifo=fifo)
+        store.changed(queue._modified_at)
+        return {}
+
+    def _list_queues(self, params: Json) -> Json:
+        listing = parse(params, Listing)
+        names = (name for name in self.by_name if name.startswith(listing.queue_name_prefix))
+        page = self._page("QueueUrls", names, listing)
+        return page if page["QueueUrls"] else {}
+
+    def _list_dead_letter_source_queues(self, params: Json) -> Json:
+        arn = self.addressed(params).arn
+        names = (
+            name
+            for name, queue in self.by_name.items()
+            if (policy := queue._store.settings.redrive) and policy.arn == arn
+        )
+        return self._page("queueUrls", names, parse(params, Listing))
+
+    def _page(self, key: str, names: Iterable[str], listing: Listing) -> Json:
+        most = MOST_LISTED if listing.max_results is None else listing.max_results
+        rest = sorted(name for name in names if name > listing.next_token)
+        page = rest[: within("MaxResults", most, 1, MOST_LISTED)]
+        reply: Json = {key: [self.by_name[name].url for name in page]}
+        if listing.max_results and len(rest) > most:
+            reply["NextToken"] = page[-1]
+        return reply
