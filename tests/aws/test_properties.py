@@ -1,6 +1,7 @@
 """What holds for any input."""
 
-from datetime import UTC, datetime
+import json
+from datetime import UTC, datetime, timedelta, timezone
 from unittest import mock
 
 import trio
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from tests.aws.servers import refusal, reply, then_hang_up
 from trioruntime.aws import AwsError
+from trioruntime.aws._json import encode_params
 from trioruntime.aws._parser import ReplyParser
 from trioruntime.aws._services import DIALECTS, Endpoint, Service
 from trioruntime.aws._signing import Keys, Signer
@@ -49,6 +51,17 @@ def test_signatures_equal_botocores(name, region, url, keys, second, bodies):
         with mock.patch("botocore.auth.get_current_datetime", return_value=now):
             theirs.add_auth(request)
         assert dict(ours.sign(body))["authorization"] == request.headers["Authorization"]
+
+
+zones = st.integers(-1439, 1439).map(lambda minutes: timezone(timedelta(minutes=minutes)))
+
+
+@given(at=st.datetimes(timezones=st.none() | zones))
+def test_any_datetime_becomes_a_number_and_its_text_stays_text(at):
+    texts = {"Bare": at.isoformat(), "Nested": json.dumps([at.isoformat()])}
+    seconds = at.replace(tzinfo=at.tzinfo or UTC).timestamp()
+    assert json.loads(encode_params({"At": at})) == {"At": seconds}
+    assert json.loads(encode_params(texts)) == texts
 
 
 @given(body=st.binary(), size=st.integers(1, 50))

@@ -1,6 +1,9 @@
 """What holds on every transport."""
 
 import json
+import time
+from datetime import datetime
+from email.utils import formatdate
 
 import pytest
 import trio
@@ -63,6 +66,27 @@ async def test_a_refusal_leaves_the_connection_usable(peer, once):
     assert (await failure_of(once)).code == "QueueDoesNotExist"
     await once.call("sqs", "ListQueues")
     assert peer.accepted == 1
+
+
+async def test_both_names_of_an_error_are_read(peer, once):
+    legacy = "AWS.SimpleQueueService.NonExistentQueue"
+    peer.will(refusal("QueueDoesNotExist", headers={"X-Amzn-Query-Error": f"{legacy};Sender"}))
+    error = await failure_of(once)
+    assert (error.code, error.legacy_code) == ("QueueDoesNotExist", legacy)
+
+
+async def test_the_servers_date_corrects_a_clock_20_minutes_off(peer, aws):
+    async def check_the_time(request):
+        now = time.time() + 20 * 60
+        signed_at = datetime.strptime(request.headers["x-amz-date"], "%Y%m%dT%H%M%S%z")
+        if abs(now - signed_at.timestamp()) < 5 * 60:
+            return reply()
+        return refusal("RequestExpired", headers={"Date": formatdate(now, usegmt=True)})
+
+    peer.will(check_the_time)
+    for _ in range(2):
+        await aws.call("sqs", "ListQueues")
+    assert len(peer.requests) == 3
 
 
 async def test_the_deadline_ends_a_call_that_gets_no_answer(mock_clock, peer, aws):

@@ -20,7 +20,9 @@ decoder_for: Callable[[Any], msgspec.json.Decoder[Any]] = functools.lru_cache(25
 )
 
 _encode = msgspec.json.Encoder().encode
-_TIME_OF_DAY = re.compile(rb":\d\d:\d\d")
+
+# The quote is unescaped, so a time inside a message body that is itself JSON doesn't match.
+_END_OF_DATETIME = re.compile(rb':\d\d:\d\d[-+.:\dZ]{0,16}"')
 
 
 def encode_params(params: dict[str, object]) -> bytes:
@@ -29,7 +31,7 @@ def encode_params(params: dict[str, object]) -> bytes:
         body = _encode(params)
         # msgspec writes a datetime as text, and has no hook to change that. A search of its
         # output costs far less than a walk through the parameters of every call.
-        if _TIME_OF_DAY.search(body):
+        if _END_OF_DATETIME.search(body):
             body = _encode(_with_epochs(msgspec.to_builtins(params, builtin_types=[datetime])))
     except (TypeError, ValueError, RecursionError) as error:
         raise AwsError(
