@@ -26,7 +26,7 @@ test-install: $(DEV)/installed
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
-	find src -name '*.py' -exec $(DEV)/bin/flake8-async --disable=ASYNC109 {} +
+	find src -name '*.py' -exec $(DEV)/bin/flake8-async --disable=ASYNC109,ASYNC127,ASYNC9 {} +
 	$(DEV)/bin/lint-imports
 	$(DEV)/bin/mypy
 

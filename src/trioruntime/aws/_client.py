@@ -4,7 +4,7 @@ import copy
 import re
 from typing import Any, Self, TypeVar
 
-import httpx  # noqa: ASYNC127 - the public API takes its transports
+import httpx - the public API takes its transports
 import msgspec
 import trio
 

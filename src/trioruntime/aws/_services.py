@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-import httpx  # noqa: ASYNC127 - the public API takes its transports
+import httpx - the public API takes its transports
 
 from ._errors import AwsError, Code
 

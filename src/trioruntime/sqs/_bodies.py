@@ -49,7 +49,7 @@ def _foreign_types(annotation: Any) -> list[type]:
 
     def note(kind: type) -> dict[str, Any]:
         found.append(kind)
-        return {}
+        return {"type": "object"}
 
     msgspec.json.schema(annotation, schema_hook=note)
     return found

@@ -30,12 +30,12 @@ class Threads:
             await trio.to_thread.run_sync(
                 _fulfil, call, handler, argument, abandon_on_cancel=True, limiter=self._limiter
             )
-        except trio.Cancelled:
+        except trio.Cancelled:  # noqa: ASYNC103 - as in Trio, a result outranks a cancellation
             if call.cancel():  # The handler never began.
                 for lease in leases:
                     lease.phase = Phase.WAITING
                 raise
-            if not await self._outlast(call):
+            if not await self._outlast(call):  # noqa: ASYNC102 - it has its own shield
                 raise
         # A lambda around an async function has done nothing yet, and must not be acknowledged.
         if inspect.isawaitable(result := call.result()):
@@ -61,5 +61,5 @@ def _fulfil(call: Future[Any], handler: Callable[[Any], Any], argument: Any) -> 
     if call.set_running_or_notify_cancel():
         try:
             call.set_result(handler(argument))
-        except BaseException as error:  # noqa: ASYNC103 - raised again by `call.result()`
+        except BaseException as error:  # Raised again by `call.result()`
             call.set_exception(error)
