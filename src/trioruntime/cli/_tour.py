@@ -95,11 +95,10 @@ class Tour(Component):
             await self._stop_shown.wait()
         await trio.sleep(self._work_time * random.uniform(0.5, 1.5))
         self._handled[message.id] += 1
-        self._screen.advance(1)
         if message.id == self._failed_id:
-            self._screen.say(
-                "retried", f"that message succeeded on delivery {message.receive_count}"
-            )
+            text = f"that message succeeded on delivery {message.receive_count}"
+            self._screen.say("retried", text)
+        self._screen.advance(1)
 
     def _show_drain(self) -> None:
         finished = self._handled.total() - self._handled_before_stop
