@@ -10,7 +10,7 @@ async def fail(message):
 
 
 class Handler:
-    """Records each call. A body such as "a:2" takes two seconds, and one in *failing* fails once."""
+    """Records each call. The body "a:2" takes two seconds, and one in *failing* fails once."""
 
     def __init__(self, failing=()):
         self.failing = list(failing)

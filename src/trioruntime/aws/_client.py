@@ -4,7 +4,7 @@ import copy
 import re
 from typing import Any, Self, TypeVar
 
-import httpx - the public API takes its transports
+import httpx
 import msgspec
 import trio
 

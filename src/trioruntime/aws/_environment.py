@@ -11,7 +11,7 @@ import ssl
 import botocore
 import botocore.exceptions
 import botocore.session
-import httpx - the public API takes its transports
+import httpx
 from botocore.client import BaseClient
 from botocore.config import Config
 from botocore.httpsession import get_cert_path

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-import httpx - the public API takes its transports
+import httpx
 import trio
 
 from ._errors import AwsError, Code

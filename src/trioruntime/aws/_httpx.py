@@ -4,7 +4,7 @@ import ssl
 from collections.abc import AsyncIterable
 from typing import Any, Self, cast
 
-import httpx - the public API takes its transports
+import httpx
 import trio
 
 from ._http import BROKEN, MAX_REPLY_BYTES, Headers, Reply, check_size, connection_error

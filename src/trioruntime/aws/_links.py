@@ -4,7 +4,7 @@ import ssl
 import threading
 from typing import TYPE_CHECKING
 
-import httpx - the public API takes its transports
+import httpx
 
 from ._direct import direct_pool
 from ._errand import Errand

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-import httpx - the public API takes its transports
+import httpx
 
 from ._errors import AwsError, Code
 

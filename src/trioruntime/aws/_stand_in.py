@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-import httpx - the public API takes its transports
+import httpx
 
 
 @dataclass(frozen=True, kw_only=True)

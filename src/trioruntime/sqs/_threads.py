@@ -61,5 +61,5 @@ def _fulfil(call: Future[Any], handler: Callable[[Any], Any], argument: Any) -> 
     if call.set_running_or_notify_cancel():
         try:
             call.set_result(handler(argument))
-        except BaseException as error:  # Raised again by `call.result()`
+        except BaseException as error:  # noqa: ASYNC103 - raised again by `call.result()`
             call.set_exception(error)
