@@ -76,7 +76,7 @@ class Tour(Component):
         self._screen.say("stopping", f"no new work; {_count(running, 'handler')} running", "yellow")
         self._stop_shown.set()
 
-    async def _publish(self) -> None:  # noqa: ASYNC910 - there is always a body to send.
+    async def _publish(self) -> None:
         sent = 0
         for at in range(0, len(self._bodies), SENT_TOGETHER):
             sent += len(await self._publisher.send_many(self._bodies[at : at + SENT_TOGETHER]))
