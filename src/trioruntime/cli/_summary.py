@@ -41,5 +41,5 @@ class Summary:
         ok = self.counts[stage, Outcome.SUCCESS]
         failed = sum(self.counts[stage, outcome] for outcome in Outcome) - ok
         mean = self._seconds[stage] / self._operations[stage]
-        time = f"{mean * 1000:,.2f} ms" if mean else "-"
+        time = f"{mean * 1000:,.3f} ms" if mean else "-"
         return LAYOUT.format(stage, ROWS[stage], f"{ok:,}", f"{failed:,}", time)
