@@ -140,13 +140,16 @@ class LocalAws:
         try:
             async with trio.open_nursery() as nursery:
                 handler = partial(serve_connection, self._gateway)
-                nursery.start_soon(trio.serve_listeners, handler, [listener])
+                await nursery.start(trio.serve_listeners, handler, [listener])
                 try:
                     yield self._account.url
-                except BaseException as error:  # noqa: ASYNC103  # Raised below, not in a group.
+                except trio.Cancelled:
+                    raise
+                except BaseException as error:  # Raised below, so that it is not put in a group.
                     failure = error
                 nursery.cancel_scope.cancel()
         finally:
+            listener.socket.close()
             self._account.url = IN_PROCESS_URL
             if failure is not None:
                 raise failure

@@ -39,5 +39,7 @@ class Heap(Generic[T]):
         if len(self._entries) > 2 * len(self._live):
             self._entries = list(self._live.values())
             heapq.heapify(self._entries)
+            # A dict keeps the room of removed keys, and each pass over it would pay for them.
+            self._live = {entry[2]: entry for entry in self._entries}
         while self._entries and self._live.get(self._entries[0][2]) is not self._entries[0]:
             heapq.heappop(self._entries)

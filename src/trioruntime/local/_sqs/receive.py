@@ -29,14 +29,15 @@ async def receive(queue: LocalQueue, asked: Receive, outlives_client: Callable[[
     store, settings = queue._store, queue._store.settings
     wait = settings.wait if asked.wait_time_seconds is None else asked.wait_time_seconds
     hide = settings.visibility if asked.visibility_timeout is None else asked.visibility_timeout
+    now = store.catch_up()
     poll = Poll(
         most=within("MaxNumberOfMessages", asked.max_number_of_messages, 1, MAX_BATCH),
         visibility=within("VisibilityTimeout", hide, 0, MAX_VISIBILITY),
-        ends_at=store.catch_up() + within("WaitTimeSeconds", wait, 0, MAX_WAIT),
+        ends_at=now + within("WaitTimeSeconds", wait, 0, MAX_WAIT),
     )
     if not settings.fifo and store.levels[State.HIDDEN] >= MAX_IN_FLIGHT:
         raise Refusal("OverLimit", f"{MAX_IN_FLIGHT:,} messages are in flight.", status=403)
-    await store.receive(poll, outlives_client=outlives_client)
+    await store.receive(poll, now, outlives_client)
     return {"Messages": [_render(queue, each, asked) for each in poll.taken]} if poll.taken else {}
 
 

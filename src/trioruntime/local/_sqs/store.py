@@ -92,17 +92,17 @@ class Store:
                 poll.sleep.deadline = self._clock.in_trio(min(alarm, poll.ends_at))
         self._alarm = alarm
 
-    async def receive(self, poll: Poll, *, outlives_client: Callable[[], bool]) -> None:
+    async def receive(self, poll: Poll, now: float, outlives_client: Callable[[], bool]) -> None:
         """Fill *poll*, waiting for messages until it ends."""
         self._polls[poll] = None
-        self.changed(self._clock.now())
+        self.changed(now)
         try:
-            while poll in self._polls and self._clock.now() + SLACK < poll.ends_at:
+            while poll in self._polls and now + SLACK < poll.ends_at:
                 wake_at = self._clock.in_trio(min(self._next_event(), poll.ends_at))
                 poll.sleep = trio.CancelScope(deadline=wake_at)
                 with poll.sleep:
                     await trio.sleep_forever()
-                self.catch_up()
+                now = self.catch_up()
         except trio.Cancelled:
             if not outlives_client():
                 self._polls.pop(poll, None)
