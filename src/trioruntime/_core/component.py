@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import re
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -13,7 +14,7 @@ import trio
 from .conductor import conducting
 from .errors import LifecycleError, StartError
 from .health import Health, Statistics, Status, worst
-from .host import current_component
+from .host import enclosing
 from .lifecycle import Lifecycle, leaving_new
 from .logs import logger, worth_logging
 from .observations import OUTCOMES, STAGES, Observation, Observer, Outcome, Stage
@@ -104,6 +105,8 @@ class Component:
         if supervision is not None:
             given["supervision"] = settings.instance("supervision", supervision, Supervision)
         observers = settings.functions("observers", observers)
+        for observer in filter(inspect.iscoroutinefunction, observers):
+            settings.refuse("each of observers", "a plain function, not an async one", observer)
         self._lifecycle = Lifecycle(self, given, observers, name_is_given=name is not None)
         self._lifecycle.gather_observers()
 
@@ -196,8 +199,7 @@ class Component:
 
     async def stop(self) -> None:
         """Request a stop and wait until the component is STOPPED. Errors go to `serve`."""
-        caller = current_component.get()
-        inside = caller is not None and self._lifecycle in caller._lifecycle.upward()
+        inside = any(self._lifecycle in each._lifecycle.upward() for each in enclosing.get())
         if inside and self.state is not State.STOPPED:
             raise LifecycleError(
                 f"{self.name} cannot wait for its own stop from inside; call request_stop() instead"
@@ -208,6 +210,7 @@ class Component:
     async def health(self, *, timeout: float = 1.0) -> Health:
         """Join the state with `check`, waiting up to *timeout*. Only RUNNING can be UP."""
         Settings(f"{self.name}.health").positive("timeout", timeout)
+        await trio.lowlevel.checkpoint_if_cancelled()
         began, host, members = trio.current_time(), self._lifecycle.host, self._lifecycle.members
         found: dict[str, Health] = {}
 

@@ -47,13 +47,13 @@ async def conducting(root: Component, *, signals: bool) -> AsyncIterator[None]:
         try:
             with conductor.block:
                 yield
-        except BaseException as error:
+        except BaseException as error:  # noqa: ASYNC103
             escaped = error
         if escaped is None or not any(isinstance(leaf, trio.Cancelled) for leaf in leaves(escaped)):
             conductor.stop(root, StopReason.REQUESTED)
             try:
                 await root._lifecycle.stopped.wait()
-            except BaseException as error:
+            except BaseException as error:  # noqa: ASYNC103
                 escaped = error if escaped is None else escaped
         conductor.stop(root, StopReason.CANCELLED, timeout=0)
     if escaped is not None:
@@ -83,6 +83,8 @@ class Conductor:
     def spawn(
         self, fn: Callable[[*ArgsT], Awaitable[None]], *args: *ArgsT, name: str | None = None
     ) -> None:
+        # A KeyboardInterrupt here would leave the other tasks waiting for good, behind shields.
+        @trio.lowlevel.enable_ki_protection
         async def shielded() -> None:
             with trio.CancelScope(shield=True):
                 await fn(*args)
@@ -101,6 +103,7 @@ class Conductor:
                     host.begin_work()
             await self.root._lifecycle.stopped.wait()
 
+    @trio.lowlevel.enable_ki_protection
     def stop(self, component: Component, reason: StopReason, timeout: float | None = None) -> None:
         """Begin to stop *component* and all that is in it, or hurry a stop that has begun."""
         first = component.state in (State.STARTING, State.RUNNING)
@@ -109,9 +112,9 @@ class Conductor:
         if first:
             self.spawn(self._shut_down, component)
 
-    def escalate(self, failed: Component) -> bool:
+    def escalate(self, failed: Component, *, can_stay_open: bool) -> bool:
         """Stop what cannot go on without *failed*, and return whether that is everything."""
-        if not failed.supervision.critical:
+        if not failed.supervision.critical and (can_stay_open or failed is not self.root):
             return False
         victim = failed.app or failed
         while victim.app and victim.supervision.critical:

@@ -35,7 +35,14 @@ ErrorT = TypeVar("ErrorT", bound=ComponentError)
 CHECK_TIMEOUT = 60
 TIMEOUTS = (TimeoutError, trio.TooSlowError)
 
-current_component: ContextVar[Component | None] = ContextVar("current_component", default=None)
+# The components whose code is running: more than one if a component runs another by itself.
+enclosing: ContextVar[tuple[Component, ...]] = ContextVar("enclosing", default=())
+
+
+@trio.lowlevel.disable_ki_protection
+async def _interruptibly(hook: Callable[[], Awaitable[None]]) -> None:
+    """Let Ctrl-C break into a component's code, though not into the runtime's around it."""
+    await hook()
 
 
 class Host:
@@ -90,7 +97,7 @@ class Host:
         step = self._checking
         with trio.move_on_after(timeout):
             await step.wait()
-        if self.component.state is not State.RUNNING:
+        if self._down or self.component.state is not State.RUNNING:
             return Status.DOWN
         if step.running or step.cut_short or isinstance(step.error, TIMEOUTS):
             return Status.TIMEOUT
@@ -104,6 +111,8 @@ class Host:
             self._stop_began = now
             self._stopping.set()
             self._opening.limit(now)
+            if not self._checking.running:  # One that was stuck long ago is no fault of the stop.
+                self._checking = Step(self._checking.doing)
             self._checking.limit(now)
             drain = self.component.shutdown_timeout if self.component.drains else 0
             self._working.limit(now + drain)
@@ -138,12 +147,12 @@ class Host:
         self.conductor.spawn(self._perform, step, hook, name=f"{self.component.name} {step.doing}")
 
     async def _perform(self, step: Step, hook: Callable[[], Awaitable[None]]) -> None:
-        current_component.set(self.component)
+        enclosing.set((*enclosing.get(), self.component))
         self._watch(step)
         try:
             with step.scope:
-                await hook()
-        except BaseException as error:
+                await _interruptibly(hook)
+        except BaseException as error:  # noqa: ASYNC103 (no Cancelled gets past the shield)
             self.conductor.notice_exit(error)
             step.finish(error)
         step.finish()
@@ -178,7 +187,7 @@ class Host:
             self._closing.limit(trio.current_time() + self.component.close_timeout)
             if not self._may_close.is_set():  # A task in the background of `open` has crashed.
                 self._crashed = True
-                self._fatal = self.conductor.escalate(self.component)
+                self._fatal = self.conductor.escalate(self.component, can_stay_open=False)
                 self.conductor.stop(self.component, StopReason.FAILED, timeout=0)
 
     async def _check(self) -> None:
@@ -207,7 +216,7 @@ class Host:
                 failures = 1 if recovered else failures + 1
                 if failures > supervision.restarts:
                     problem = f"failed for good after {failures - 1} restarts: {describe(error)}"
-                    fatal = self.conductor.escalate(self.component)
+                    fatal = self.conductor.escalate(self.component, can_stay_open=True)
                     self._report(self._error(ComponentFailed, problem, error), fatal)
                     return
                 delay = supervision.backoff.delay(failures)
@@ -234,8 +243,8 @@ class Host:
             outcome, remark = Outcome.TIMEOUT, f"; {cut}, and the rest was cancelled"
         else:
             outcome, remark = Outcome.SUCCESS, ""
-        component.observe(Stage.SHUTDOWN, outcome, seconds=seconds)
         if self._opening.begun:
+            component.observe(Stage.SHUTDOWN, outcome, seconds=seconds)
             level = logging.WARNING if outcome is Outcome.TIMEOUT else logging.INFO
             logger.log(level, "%s stopped in %.3f s%s", component.name, seconds, remark)
 
@@ -255,11 +264,16 @@ class Host:
                 problem = f"did not close in time; it was waiting at {self._closing.waiting_at}"
                 yield self._error(ShutdownError, problem)
         for step in failed:
-            if isinstance(step.error, ShutdownError):
-                yield step.error
-            elif step.error is not None:
-                problem = f"failed to stop cleanly while {step.doing}: {describe(step.error)}"
-                yield self._error(ShutdownError, problem, step.error)
+            if step.error is not None:
+                yield self._as_shutdown_error(step.error, step.doing)
+
+    def _as_shutdown_error(self, error: BaseException, doing: str) -> ShutdownError:
+        own, *others = leaves(error)
+        if isinstance(own, ShutdownError) and not others:
+            own.component = own.component or self.component.name
+            return own
+        problem = f"failed to stop cleanly while {doing}: {describe(error)}"
+        return self._error(ShutdownError, problem, error)
 
     def _error(
         self, kind: type[ErrorT], problem: str, cause: BaseException | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -75,6 +76,8 @@ class Lifecycle:
         inherited = self.app._lifecycle.observers if self.app is not None else ()
         lent = [observer for member in self.members for observer in member.app_observers]
         everyone = [*inherited, *self.own_observers, *lent]
-        self.observers = tuple(each for i, each in enumerate(everyone) if each not in everyone[:i])
+        # A bound method is a new object each time, while two equal objects are still two observers.
+        distinct = {each if inspect.isroutine(each) else id(each): each for each in everyone}
+        self.observers = tuple(distinct.values())
         for member in self.members:
             member._lifecycle.gather_observers()

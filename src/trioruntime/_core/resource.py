@@ -38,7 +38,11 @@ class Resource(Component, Generic[T]):
     ) -> None:
         self.default_name = self.default_name or name_of(factory).lower()
         super().__init__(**options)
-        self._factory = Settings(f"Resource {self.name!r}").async_function("factory", factory)
+        settings = Settings(f"Resource {self.name!r}")
+        if isinstance(factory, AbstractAsyncContextManager | AbstractContextManager):
+            # Only its type is shown: the repr of a client may hold a secret.
+            settings.refuse("factory", "a function that makes a context manager", type(factory))
+        self._factory = settings.async_function("factory", factory)
         self._held: list[T] = []
 
     @property

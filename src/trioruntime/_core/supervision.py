@@ -1,5 +1,6 @@
 """How long to wait before another try, and when to give up."""
 
+import math
 import random
 from dataclasses import KW_ONLY, dataclass
 
@@ -33,8 +34,11 @@ class Backoff:
         """
         if chance is None:
             chance = random.random()
-        steps = min(attempt - 1, 64)  # Any more could overflow a float.
-        return min(self.limit, self.first * self.factor**steps) * (1 - self.jitter * chance)
+        try:
+            delay = min(self.limit, self.first * math.pow(self.factor, attempt - 1))
+        except OverflowError:  # A long outage.
+            delay = self.limit if self.first else 0
+        return delay * (1 - self.jitter * chance)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,3 +62,4 @@ class Supervision:
         settings.whole("restarts", self.restarts, 0)
         settings.positive("reset_after", self.reset_after)
         settings.instance("backoff", self.backoff, Backoff)
+        settings.instance("critical", self.critical, bool)
