@@ -41,7 +41,7 @@ class StandardLineup:
     def moved(self, message: Stored, was: State) -> None:
         if message.state is State.VISIBLE:
             self.offer(message)
-        else:
+        elif message.state is State.GONE:  # A hidden one is in line only as a duplicate.
             self._ready.discard(message)
 
     def offer(self, message: Stored) -> None:
@@ -50,7 +50,9 @@ class StandardLineup:
     def next_in_line(self, most: int) -> Iterator[Stored]:
         """Yield messages for one receive. The caller moves each before it asks for another."""
         while self._ready:
-            yield self._ready.first()
+            message = self._ready.first()
+            self._ready.discard(message)
+            yield message
 
 
 @dataclass(eq=False)
