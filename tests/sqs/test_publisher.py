@@ -225,3 +225,21 @@ def test_batches_fit_the_limits_and_keep_each_group_in_order(shapes):
             assert not busy & {send.group for send in batch}
             taken += batch
     assert sorted(taken, key=lambda s: s.group or "") == sorted(sends, key=lambda s: s.group or "")
+
+
+async def test_subclasses_of_str_are_text(queue, autojump_clock):
+    class Markup(str):
+        pass
+
+    text = Markup("b")
+    async with Publisher("orders").running() as publisher:
+        await publisher.send_many(["a", Outgoing(text, attributes={text: text}, group=text)])
+    assert bodies(queue) == ["a", "b"]
+
+
+async def test_a_later_failure_does_not_hold_back_an_earlier_send(local_aws, fifo, autojump_clock):
+    local_aws.inject(SEND, Fault.entries({0: "InternalError", 1: "Refused"}, sender_fault={1}))
+    async with Publisher("orders.fifo").running() as publisher:
+        with pytest.raises(PublishError, match="1 of 2"):
+            await publisher.send_many(Outgoing(body, group="g") for body in "ab")
+    assert bodies(fifo) == ["a"]

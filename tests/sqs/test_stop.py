@@ -248,3 +248,44 @@ async def test_a_thread_that_finishes_just_after_the_deadline_is_acknowledged(lo
         await wait_all_tasks_blocked()
         handler.go.set()
     assert counts(queue) == (0, 0, 1)
+
+
+@pytest.mark.parametrize("operation", ["DeleteMessageBatch", "ChangeMessageVisibilityBatch"])
+async def test_one_hung_call_leaves_time_for_another(local_aws, queue, autojump_clock, operation):
+    local_aws.inject(operation, Fault.hang())
+    fill(queue, "a:20.5", "b")
+    options = {"concurrency": 1, "prefetch": 1, "visibility_timeout": 60}
+    async with Consumer("orders", Handler(), **options).running():
+        await trio.sleep(20.2)
+    assert counts(queue) == (1, 0, 1)
+
+
+async def test_an_error_during_a_handlers_cleanup_fails_only_its_message(queue, autojump_clock):
+    async def clumsy():
+        try:
+            await trio.sleep_forever()
+        finally:
+            raise ValueError("in the cleanup")
+
+    async def handler(message):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(clumsy)
+            await trio.sleep_forever()
+
+    fill(queue, "a")
+    async with Consumer("orders", handler, retry=100).running():
+        await trio.sleep(1)
+    await queue.wait_for(visible=1, timeout=101)
+    assert trio.current_time() == pytest.approx(116, abs=0.5)
+
+
+async def test_a_message_that_waits_for_a_thread_has_not_started(local_aws):
+    queue, handler = local_aws.create_queue("orders"), Blocking()
+    fill(queue, "a", "b", "c")
+    limiter = trio.CapacityLimiter(1)
+    async with Consumer("orders", handler, concurrency=3, limiter=limiter).running() as consumer:
+        await handler.started.wait()
+        assert limiter.borrowed_tokens == 1
+        consumer.request_stop()
+        handler.go.set()
+    assert counts(queue) == (2, 0, 1)

@@ -1,3 +1,4 @@
+import asyncio
 import contextvars
 import dataclasses
 
@@ -187,3 +188,43 @@ async def test_every_stage_is_observed_and_no_tag_holds_data(queue, observations
     assert observations.total("invoke", "failure") == observations.total("failure", "failure") == 1
     assert {(each.component, each.backend) for each in observations} == {("orders", "sqs")}
     assert "secret" not in str([dataclasses.astuple(each) for each in observations])
+
+
+@pytest.mark.parametrize(
+    ("body", "quote"),
+    [
+        ("secret-" * 100, int),
+        ("a secret line\nanother secret", lambda body: ExceptionGroup("", [ValueError(body)])),
+        ("비밀 secret", lambda body: ValueError(body.encode())),
+    ],
+)
+async def test_a_body_is_withheld_however_it_is_quoted(queue, autojump_clock, caplog, body, quote):
+    async def handler(text: str):
+        raise quote(text)
+
+    fill(queue, body)
+    async with Consumer("orders", handler).running():
+        await trio.sleep(1)
+    assert "withheld" in caplog.text
+    assert "secret" not in caplog.text
+
+
+async def test_a_foreign_cancellation_is_the_handlers_failure(queue, autojump_clock):
+    async def handler(message):
+        if message.receive_count == 1:
+            raise asyncio.CancelledError
+
+    fill(queue, "a")
+    async with Consumer("orders", handler, retry=1).running():
+        await queue.wait_for(received=2, acked=1, timeout=2)
+
+
+async def test_a_release_is_not_repeated_once_the_message_has_come_back(
+    local_aws, queue, autojump_clock, caplog
+):
+    local_aws.inject("ChangeMessageVisibilityBatch", Fault.lose_reply())
+    fill(queue, "a:1")
+    async with Consumer("orders", Handler(failing=["a:1"]), retry=0).running():
+        await queue.wait_for(acked=1)
+    assert visibilities(local_aws) == [0]
+    assert "could not" not in caplog.text

@@ -96,8 +96,9 @@ class Acknowledger:
             if lease.extension is not None:  # It must not land after this, and undo it.
                 await lease.extension.wait()
         now = trio.current_time()
-        self._leases.remove([lease for lease in leases if lease.expires_at <= now])
-        leases = [lease for lease in leases if lease.expires_at > now]
+        over = [lease for lease in leases if not self._leases.still_hides(lease, now)]
+        self._leases.remove(over)
+        leases = [lease for lease in leases if lease not in over]
         # A message that became visible sooner would be swallowed by an aborted poll.
         least = self._pipeline.aborted_polls_end + ABORTED_POLL_MARGIN - now
         entries = [lease.hide_for(max(lease.delay, least), now) for lease in leases]

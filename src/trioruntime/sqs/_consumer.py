@@ -159,7 +159,10 @@ class Consumer(AwsComponent):
         self._threads.abandon()
         self._acknowledger.hurry()
         try:
-            await pipeline.leases.changes.wait_until(lambda: not pipeline.leases.unsent)
+            with trio.move_on_after(self.close_timeout / 2):
+                await pipeline.leases.wait_until_sent()
+            pipeline.queue.abort_batches()  # One that hangs must leave time for another try.
+            await pipeline.leases.wait_until_sent()
         finally:
             if unsent := pipeline.leases.unsent:
                 text = "%s could not settle %d messages; they reappear when the visibility runs out"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from typing import TYPE_CHECKING, Any
 
 from .._core.logs import logger
@@ -13,11 +12,10 @@ from ._bodies import DecodeError
 from ._leases import Lease, Phase
 from ._message import EXPIRE, RELEASE, Action, Message, Verdict
 from ._options import OnInterrupt
+from ._redaction import traceback_without
 
 if TYPE_CHECKING:
     from ._pipeline import Pipeline
-
-SHORTEST_TELLING_BODY = 8  # A shorter one turns up in tracebacks by chance.
 
 
 class Failures:
@@ -32,7 +30,7 @@ class Failures:
             wanted = self._retry(lease, None) if verdict == EXPIRE else verdict
             self._pipeline.leases.decide(lease, wanted)
 
-    def fail(self, lease: Lease, error: Exception, outcome: Outcome = Outcome.FAILURE) -> None:
+    def fail(self, lease: Lease, error: BaseException, outcome: Outcome = Outcome.FAILURE) -> None:
         self._pipeline.observe(Stage.FAILURE, outcome)
         self._log(lease, "failed", error)
         if lease.verdict is None:
@@ -53,7 +51,7 @@ class Failures:
             else:
                 leases.decide(lease, RELEASE)
 
-    def _retry(self, lease: Lease, error: Exception | None) -> Verdict:
+    def _retry(self, lease: Lease, error: BaseException | None) -> Verdict:
         retry, message = self._pipeline.options.retry, Message[Any](lease)
         if isinstance(retry, Backoff):
             return Verdict(action=Action.RETRY, delay=retry.delay(message.receive_count))
@@ -67,22 +65,13 @@ class Failures:
             return EXPIRE
         return Verdict(action=Action.RETRY, delay=delay)
 
-    def _log(self, lease: Lease, what: str, error: Exception) -> None:
+    def _log(self, lease: Lease, what: str, error: BaseException) -> None:
         message = Message[Any](lease)
         head = "%s: message %s (receive %d) %s"
         about = (self._pipeline.name, message.id, message.receive_count, what)
         if isinstance(error, DecodeError) or error.__traceback__ is None:
             logger.error(f"{head}: %s", *about, error)
-        elif redacted := _traceback_without(message.raw, error):
+        elif redacted := traceback_without(message.raw, error):
             logger.error(f"{head}\n%s", *about, redacted)
         else:
             logger.error(head, *about, exc_info=error)
-
-
-def _traceback_without(body: str, error: Exception) -> str | None:
-    """Return the traceback with *body* blanked out, if the handler's error quotes it."""
-    if len(body) < SHORTEST_TELLING_BODY:
-        return None
-    text = "".join(traceback.format_exception(error))
-    redacted = text.replace(body, "<body>").replace(repr(body)[1:-1], "<body>")
-    return redacted if redacted != text else None

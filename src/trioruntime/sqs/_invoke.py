@@ -13,6 +13,8 @@ from ._message import DELETE, RELEASE, Message
 from ._pipeline import Pipeline
 from ._threads import Threads
 
+PASSING = (trio.Cancelled, KeyboardInterrupt, SystemExit, GeneratorExit)
+
 
 class Invoker:
     """Runs up to `concurrency` handlers, and tells *free* of each slot that is no longer needed."""
@@ -45,20 +47,15 @@ class Invoker:
             self._nursery.start_soon(self._take_turn, ready.popleft(), name=self._task_name)
 
     async def _take_turn(self, lease: Lease) -> None:
-        pipeline = self._pipeline
         try:
-            if pipeline.stopping.is_set():
-                return
-            began = trio.current_time()
-            if lease.expires_at <= began:  # It may be with another consumer by now.
-                pipeline.leases.decide(lease, RELEASE)
-            elif lease.error is not None:
-                pipeline.failures.fail(lease, lease.error)
+            if lease.route.is_async:
+                await self._invoke(lease)
             else:
-                await self._invoke(lease, began)
+                async with self._threads.limiter:
+                    await self._invoke(lease)
         finally:
-            pipeline.active -= 1
-        if not pipeline.stopping.is_set():
+            self._pipeline.active -= 1
+        if not self._pipeline.stopping.is_set():
             self._pass_on_slot(lease)
             if self._line.ready:
                 self._context.run(self._start_handlers)
@@ -71,30 +68,56 @@ class Invoker:
             return
         self._free(1)
 
-    async def _invoke(self, lease: Lease, began: float) -> None:
-        pipeline, route = self._pipeline, lease.route
+    def _may_begin(self, lease: Lease, now: float) -> bool:
+        pipeline = self._pipeline
+        if pipeline.stopping.is_set():
+            return False
+        if lease.expires_at <= now:  # It may be with another consumer by now.
+            pipeline.leases.decide(lease, RELEASE)
+        elif lease.error is not None:
+            pipeline.failures.fail(lease, lease.error)
+        return lease.verdict is None
+
+    async def _invoke(self, lease: Lease) -> None:
+        route, began = lease.route, trio.current_time()
+        if not self._may_begin(lease, began):
+            return
         argument = Message(lease) if route.wants_message else lease.body
-        outcome = Outcome.CANCELLED
-        failure: Exception | None = None
+        outcome, failure = Outcome.CANCELLED, None
         lease.phase, lease.scope = Phase.RUNNING, trio.CancelScope(deadline=began + self._timeout)
         try:
             with lease.scope:
                 if route.is_async:
                     await route.handler(argument)
                 else:
-                    await self._threads.run(route.handler, argument, [lease])
+                    await self._threads.run(route.handler, argument)
                 outcome = Outcome.SUCCESS
-            if outcome is Outcome.CANCELLED and trio.current_time() >= began + self._timeout:
-                outcome = Outcome.TIMEOUT
-                failure = TimeoutError(f"the handler_timeout of {self._timeout:g} s ran out")
-        except Exception as error:
-            outcome, failure = Outcome.FAILURE, error
-        finally:
-            if lease.phase is Phase.RUNNING:
+        except BaseException as raised:  # noqa: ASYNC103 - a cancellation is in what passes
+            passing, failure = _split(raised)
+            if passing is not None:
                 lease.phase = Phase.INTERRUPTED
-            pipeline.observe(Stage.INVOKE, outcome, seconds=trio.current_time() - began)
-        lease.phase = Phase.FINISHED
+                raise passing from passing.__cause__  # noqa: ASYNC104
+        finally:
+            self._conclude(lease, outcome, failure, trio.current_time() - began)
+
+    def _conclude(
+        self, lease: Lease, outcome: Outcome, failure: BaseException | None, seconds: float
+    ) -> None:
+        pipeline, interrupted = self._pipeline, lease.phase is Phase.INTERRUPTED
+        if failure is not None:
+            outcome = Outcome.FAILURE
+        elif outcome is Outcome.CANCELLED and not interrupted and lease.timed_out:
+            outcome = Outcome.TIMEOUT
+            failure = TimeoutError(f"the handler_timeout of {self._timeout:g} s ran out")
+        pipeline.observe(Stage.INVOKE, outcome, seconds=seconds)
         if failure is not None:
             pipeline.failures.fail(lease, failure, outcome)
-        else:  # A handler that was cancelled here had lost its lease.
+        elif not interrupted:  # A handler that was cancelled here had lost its lease.
             pipeline.leases.decide(lease, DELETE if outcome is Outcome.SUCCESS else RELEASE)
+
+
+def _split(raised: BaseException) -> tuple[BaseException | None, BaseException | None]:
+    """Return the part of *raised* that must pass, and the part that is the handler's failure."""
+    if isinstance(raised, BaseExceptionGroup):
+        return raised.split(PASSING)
+    return (raised, None) if isinstance(raised, PASSING) else (None, raised)

@@ -30,12 +30,11 @@ LEAST_BACKLOG = 100
 
 
 class Phase(enum.Enum):
-    """How far a message's handler has got."""
+    """How far the handler has got, for a message that has no verdict yet."""
 
     WAITING = enum.auto()
     RUNNING = enum.auto()
     INTERRUPTED = enum.auto()
-    FINISHED = enum.auto()
 
 
 class Lease:
@@ -79,6 +78,10 @@ class Lease:
     @property
     def delay(self) -> float:
         return (self.verdict and self.verdict.delay) or 0
+
+    @property
+    def timed_out(self) -> bool:
+        return self.scope is not None and self.scope.deadline <= trio.current_time()
 
     @property
     def stopping(self) -> bool:
@@ -137,11 +140,14 @@ class Leases:
             if self._pipeline.fifo:
                 self._count_undecided(lease, +1)
             if earlier is not None and earlier.verdict is DELETE:
-                lease.phase = Phase.FINISHED
                 self.decide(lease, DELETE)
             else:
                 fresh.append(lease)
         return fresh
+
+    def still_hides(self, lease: Lease, now: float) -> bool:
+        """Say whether *lease* is in force: neither run out, nor replaced by a later delivery."""
+        return lease.expires_at > now and self._held.get(lease.received.message_id) is lease
 
     def holds_up_a_group(self, deletes: list[Lease]) -> bool:
         """Say whether SQS is waiting only for *deletes* to give out more of some FIFO group."""
@@ -168,6 +174,9 @@ class Leases:
                 del self._held[lease.received.message_id]
         self.unsent -= len(leases)
         self.changes.notify()
+
+    async def wait_until_sent(self) -> None:
+        await self.changes.wait_until(lambda: not self.unsent)
 
     def _count_undecided(self, lease: Lease, change: int) -> None:
         self._undecided[lease.group] += change

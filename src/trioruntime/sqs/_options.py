@@ -13,7 +13,7 @@ from .._core.supervision import Backoff
 from ._message import Message
 from ._wire import MAX_VISIBILITY, MAX_WAIT
 
-RetryFunction = Callable[[Message[Any], Exception | None], float | None]
+RetryFunction = Callable[[Message[Any], BaseException | None], float | None]
 Retry = float | Backoff | RetryFunction | None
 
 

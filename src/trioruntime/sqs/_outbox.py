@@ -27,7 +27,7 @@ class Caller(Changes):
     def __init__(self) -> None:
         super().__init__()
         self.unanswered = 0
-        self.broken_groups: set[str | None] = set()
+        self.first_failures: dict[str | None, int] = {}  # A position, for each FIFO group.
 
 
 @dataclass(eq=False, slots=True)
@@ -36,7 +36,13 @@ class Send:
     size: int
     group: str | None  # Only where it means an order.
     caller: Caller
+    position: int = 0
     result: str | Exception = ""
+
+    @property
+    def stranded(self) -> bool:
+        """Whether an earlier message of the same group and `send_many` has failed."""
+        return self.caller.first_failures.get(self.group, self.position) < self.position
 
 
 def take_batch(waiting: deque[Send], busy_groups: set[str]) -> list[Send]:
@@ -132,8 +138,7 @@ class Outbox:
         self._stir()
 
     def _without_stranded(self, batch: list[Send]) -> list[Send]:
-        """Fail the sends that would arrive without an earlier one of the same `send_many`."""
-        stranded = [send for send in batch if send.group in send.caller.broken_groups]
+        stranded = [send for send in batch if send.stranded]
         text = "it was not sent, because an earlier message of its group had failed"
         self._fail(stranded, AwsError(text, code="EarlierMessageFailed"))
         return [send for send in batch if send not in stranded]
@@ -160,8 +165,8 @@ class Outbox:
 
     def _fail(self, sends: list[Send], error: AwsError, seconds: float = 0) -> None:
         for send in sends:
-            if send.group:
-                send.caller.broken_groups.add(send.group)
+            if send.group and not send.stranded:
+                send.caller.first_failures[send.group] = send.position
             self._answer(send, error)
         if sends:
             self._observe(Stage.SEND, outcome_of(error), seconds=seconds, count=len(sends))

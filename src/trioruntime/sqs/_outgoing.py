@@ -18,6 +18,8 @@ FORBIDDEN_CHARACTER = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0
 ATTRIBUTE_NAME = re.compile(r"(?!aws\.|amazon\.)(?=.{1,256}$)[\w-]+(\.[\w-]+)*", re.I | re.ASCII)
 IDENTIFIER = re.compile(r"[!-~]{1,128}")
 
+plain = str.__str__  # msgspec refuses a subclass of str, and would fail the whole batch for it.
+
 
 class InvalidMessage(ValueError):
     """SQS would refuse this message, so it was not sent."""
@@ -90,7 +92,7 @@ class Rules:
 def encode_body(body: object) -> str:
     """Return text as it is, bytes as UTF-8, and anything else as JSON."""
     if isinstance(body, str):
-        return body
+        return plain(body)
     try:
         return (body if isinstance(body, bytes | bytearray) else _encode_json(body)).decode()
     except UnicodeError:
@@ -132,7 +134,8 @@ def _text_size(what: str, text: str) -> int:
 def _attributes(values: Mapping[str, AttributeValue]) -> dict[str, Attribute]:
     if len(values) > MAX_ATTRIBUTES:
         raise InvalidMessage(f"SQS allows {MAX_ATTRIBUTES} attributes, got {len(values)}")
-    return {name: _attribute(name, value) for name, value in values.items()}
+    checked = [(name, _attribute(name, value)) for name, value in values.items()]
+    return {plain(name): attribute for name, attribute in checked}
 
 
 def _attribute(name: str, value: AttributeValue) -> Attribute:
@@ -143,9 +146,9 @@ def _attribute(name: str, value: AttributeValue) -> Attribute:
         )
     if isinstance(value, str):
         _text_size(f"the attribute {name!r}", value)
-        return Attribute("String", string_value=value)
+        return Attribute("String", string_value=plain(value))
     if isinstance(value, bytes) and value:
-        return Attribute("Binary", binary_value=value)
+        return Attribute("Binary", binary_value=bytes(value))
     if (is_number(value) or isinstance(value, Decimal)) and _fits_number(Decimal(str(value))):
         return Attribute("Number", string_value=str(value))
     raise InvalidMessage(
@@ -164,4 +167,4 @@ def _identifier(option: str, value: str) -> str:
         raise InvalidMessage(
             f"{option} must be 1 to 128 ASCII letters, digits or punctuation marks"
         )
-    return value
+    return plain(value)

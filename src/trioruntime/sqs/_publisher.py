@@ -90,7 +90,7 @@ class Publisher(AwsComponent):
     async def send_many(self, items: Iterable[object]) -> list[str]:
         """Send each body or `Outgoing`, and return the IDs in order.
 
-        Once SQS has failed a message of a FIFO group, the rest of that group is held back.
+        Once SQS has failed a message of a FIFO group, its later batches are held back.
 
         Raises:
             PublishError: Some were not sent; its `results` say which.
@@ -119,14 +119,15 @@ class Publisher(AwsComponent):
         if outbox is None or outbox.closed:
             raise LifecycleError(f"{self.name} is not open; list it before whatever uses it")
         await trio.lowlevel.checkpoint_if_cancelled()
-        for message in messages:
+        for position, message in enumerate(messages):
             try:
                 entry, size = self._rules.entry(message)
             except InvalidMessage as error:
                 self.observe(Stage.SEND, Outcome.FAILURE)
-                sends.append(Send({}, 0, None, caller, error))
+                sends.append(Send({}, 0, None, caller, result=error))
             else:
-                sends.append(Send(entry, size, message.group if self._rules.fifo else None, caller))
+                group = message.group if self._rules.fifo else None
+                sends.append(Send(entry, size, group, caller, position))
                 await outbox.put(sends[-1])
         if not caller.unanswered:
             await trio.lowlevel.checkpoint()

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Self
+
+import trio
 
 from .._core.errors import ConfigError
 from ..aws import AwsClient, AwsError
@@ -83,10 +85,16 @@ class Queue:
     address: Address
     url: str
     aws: AwsClient
+    batches_out: set[trio.CancelScope] = field(default_factory=set)
 
     def trying_once(self, timeout: float) -> "Queue":
         """Return a view whose calls make one attempt, for a stage that does its own retrying."""
-        return Queue(self.address, self.url, self.aws.with_options(timeout=timeout, attempts=1))
+        return replace(self, aws=self.aws.with_options(timeout=timeout, attempts=1))
+
+    def abort_batches(self) -> None:
+        """Make the batch calls on the wire, of this and every view, time out now."""
+        for call in self.batches_out:
+            call.cancel()
 
     async def attributes(self) -> dict[str, str]:
         try:
@@ -129,9 +137,7 @@ class Queue:
         for entry, entry_id in zip(entries, BATCH_IDS, strict=False):
             entry["Id"] = entry_id
         try:
-            reply = await self.aws.call_as(
-                BatchReply, "sqs", operation, QueueUrl=self.url, Entries=entries
-            )
+            reply = await self._call_batch(operation, entries)
         except AwsError as error:
             return [error] * len(entries)
         results: dict[str, Accepted | AwsError] = {each.id: each for each in reply.successful or ()}
@@ -142,6 +148,17 @@ class Queue:
             results.get(entry["Id"]) or _entry_error(operation, "NoAnswer", retryable=True)
             for entry in entries
         ]
+
+    async def _call_batch(self, operation: str, entries: Sequence[Entry]) -> BatchReply:
+        with trio.CancelScope() as call:
+            self.batches_out.add(call)
+            try:
+                return await self.aws.call_as(
+                    BatchReply, "sqs", operation, QueueUrl=self.url, Entries=entries
+                )
+            finally:
+                self.batches_out.remove(call)
+        raise AwsError(f"sqs {operation} gave no answer in time", code="Timeout", retryable=True)
 
 
 def _entry_error(operation: str, code: str, retryable: bool) -> AwsError:

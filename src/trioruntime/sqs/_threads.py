@@ -1,26 +1,24 @@
 """Plain `def` handlers, in threads that cannot be cancelled, only waited for or abandoned."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 import trio
 
-from .._core.threads import call_in_trio
-from ._leases import Lease, Phase
-
 
 class Threads:
-    """Runs handlers in the threads that *limiter* allows."""
+    """Runs handlers in threads. The caller of `run` holds a token of `limiter`."""
 
     def __init__(self, limiter: trio.CapacityLimiter) -> None:
-        self._limiter = limiter
+        self.limiter = limiter
+        self._unlimited = trio.CapacityLimiter(math.inf)
         self._waits: set[trio.CancelScope] = set()
 
-    async def run(
-        self, handler: Callable[[Any], Any], argument: Any, leases: Sequence[Lease]
-    ) -> None:
+    async def run(self, handler: Callable[[Any], Any], argument: Any) -> None:
         """Call *handler*. If cancelled, wait for the thread all the same and give its result.
 
         The thread sees the cancellation at `trio.from_thread.check_cancelled()`.
@@ -28,14 +26,10 @@ class Threads:
         call: Future[Any] = Future()
         try:
             await trio.to_thread.run_sync(
-                _fulfil, call, handler, argument, abandon_on_cancel=True, limiter=self._limiter
+                _fulfil, call, handler, argument, abandon_on_cancel=True, limiter=self._unlimited
             )
         except trio.Cancelled:  # noqa: ASYNC103 - as in Trio, a result outranks a cancellation
-            if call.cancel():  # The handler never began.
-                for lease in leases:
-                    lease.phase = Phase.WAITING
-                raise
-            if not await self._outlast(call):  # noqa: ASYNC102 - it has its own shield
+            if call.cancel() or not await self._outlast(call):  # noqa: ASYNC102 - shielded within
                 raise
         # A lambda around an async function has done nothing yet, and must not be acknowledged.
         if inspect.isawaitable(result := call.result()):
@@ -48,7 +42,12 @@ class Threads:
 
     async def _outlast(self, call: Future[Any]) -> bool:
         token, ended = trio.lowlevel.current_trio_token(), trio.Event()
-        call.add_done_callback(lambda _: call_in_trio(token, ended.set))
+
+        def announce(_: object) -> None:
+            with contextlib.suppress(trio.RunFinishedError):
+                token.run_sync_soon(ended.set)  # Behind any verdict that the thread has given.
+
+        call.add_done_callback(announce)
         # The deadline of this shield is `abandon`, `close_timeout` after the drain's.
         with trio.CancelScope(shield=True) as wait:
             self._waits.add(wait)
