@@ -10,6 +10,7 @@ from ._http import BROKEN, Headers, Reply, connection_error
 
 # A NAT gateway forgets a quiet connection without a word, and a request sent on it then hangs.
 MAX_IDLE_SECONDS = 30
+JUST_USED = 0.02  # No server times out so soon, and looking costs a system call.
 
 
 class Connection(Protocol):
@@ -84,8 +85,8 @@ class Pool:
         while self._idle and self._idle[0][0] <= now:
             self._discard(self._idle.popleft()[1])
         while self._idle:
-            _, connection = self._idle.pop()
-            if connection.is_quiet():
+            expiry, connection = self._idle.pop()
+            if expiry - now > MAX_IDLE_SECONDS - JUST_USED or connection.is_quiet():
                 return connection
             self._discard(connection)
         return None

@@ -36,16 +36,15 @@ class Acknowledger:
         self._refusals = 0
 
     async def run(self) -> None:
-        decided = self._leases.decided
         async with trio.open_nursery() as self._nursery:
             while True:
-                leases = []
-                with trio.move_on_at(self._send_at) as self._lingering:
-                    leases.append(await decided.receive())
-                for _ in range(decided.statistics().current_buffer_used):
-                    leases.append(decided.receive_nowait())
-                self._sort(leases)
-                self._send_deletes()
+                with self._lingering:
+                    async for leases in self._leases.decided:
+                        self._sort(leases)
+                        leases.clear()
+                        self._send_deletes(urgent=self._pipeline.stopping.is_set())
+                self._lingering = trio.CancelScope()
+                self._send_deletes(urgent=True)
 
     def hurry(self) -> None:
         """Stop waiting for a full batch."""
@@ -65,17 +64,17 @@ class Acknowledger:
         for batch in in_batches(delayed):
             self._nursery.start_soon(self._deliver, Stage.RELEASE, batch)
 
-    def _send_deletes(self) -> None:
-        now, batches = trio.current_time(), in_batches(self._deletes)
-        urgent = now >= self._send_at or self._pipeline.stopping.is_set()
-        self._deletes = []
+    def _send_deletes(self, *, urgent: bool) -> None:
+        batches, self._deletes = in_batches(self._deletes), []
         for batch in batches:
             if len(batch) == MAX_BATCH or urgent or self._leases.holds_up_a_group(batch):
                 self._nursery.start_soon(self._deliver, Stage.ACKNOWLEDGE, batch)
                 self._send_at = math.inf
             else:
                 self._deletes = batch
-                self._send_at = min(self._send_at, now + LINGER)
+                self._send_at = min(self._send_at, self._pipeline.now() + LINGER)
+        if self._lingering.deadline != self._send_at:
+            self._lingering.deadline = self._send_at
 
     async def _deliver(self, stage: Stage, leases: list[Lease]) -> None:
         send = self._delete if stage is Stage.ACKNOWLEDGE else self._delay

@@ -44,7 +44,7 @@ class Failures:
                 continue
             if lease.phase is Phase.WAITING:
                 leases.decide(lease, RELEASE)
-            elif lease.phase is Phase.RUNNING or policy == OnInterrupt.EXPIRE:
+            elif lease.phase is not Phase.INTERRUPTED or policy == OnInterrupt.EXPIRE:
                 leases.decide(lease, EXPIRE)
             elif policy == OnInterrupt.FAIL:
                 self.fail(lease, InterruptedError("the stop cancelled it"), Outcome.CANCELLED)

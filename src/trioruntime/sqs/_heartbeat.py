@@ -74,9 +74,9 @@ class Heartbeat:
         if news:
             text = "%s lost its lease on message %s, which may now be delivered again: %s"
             logger.warning(text, pipeline.name, lease.received.message_id, why)
-            running = lease.scope if lease.phase is Phase.RUNNING else None
-            if running and pipeline.options.on_lease_lost == OnLeaseLost.CANCEL:
-                running.cancel()
+            if lease.scope and pipeline.options.on_lease_lost == OnLeaseLost.CANCEL:
+                lease.phase = Phase.OUSTED if lease.phase is Phase.RUNNING else lease.phase
+                lease.scope.cancel()
 
     def _report(self, extended: int, errors: list[AwsError], seconds: float) -> None:
         pipeline = self._pipeline

@@ -11,6 +11,7 @@ from ._leases import Lease, Phase
 from ._line import Line
 from ._message import DELETE, RELEASE, Message
 from ._pipeline import Pipeline
+from ._slots import Slots
 from ._threads import Threads
 
 PASSING = (trio.Cancelled, KeyboardInterrupt, SystemExit, GeneratorExit)
@@ -19,54 +20,58 @@ PASSING = (trio.Cancelled, KeyboardInterrupt, SystemExit, GeneratorExit)
 class Invoker:
     """Runs up to `concurrency` handlers, and tells *free* of each slot that is no longer needed."""
 
-    _nursery: trio.Nursery
+    _slots: Slots[Lease]
 
     def __init__(self, pipeline: Pipeline, threads: Threads, free: Callable[[int], None]) -> None:
         self._pipeline = pipeline
         self._threads = threads
         self._free = free
         self._line = Line(pipeline.fifo)
-        self._timeout = pipeline.options.handler_timeout or math.inf
-        self._task_name = f"{pipeline.name} handler"
+        self._timeout = pipeline.options.handler_timeout
         # A handler that ends starts the next, which must not inherit its context variables.
         self._context = contextvars.copy_context()
 
     async def run(self, converted: trio.MemoryReceiveChannel[list[Lease]]) -> None:
-        async with trio.open_nursery() as self._nursery:
+        async with trio.open_nursery() as nursery:
+            self._slots = Slots(nursery, self._take_turn, f"{self._pipeline.name} handler")
             with converted:
                 async for leases in converted:
                     self._free(self._line.add(leases))
                     self._context.run(self._start_handlers)
             # The last poll has ended, so none of ours can swallow what is released now.
             self._pipeline.leases.release_waiting()
+            self._slots.close()
 
     def _start_handlers(self) -> None:
         pipeline, ready = self._pipeline, self._line.ready
         while ready and pipeline.active < pipeline.options.concurrency:
+            if pipeline.stopping.is_set():
+                return
             pipeline.active += 1
-            self._nursery.start_soon(self._take_turn, ready.popleft(), name=self._task_name)
+            self._slots.start(ready.popleft())
 
-    async def _take_turn(self, lease: Lease) -> None:
+    async def _take_turn(self, lease: Lease, slot: trio.Nursery) -> None:
         try:
             if lease.route.is_async:
-                await self._invoke(lease)
+                await self._invoke(lease, slot.cancel_scope)
             else:
                 async with self._threads.limiter:
-                    await self._invoke(lease)
+                    await self._invoke(lease, slot.cancel_scope)
         finally:
             self._pipeline.active -= 1
-        if not self._pipeline.stopping.is_set():
-            self._pass_on_slot(lease)
-            if self._line.ready:
-                self._context.run(self._start_handlers)
+            if lease.verdict is not None:  # Or else the work is ending.
+                self._slots.give_back(slot)
+                self._pass_on_slot(lease)
 
     def _pass_on_slot(self, lease: Lease) -> None:
-        if lease.verdict is not DELETE:
+        if lease.verdict is DELETE:
+            self._free(0 if self._line.advance(lease) else 1)
+        elif not self._pipeline.stopping.is_set():
             for follower in self._line.break_up(lease):
                 self._pipeline.leases.decide(follower, RELEASE)
-        elif self._line.advance(lease):
-            return
-        self._free(1)
+            self._free(1)
+        if self._line.ready:
+            self._context.run(self._start_handlers)
 
     def _may_begin(self, lease: Lease, now: float) -> bool:
         pipeline = self._pipeline
@@ -78,42 +83,47 @@ class Invoker:
             pipeline.failures.fail(lease, lease.error)
         return lease.verdict is None
 
-    async def _invoke(self, lease: Lease) -> None:
-        route, began = lease.route, trio.current_time()
+    async def _invoke(self, lease: Lease, scope: trio.CancelScope) -> None:
+        route, began = lease.route, self._pipeline.now()
         if not self._may_begin(lease, began):
             return
         argument = Message(lease) if route.wants_message else lease.body
         outcome, failure = Outcome.CANCELLED, None
-        lease.phase, lease.scope = Phase.RUNNING, trio.CancelScope(deadline=began + self._timeout)
+        lease.phase, lease.scope = Phase.RUNNING, scope
+        if self._timeout:
+            scope.deadline = began + self._timeout
         try:
-            with lease.scope:
-                if route.is_async:
-                    await route.handler(argument)
-                else:
-                    await self._threads.run(route.handler, argument)
-                outcome = Outcome.SUCCESS
+            if route.is_async:
+                await route.handler(argument)
+            else:
+                await self._threads.run(route.handler, argument)
+            outcome = Outcome.SUCCESS
         except BaseException as raised:  # noqa: ASYNC103 - a cancellation is in what passes
             passing, failure = _split(raised)
             if passing is not None:
-                lease.phase = Phase.INTERRUPTED
                 raise passing from passing.__cause__  # noqa: ASYNC104
         finally:
-            self._conclude(lease, outcome, failure, trio.current_time() - began)
+            self._conclude(lease, outcome, failure, began)
+            if self._timeout:
+                scope.deadline = math.inf
 
     def _conclude(
-        self, lease: Lease, outcome: Outcome, failure: BaseException | None, seconds: float
+        self, lease: Lease, outcome: Outcome, failure: BaseException | None, began: float
     ) -> None:
-        pipeline, interrupted = self._pipeline, lease.phase is Phase.INTERRUPTED
-        if failure is not None:
+        pipeline, now = self._pipeline, self._pipeline.now()
+        if outcome is Outcome.SUCCESS:
+            pipeline.leases.decide(lease, DELETE)
+        elif failure is not None:
             outcome = Outcome.FAILURE
-        elif outcome is Outcome.CANCELLED and not interrupted and lease.timed_out:
-            outcome = Outcome.TIMEOUT
-            failure = TimeoutError(f"the handler_timeout of {self._timeout:g} s ran out")
-        pipeline.observe(Stage.INVOKE, outcome, seconds=seconds)
-        if failure is not None:
-            pipeline.failures.fail(lease, failure, outcome)
-        elif not interrupted:  # A handler that was cancelled here had lost its lease.
-            pipeline.leases.decide(lease, DELETE if outcome is Outcome.SUCCESS else RELEASE)
+            pipeline.failures.fail(lease, failure)
+        elif self._timeout and now >= began + self._timeout:
+            outcome, text = Outcome.TIMEOUT, f"the handler_timeout of {self._timeout:g} s ran out"
+            pipeline.failures.fail(lease, TimeoutError(text), outcome)
+        elif lease.phase is Phase.OUSTED:
+            pipeline.leases.decide(lease, RELEASE)
+        else:
+            lease.phase = Phase.INTERRUPTED
+        pipeline.observe(Stage.INVOKE, outcome, seconds=now - began)
 
 
 def _split(raised: BaseException) -> tuple[BaseException | None, BaseException | None]:

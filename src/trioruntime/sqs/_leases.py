@@ -18,7 +18,7 @@ import trio
 from .._core.threads import call_in_trio
 from .._core.waiting import Changes
 from ._message import DELETE, RELEASE, Verdict
-from ._wire import MAX_BATCH, MAX_VISIBILITY, Entry, Received
+from ._wire import MAX_VISIBILITY, Entry, Received
 
 if TYPE_CHECKING:
     from ._handlers import Route
@@ -34,6 +34,7 @@ class Phase(enum.Enum):
 
     WAITING = enum.auto()
     RUNNING = enum.auto()
+    OUSTED = enum.auto()  # Still running, but cancelled, because the lease was lost.
     INTERRUPTED = enum.auto()
 
 
@@ -80,10 +81,6 @@ class Lease:
         return (self.verdict and self.verdict.delay) or 0
 
     @property
-    def timed_out(self) -> bool:
-        return self.scope is not None and self.scope.deadline <= trio.current_time()
-
-    @property
     def stopping(self) -> bool:
         return self.pipeline.stopping.is_set()
 
@@ -110,9 +107,9 @@ class Leases:
         self._held: dict[str, Lease] = {}
         self._undecided: Counter[str | None] = Counter()  # By FIFO group.
         self._most_unsent = max(LEAST_BACKLOG, 2 * pipeline.options.capacity)
-        # Polling stops at `_most_unsent`, and each FIFO slot can have a receive behind it.
-        most_held = self._most_unsent + pipeline.options.capacity * MAX_BATCH
-        self._verdicts, self.decided = trio.open_memory_channel[Lease](most_held)
+        # Verdicts join one list until the ack stage takes it, which saves a send for each.
+        self._verdicts, self.decided = trio.open_memory_channel[list[Lease]](1)
+        self._untaken: list[Lease] = []
 
     def __iter__(self) -> Iterator[Lease]:
         return iter(list(self._held.values()))
@@ -126,7 +123,7 @@ class Leases:
 
     def admit(self, messages: list[Received], asked_at: float) -> list[Lease]:
         """Record a receive, and return the leases that need a handler."""
-        expires_at = trio.current_time() + self._pipeline.visibility
+        expires_at = self._pipeline.now() + self._pipeline.visibility
         fresh = []
         for received in messages:
             earlier = self._held.get(received.message_id)
@@ -160,7 +157,9 @@ class Leases:
             self.unsent += 1
             if self._pipeline.fifo:
                 self._count_undecided(lease, -1)
-            self._verdicts.send_nowait(lease)
+            self._untaken.append(lease)
+            if len(self._untaken) == 1:
+                self._verdicts.send_nowait(self._untaken)
 
     def release_waiting(self) -> None:
         for lease in self:

@@ -40,6 +40,7 @@ class Pipeline:
         self.visibility = visibility
         self.observe = observe
         self.token = trio.lowlevel.current_trio_token()
+        self.now = trio.lowlevel.current_clock().current_time
         self.stopping = trio.Event()
         self.active = 0
         self.poll_error: str | None = None
