@@ -22,6 +22,13 @@ class Counts:
 
 
 @dataclass(frozen=True)
+class LogCounts:
+    puts: int  # Those that met an outage included.
+    lines: int  # Accepted.
+    distinct: int
+
+
+@dataclass(frozen=True)
 class SqsServer:
     process: Child
     environment: dict[str, str]  # Points a child's AWS clients at this server.
@@ -34,6 +41,13 @@ class SqsServer:
     def counts(self, *, wait: float = 0) -> Counts:
         """Return the counts as soon as every message is deleted, or else after *wait* seconds."""
         return Counts(**self._call("Counts", WaitTimeSeconds=wait))
+
+    def start_log_outage(self, kind: str) -> None:
+        """Make every later PutLogEvents fail. *kind* is one of `log_sink.OUTAGES`."""
+        self._call("LogOutage", Kind=kind)
+
+    def log_counts(self) -> LogCounts:
+        return LogCounts(**self._call("LogCounts"))
 
     def _call(self, operation: str, **request: object) -> Any:
         headers = {"X-Amz-Target": f"Control.{operation}"}

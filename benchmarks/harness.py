@@ -93,20 +93,21 @@ class Child:
         self._program = program
         self._process = process
         spawned = time.perf_counter()
-        self.details: dict[str, str] = self._read()
+        self.details: dict[str, str] = self.read()
         self.start_up = time.perf_counter() - spawned
 
     def usage(self) -> Usage:
         assert self._process.stdin
         self.check_alive()
         self._process.stdin.write(b"\n")
-        return Usage(**self._read())
+        return Usage(**self.read())
 
     def check_alive(self) -> None:
         if (status := self._process.poll()) is not None:
             raise BenchmarkError(f"{self._program.module} exited with status {status}")
 
-    def _read(self) -> Any:
+    def read(self) -> Any:
+        """Wait for the next thing that the program reports."""
         assert self._process.stdout
         if not select.select([self._process.stdout], [], [], REPLY_TIMEOUT)[0]:
             raise BenchmarkError(f"{self._program.module} was silent for {REPLY_TIMEOUT:g} s")

@@ -19,6 +19,11 @@ def ready(**details: str) -> None:
     The process ends when the harness closes its input, so it cannot outlive the harness.
     """
     threading.Thread(target=_answer, args=[time.process_time()], daemon=True).start()
+    report(**details)
+
+
+def report(**details: object) -> None:
+    """Send *details* to the harness, which must `read` them before it asks for the usage."""
     print(json.dumps(details), flush=True)
 
 

@@ -5,6 +5,7 @@ means the same standard queue, signatures and limits go unchecked, message attri
 and a received message comes back only if it is released with a visibility of zero.
 
 Beside SQS's operations it answers `Control.Load` and `Control.Counts`; see `control.py`.
+The same port serves the CloudWatch Logs of `log_sink.py`.
 """
 
 import argparse
@@ -28,6 +29,7 @@ import msgspec
 import trustme
 
 from . import meter
+from .log_sink import LOG_OPERATIONS, LogSink, Unavailable
 from .workload import order_body
 
 Json = dict[str, Any]
@@ -238,8 +240,9 @@ OPERATIONS: dict[str, Callable[[Queue, Json], Reply]] = {
 class Connection(asyncio.BufferedProtocol):
     """One keep-alive connection, which carries one request at a time."""
 
-    def __init__(self, queue: Queue, latency: float) -> None:
+    def __init__(self, queue: Queue, sink: LogSink, latency: float) -> None:
         self.queue = queue
+        self.sink = sink
         self.latency = latency
         self.parser = httptools.HttpRequestParser(self)
         self.buffer = memoryview(bytearray(2**16))  # A plain Protocol allocates 256 KiB a read.
@@ -276,6 +279,9 @@ class Connection(asyncio.BufferedProtocol):
             fault = {"__type": f"com.amazonaws.sqs#{error}", "message": self.target}
             self._respond(fault, HTTPStatus.BAD_REQUEST)
             return
+        except Unavailable:
+            self._respond({"__type": "ServiceUnavailableException"}, HTTPStatus.SERVICE_UNAVAILABLE)
+            return
         if isinstance(reply, dict):
             self._respond(reply)
         else:
@@ -286,6 +292,8 @@ class Connection(asyncio.BufferedProtocol):
         service, _, operation = self.target.partition(".")
         if service != "Control":
             self.queue.requests[operation] += 1
+        if self.target in LOG_OPERATIONS:
+            return LOG_OPERATIONS[self.target](self.sink, msgspec.json.decode(self.body))
         if self.target not in OPERATIONS:
             raise Refused("UnsupportedOperation")
         return OPERATIONS[self.target](self.queue, msgspec.json.decode(self.body))
@@ -320,8 +328,9 @@ async def serve(latency: float, ca_bundle: Path | None) -> None:
     listener = socket.create_server((HOST, 0))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # Connections inherit it.
     queue = Queue(f"{'https' if ca_bundle else 'http'}://{HOST}:{listener.getsockname()[1]}")
+    sink = LogSink()
     server = await asyncio.get_running_loop().create_server(
-        lambda: Connection(queue, latency),
+        lambda: Connection(queue, sink, latency),
         sock=listener,
         backlog=1024,
         ssl=tls_context(ca_bundle) if ca_bundle else None,
@@ -331,7 +340,7 @@ async def serve(latency: float, ca_bundle: Path | None) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Serve SQS on a free loopback port.")
+    parser = argparse.ArgumentParser(description="Serve SQS and Logs on a free loopback port.")
     parser.add_argument("--latency", type=float, default=0.0, help="seconds added to each reply")
     parser.add_argument("--ca-bundle", type=Path, help="serve TLS, and write the authority here")
     options = parser.parse_args()
