@@ -72,6 +72,7 @@ class App(Component):
             restarts=sum(each.restarts for each in members.values()),
             active_jobs=sum(each.active_jobs for each in members.values()),
             buffered_events=sum(each.buffered_events for each in members.values()),
+            dropped_events=sum(each.dropped_events for each in members.values()),
             components=members,
         )
 

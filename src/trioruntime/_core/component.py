@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import re
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -67,6 +66,7 @@ class Component:
         default_readiness: For subclasses: *readiness* if none is given.
         backend: For subclasses: the constant `backend` tag of their observations.
         drains: For subclasses: if false, `work` is cancelled as soon as the stop begins.
+        flush_timeout: For subclasses: seconds for a last flush, which add to `close_timeout`.
         app_observers: For subclasses: observers to add to the App that this component joins.
     """
 
@@ -74,6 +74,7 @@ class Component:
     default_readiness = True
     backend = "runtime"
     drains = True
+    flush_timeout = 0.0
     app_observers: Sequence[Observer] = ()
 
     def __init__(
@@ -104,9 +105,7 @@ class Component:
             given["close_timeout"] = settings.positive("close_timeout", close_timeout)
         if supervision is not None:
             given["supervision"] = settings.instance("supervision", supervision, Supervision)
-        observers = settings.functions("observers", observers)
-        for observer in filter(inspect.iscoroutinefunction, observers):
-            settings.refuse("each of observers", "a plain function, not an async one", observer)
+        observers = settings.observers("observers", observers)
         self._lifecycle = Lifecycle(self, given, observers, name_is_given=name is not None)
         self._lifecycle.gather_observers()
 

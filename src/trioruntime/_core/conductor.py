@@ -183,4 +183,5 @@ class Conductor:
             deadline = min(deadline, trio.current_time() + component.close_timeout)
         for member in reversed(lifecycle.members):
             await self._close(member, deadline)
-        await lifecycle.host.close(max(deadline, trio.current_time() + LAST_CHANCE))
+        last_chance = trio.current_time() + LAST_CHANCE
+        await lifecycle.host.close(max(deadline, last_chance) + component.flush_timeout)

@@ -36,6 +36,7 @@ class Statistics:
         restarts: How often `work` has been restarted.
         active_jobs: Handlers, requests, ticks or transactions that are running.
         buffered_events: Items that wait in memory for their turn.
+        dropped_events: Log lines or samples that will never be sent.
         components: For an App, the statistics of each member by name.
     """
 
@@ -43,4 +44,5 @@ class Statistics:
     restarts: int = 0
     active_jobs: int = 0
     buffered_events: int = 0
+    dropped_events: int = 0
     components: Mapping[str, "Statistics"] = field(default_factory=dict)

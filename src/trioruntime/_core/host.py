@@ -184,7 +184,8 @@ class Host:
             await self._may_close.wait()
         finally:
             self.is_open = False
-            self._closing.limit(trio.current_time() + self.component.close_timeout)
+            allowed = self.component.flush_timeout + self.component.close_timeout
+            self._closing.limit(trio.current_time() + allowed)
             if not self._may_close.is_set():  # A task in the background of `open` has crashed.
                 self._crashed = True
                 self._fatal = self.conductor.escalate(self.component, can_stay_open=False)

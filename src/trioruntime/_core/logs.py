@@ -1,8 +1,10 @@
 """The runtime's logger, and what keeps a lasting fault from flooding it."""
 
 import logging
+from contextvars import ContextVar
 
 logger = logging.getLogger("trioruntime")
+current_message_id: ContextVar[str | None] = ContextVar("current_message_id", default=None)
 
 
 def worth_logging(occurrence: int) -> bool:

@@ -36,6 +36,7 @@ class Outcome(enum.StrEnum):
 
 
 STAGES: dict[str, Stage] = {stage.value: stage for stage in Stage}
+UNTIMED = frozenset({Stage.RECEIVE, Stage.FAILURE})  # These are only counted.
 OUTCOMES: dict[str, Outcome] = {outcome.value: outcome for outcome in Outcome}
 
 

@@ -3,6 +3,7 @@
 import enum
 import inspect
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NoReturn, TypeVar
@@ -65,6 +66,17 @@ class Settings:
         if not isinstance(values, Iterable):
             self.refuse(option, "a list of callables", values)
         return tuple(self.function(f"each of {option}", value) for value in values)
+
+    def observers(self, option: str, values: Iterable[T]) -> tuple[T, ...]:
+        observers = self.functions(option, values)
+        for observer in filter(inspect.iscoroutinefunction, observers):
+            self.refuse(f"each of {option}", "a plain function, not an async one", observer)
+        return observers
+
+    def matching(self, option: str, value: str, pattern: re.Pattern[str], allowed: str) -> str:
+        if not (isinstance(value, str) and pattern.fullmatch(value)):
+            self.refuse(option, allowed, value)
+        return value
 
     def instance(self, option: str, value: T, kind: type) -> T:
         if not isinstance(value, kind):

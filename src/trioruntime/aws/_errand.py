@@ -1,7 +1,9 @@
 """Blocking work that several tasks can wait for, and that any of them can walk away from."""
 
+import contextvars
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Generic, TypeVar
 
 import trio
@@ -24,7 +26,9 @@ class Errand(Generic[T]):
         self._token = trio.lowlevel.current_trio_token()
         self._finished = trio.Event()
         self._error: Exception | None = None
-        trio.lowlevel.start_thread_soon(self._run, self._report, name="trioruntime.aws")
+        # In the caller's context, a log shipper can tell which of botocore's lines it has caused.
+        run = partial(contextvars.copy_context().run, self._run)
+        trio.lowlevel.start_thread_soon(run, self._report, name="trioruntime.aws")
 
     @property
     def done(self) -> bool:

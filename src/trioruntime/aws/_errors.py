@@ -2,6 +2,8 @@
 
 import enum
 
+from .._core.observations import Outcome
+
 THROTTLES = frozenset(
     {
         "BandwidthLimitExceeded",
@@ -75,6 +77,10 @@ class AwsError(Exception):
     def matches(self, *codes: str) -> bool:
         """Say whether this error goes by any of *codes*, under either of its names."""
         return self.code in codes or self.legacy_code in codes
+
+
+def outcome_of(error: AwsError) -> Outcome:
+    return Outcome.TIMEOUT if error.code == Code.TIMEOUT else Outcome.FAILURE
 
 
 def naming_call(service: str, operation: str, error: AwsError) -> AwsError:

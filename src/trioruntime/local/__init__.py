@@ -3,6 +3,8 @@
 from ._faults import Fault
 from ._gateway import Call
 from ._local import LocalAws
+from ._logs import LogEvent
+from ._metrics import MetricDatum
 from ._sqs.queue import LocalMessage, LocalQueue, QueueStatistics, WaitTimeout
 
 __all__ = [
@@ -11,6 +13,8 @@ __all__ = [
     "LocalAws",
     "LocalMessage",
     "LocalQueue",
+    "LogEvent",
+    "MetricDatum",
     "QueueStatistics",
     "WaitTimeout",
 ]

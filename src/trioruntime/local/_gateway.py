@@ -1,8 +1,10 @@
 """The way of a request to its service, the same in process and over a socket."""
 
 import json
+import zlib
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,7 @@ import trio
 from ._faults import Fault, Injection, take_fault
 from ._service import Json, Refusal, Service
 
+GZIP = b"\x1f\x8b"
 MOST_CALLS = 10_000
 MAX_REQUEST_BYTES = 8 * 2**20  # JSON's escapes can make a message of 1 MiB several times as long.
 
@@ -102,6 +105,9 @@ def refusal_reply(refusal: Refusal, service: Service | None = None) -> Reply:
 
 
 def _decode(body: bytes) -> Json:
+    if body.startswith(GZIP):  # boto3 compresses a large PutMetricData.
+        with suppress(zlib.error):
+            body = zlib.decompressobj(wbits=31).decompress(body, MAX_REQUEST_BYTES + 1)
     if len(body) > MAX_REQUEST_BYTES:
         raise too_large()
     try:

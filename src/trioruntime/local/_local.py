@@ -17,6 +17,8 @@ from ..aws._stand_in import StandIn
 from ._account import IN_PROCESS_URL, Account
 from ._faults import Fault, Injection
 from ._gateway import Call, Gateway, Transport
+from ._logs import LogEvent, Logs
+from ._metrics import MetricDatum, Metrics
 from ._server import serve_connection
 from ._sqs.queue import LocalQueue
 from ._sqs.service import Sqs
@@ -25,7 +27,7 @@ _settings = Settings("LocalAws")
 
 
 class LocalAws:
-    """An in-process SQS on Trio's clock, with AWS's limits and errors.
+    """An in-process SQS and CloudWatch on Trio's clock, with AWS's limits and errors.
 
     It can be made and filled outside Trio, where its time stands still. It is not thread-safe.
 
@@ -36,7 +38,14 @@ class LocalAws:
     def __init__(self, *, region: str = "us-east-1", auto_create: bool = False) -> None:
         self._account = Account(region=region)
         self._sqs = Sqs(self._account, auto_create=auto_create)
-        self._gateway = Gateway({"AmazonSQS": self._sqs})
+        self._logs, self._metrics = Logs(self._account), Metrics(self._account)
+        self._gateway = Gateway(
+            {
+                "AmazonSQS": self._sqs,
+                "Logs_20140328": self._logs,
+                "GraniteServiceVersion20100801": self._metrics,
+            }
+        )
         self.transport: httpx.AsyncBaseTransport = Transport(self._gateway)
 
     @property
@@ -98,6 +107,14 @@ class LocalAws:
     def delete_queue(self, name: str) -> None:
         """Remove a queue and end its long polls. Raises `ValueError` if there is none."""
         self._sqs.queues.delete(name)
+
+    def log_events(self, group: str, stream: str) -> list[LogEvent]:
+        """Return the latest 200,000 events of a stream as they arrived; none if it is missing."""
+        return list(self._logs.groups.get(group, {}).get(stream, ()))
+
+    def metric_data(self, name: str | None = None) -> list[MetricDatum]:
+        """Return the latest 100,000 datums as they arrived, or those of them with this *name*."""
+        return [datum for datum in self._metrics.data if name in (None, datum.name)]
 
     def inject(self, operation: str, fault: Fault, *, times: int | None = 1) -> None:
         """Give *fault* to the next calls of *operation*, or of any if that is `"*"`.

@@ -8,9 +8,10 @@ from .._core.logs import logger, worth_logging
 from .._core.observations import Outcome, Stage
 from .._core.supervision import Backoff
 from ..aws import AwsError
+from ..aws._errors import outcome_of
 from ._leases import Lease
 from ._message import DELETE
-from ._pipeline import Pipeline, in_batches, outcome_of
+from ._pipeline import Pipeline, in_batches
 from ._wire import MAX_BATCH, Accepted
 
 LINGER = 0.05  # For a full batch of deletes.

@@ -8,7 +8,7 @@
 The first three stages are the `work`. The heartbeat and the ack stage live in `open`.
 """
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Unpack
@@ -26,6 +26,7 @@ from ._handlers import Handler, route_to
 from ._heartbeat import Heartbeat
 from ._invoke import Invoker
 from ._leases import Lease, Phase
+from ._middleware import Middleware
 from ._options import OnInterrupt, OnLeaseLost, Options, Retry
 from ._pipeline import Pipeline
 from ._poll import Poller
@@ -70,6 +71,7 @@ class Consumer(AwsComponent):
             `fn(message, error)` giving seconds. With `None`, when its visibility runs out.
         on_interrupt: For a message whose handler the stop cancelled: `"release"` it at once,
             let it `"expire"`, or `"fail"` it.
+        middleware: Each an `async fn(message, call_next)` around the handler; the first outermost.
     """
 
     backend = "sqs"
@@ -91,6 +93,7 @@ class Consumer(AwsComponent):
         limiter: trio.CapacityLimiter | None = None,
         retry: Retry = None,
         on_interrupt: OnInterrupt | str = OnInterrupt.RELEASE,
+        middleware: Sequence[Middleware] = (),
         **options: Unpack[ComponentOptions],
     ) -> None:
         self._address = Address.parse(type(self).__name__, queue)
@@ -109,6 +112,7 @@ class Consumer(AwsComponent):
             limiter=limiter,
             retry=retry,
             on_interrupt=on_interrupt,
+            middleware=middleware,
         )
         self._options.check(settings)
         self._route = route_to(handler, settings)

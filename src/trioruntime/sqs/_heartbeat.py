@@ -5,10 +5,11 @@ import trio
 from .._core.logs import logger, worth_logging
 from .._core.observations import Outcome, Stage
 from ..aws import AwsError
+from ..aws._errors import outcome_of
 from ._leases import Lease, Phase
 from ._message import Action
 from ._options import OnLeaseLost
-from ._pipeline import Pipeline, in_batches, outcome_of
+from ._pipeline import Pipeline, in_batches
 
 # A lease is extended with a half to two thirds of its time left, which allows three more tries.
 ROUNDS_PER_LEASE = 6

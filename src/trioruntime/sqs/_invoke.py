@@ -3,13 +3,18 @@
 import contextvars
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import trio
 
+from .._core.logs import current_message_id
 from .._core.observations import Outcome, Stage
+from ._handlers import Route
 from ._leases import Lease, Phase
 from ._line import Line
 from ._message import DELETE, RELEASE, Message
+from ._middleware import call_through
 from ._pipeline import Pipeline
 from ._slots import Slots
 from ._threads import Threads
@@ -28,6 +33,7 @@ class Invoker:
         self._free = free
         self._line = Line(pipeline.fifo)
         self._timeout = pipeline.options.handler_timeout
+        self._middleware = pipeline.options.middleware
         # A handler that ends starts the next, which must not inherit its context variables.
         self._context = contextvars.copy_context()
 
@@ -87,16 +93,18 @@ class Invoker:
         route, began = lease.route, self._pipeline.now()
         if not self._may_begin(lease, began):
             return
-        argument = Message(lease) if route.wants_message else lease.body
+        current_message_id.set(lease.received.message_id)
         outcome, failure = Outcome.CANCELLED, None
         lease.phase, lease.scope = Phase.RUNNING, scope
         if self._timeout:
             scope.deadline = began + self._timeout
         try:
-            if route.is_async:
-                await route.handler(argument)
+            if self._middleware:
+                await call_through(self._middleware, partial(self._handle, route), Message(lease))
+            elif route.is_async:
+                await route.handler(Message(lease) if route.wants_message else lease.body)
             else:
-                await self._threads.run(route.handler, argument)
+                await self._handle(route, Message(lease))
             outcome = Outcome.SUCCESS
         except BaseException as raised:  # noqa: ASYNC103 - a cancellation is in what passes
             passing, failure = _split(raised)
@@ -106,6 +114,14 @@ class Invoker:
             self._conclude(lease, outcome, failure, began)
             if self._timeout:
                 scope.deadline = math.inf
+
+    async def _handle(self, route: Route, message: Message[Any]) -> None:
+        argument = message if route.wants_message else message.body
+        await (
+            route.handler(argument)
+            if route.is_async
+            else self._threads.run(route.handler, argument)
+        )
 
     def _conclude(
         self, lease: Lease, outcome: Outcome, failure: BaseException | None, began: float

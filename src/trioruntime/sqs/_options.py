@@ -2,7 +2,7 @@
 
 import enum
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import trio
 from .._core.settings import Settings
 from .._core.supervision import Backoff
 from ._message import Message
+from ._middleware import Middleware
 from ._wire import MAX_VISIBILITY, MAX_WAIT
 
 RetryFunction = Callable[[Message[Any], BaseException | None], float | None]
@@ -45,6 +46,7 @@ class Options:
     limiter: trio.CapacityLimiter | None
     retry: Retry
     on_interrupt: str
+    middleware: Sequence[Middleware]
 
     @property
     def capacity(self) -> int:
@@ -60,6 +62,7 @@ class Options:
         settings.instance("heartbeat", self.heartbeat, bool)
         settings.choice("on_lease_lost", self.on_lease_lost, OnLeaseLost)
         settings.choice("on_interrupt", self.on_interrupt, OnInterrupt)
+        self.middleware = settings.functions("middleware", self.middleware)
         if self.visibility_timeout is not None:
             self.visibility_timeout = settings.whole(
                 "visibility_timeout", self.visibility_timeout, 1, MAX_VISIBILITY, limit

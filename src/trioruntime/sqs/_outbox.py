@@ -10,7 +10,8 @@ from .._core.observations import Outcome, Stage
 from .._core.supervision import Backoff
 from .._core.waiting import Changes
 from ..aws import AwsError
-from ._pipeline import Observe, outcome_of
+from ..aws._errors import outcome_of
+from ._pipeline import Observe
 from ._queue import Queue
 from ._wire import MAX_BATCH, MAX_BYTES, Entry
 

@@ -53,8 +53,11 @@ class Rules:
             max_bytes=int(attributes.get("MaximumMessageSize", MAX_BYTES)),
         )
 
-    def entry(self, message: Outgoing) -> tuple[Entry, int]:
-        """Return the entry for *message*, and its size as SQS counts it."""
+    def entry(self, message: Outgoing, trace: Mapping[str, str] | None = None) -> tuple[Entry, int]:
+        """Return the entry for *message*, and its size as SQS counts it.
+
+        The attributes in *trace* are added if there is room, and if it has none of its own.
+        """
         body = encode_body(message.body)
         entry: Entry = {"MessageBody": body}
         size = _text_size("the body", body)
@@ -66,6 +69,11 @@ class Rules:
                 f"the message is {size:,} bytes with its attributes, and the queue allows "
                 f"{self.max_bytes:,}; store the data elsewhere and send a reference"
             )
+        if trace and "traceparent" not in (own := entry.get("MessageAttributes", {})):
+            traced = _attributes(trace) | own
+            traced_size = size - attributes_size(own) + attributes_size(traced)
+            if len(traced) <= MAX_ATTRIBUTES and traced_size <= self.max_bytes:
+                entry["MessageAttributes"], size = traced, traced_size
         self._check_options(message)
         if message.group is not None:
             entry["MessageGroupId"] = _identifier("group", message.group)

@@ -5,8 +5,6 @@ from typing import Protocol, TypeVar
 
 import trio
 
-from .._core.observations import Outcome
-from ..aws import AwsError
 from ._failures import Failures
 from ._leases import Leases
 from ._options import Options
@@ -47,10 +45,6 @@ class Pipeline:
         self.aborted_polls_end = -math.inf
         self.leases = Leases(self)
         self.failures = Failures(self)
-
-
-def outcome_of(error: AwsError) -> Outcome:
-    return Outcome.TIMEOUT if error.code == "Timeout" else Outcome.FAILURE
 
 
 def in_batches(items: list[T]) -> list[list[T]]:

@@ -8,8 +8,9 @@ from .._core.logs import logger, worth_logging
 from .._core.observations import Outcome, Stage
 from .._core.supervision import Backoff
 from ..aws import AwsError
+from ..aws._errors import outcome_of
 from ._leases import Lease
-from ._pipeline import Pipeline, outcome_of
+from ._pipeline import Pipeline
 from ._wire import MAX_BATCH
 
 MOST_POLLS = 100

@@ -16,6 +16,7 @@ from ..aws import AwsClient, AwsComponent
 from ._outbox import Caller, Outbox, Send
 from ._outgoing import AttributeValue, InvalidMessage, Outgoing, Rules
 from ._queue import Address
+from ._trace_context import trace_attributes
 
 
 class PublishError(Exception):
@@ -119,9 +120,10 @@ class Publisher(AwsComponent):
         if outbox is None or outbox.closed:
             raise LifecycleError(f"{self.name} is not open; list it before whatever uses it")
         await trio.lowlevel.checkpoint_if_cancelled()
+        trace = trace_attributes()
         for position, message in enumerate(messages):
             try:
-                entry, size = self._rules.entry(message)
+                entry, size = self._rules.entry(message, trace)
             except InvalidMessage as error:
                 self.observe(Stage.SEND, Outcome.FAILURE)
                 sends.append(Send({}, 0, None, caller, result=error))
