@@ -131,3 +131,16 @@ async def test_boto3_reads_the_samples_back_from_moto(moto_url):
 def test_a_bad_namespace_is_refused(namespace):
     with pytest.raises(ConfigError, match="namespace must be"):
         CloudWatchMetrics(namespace)
+
+
+async def test_a_flush_sends_all_that_came_before_it(local_aws, metrics, autojump_clock):
+    local_aws.latency = 1
+    async with metrics.running(), trio.open_nursery() as nursery:
+        for number in range(2500):
+            metrics.record(f"m{number}", 1)
+        nursery.start_soon(metrics.flush)
+        await trio.sleep(0.5)
+        for _ in range(600):
+            metrics.record("m1500", 1)
+        await trio.sleep(3)
+        assert len({datum.name for datum in local_aws.metric_data()}) == 2500

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 import trio
 
-from trioruntime import App, ConfigError, LifecycleError, Resource, ShutdownError
+from trioruntime import App, ConfigError, LifecycleError, Resource, ShutdownError, StartError
 from trioruntime.aws import AwsClient
 from trioruntime.cloudwatch import (
     CloudWatchLogs,
@@ -142,3 +142,11 @@ async def test_a_flush_that_the_close_cuts_short_raises(local_aws, make, autojum
 def test_a_bad_setting_is_named(make, option):
     with pytest.raises(ConfigError, match=next(iter(option))):
         make(**option)
+
+
+async def test_a_failed_start_accounts_for_what_was_buffered(local_aws, autojump_clock):
+    seen = []
+    local_aws.inject("CreateLogStream", Fault.error("AccessDeniedException"))
+    with pytest.raises(StartError, match="AccessDenied"):
+        await logs_with_five(shutdown_observers=[seen.append]).serve()
+    assert seen == [ShutdownObservation(outcome="failure", pending=5, dropped=5)]

@@ -10,10 +10,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Batch(Generic[T]):
-    """As many *items* as one call may carry. They stand for this many *events*."""
+    """As many *items* as one call may carry. They hold *events*, and used up *entries*."""
 
     items: list[T]
     events: int
+    entries: int
 
 
 class Buffer(abc.ABC, Generic[T]):
@@ -44,6 +45,10 @@ class Buffer(abc.ABC, Generic[T]):
             else:
                 self.dropped += rejected
                 self.sent += batch.events - rejected
+
+    @abc.abstractmethod
+    def entries(self) -> int:
+        """Return the length of the line in which events wait. An entry may hold many."""
 
     @abc.abstractmethod
     def has_full_batch(self) -> bool: ...

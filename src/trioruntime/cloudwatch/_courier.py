@@ -75,6 +75,7 @@ class Courier(Generic[T]):
             error = await self._send_everything()
             self.last_outcome = outcome_of(error) if error else Outcome.SUCCESS
         finally:
+            self.closing = True
             if self._wanted:
                 self._wanted.ended.set()
 
@@ -121,11 +122,11 @@ class Courier(Generic[T]):
 
     async def _send_everything(self) -> AwsError | None:
         flush, self._wanted = self._wanted or Flush(), None
-        left, error = self._buffer.held, None  # What comes meanwhile must not make it endless.
+        left, error = self._buffer.entries(), None  # What comes later must not make it endless.
         try:
             while left > 0 and self._buffer.held:
-                events, failure = await self._send_batch()
-                left = 0 if self.error else left - events
+                entries, failure = await self._send_batch()
+                left = 0 if self.error else left - entries
                 error = failure or error
             flush.error = error
         finally:
@@ -149,7 +150,7 @@ class Courier(Generic[T]):
         if failure and worth_logging(self._failures):
             text = "%s could not send %d events: %s"
             logger.warning(text, self._owner.name, batch.events, failure)
-        return batch.events, failure
+        return batch.entries, failure
 
     def _report_drops(self) -> None:
         if (dropped := self._buffer.dropped) > self._reported_drops:

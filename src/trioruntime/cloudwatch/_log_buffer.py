@@ -55,26 +55,31 @@ class LogBuffer(Buffer[Event]):
                 self._make_room()
             return self.has_full_batch()
 
+    def entries(self) -> int:
+        return self.held
+
     def has_full_batch(self) -> bool:
         return self._bytes >= self._full_at or self.held >= MAX_BATCH_EVENTS
 
     def _take(self) -> Batch[Event]:
         events, taken, room = self._events, list[Event](), MAX_BATCH_BYTES
         earliest = latest = events[0].timestamp
-        for _ in range(min(len(events), MAX_BATCH_EVENTS)):
-            at, size = events[0].timestamp, size_of(events[0].message)
+        while events and len(taken) < MAX_BATCH_EVENTS:
+            event = events.popleft()  # First, since a finalizer that logs may come in between.
+            at, size = event.timestamp, size_of(event.message)
             if at > latest:
                 latest = at
             elif at < earliest:
                 earliest = at
             if size > room or latest - earliest >= MAX_SPAN:
+                events.appendleft(event)
                 break
             room -= size
-            taken.append(events.popleft())
+            self._bytes -= size
+            taken.append(event)
         self.held -= len(taken)
-        self._bytes -= MAX_BATCH_BYTES - room
         taken.sort(key=attrgetter("timestamp"))
-        return Batch(taken, len(taken))
+        return Batch(taken, events=len(taken), entries=len(taken))
 
     def _put_back(self, batch: Batch[Event]) -> None:
         self._events.extendleft(reversed(batch.items))
@@ -83,7 +88,7 @@ class LogBuffer(Buffer[Event]):
         self._make_room()
 
     def _make_room(self) -> None:
-        while self._bytes > self._max_bytes:
+        while self._events and self._bytes > self._max_bytes:
             self._bytes -= size_of(self._events.popleft().message)
             self.held -= 1
             self.dropped += 1

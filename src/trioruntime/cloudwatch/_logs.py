@@ -117,6 +117,13 @@ class Handler(logging.Handler):
         super().__init__(level)
         self._logs = logs
 
+    def handle(self, record: logging.LogRecord) -> bool:
+        # Without the handler's lock, which could deadlock with the buffer's in a signal handler.
+        passed = self.filter(record)
+        if passed:
+            self.emit(passed if isinstance(passed, logging.LogRecord) else record)
+        return bool(passed)
+
     def emit(self, record: logging.LogRecord) -> None:
         if (inside := enclosing.get()) and isinstance(inside[-1], CloudWatchLogs):
             return

@@ -52,11 +52,14 @@ class MetricBuffer(Buffer[Datum]):
             self.held += count
             return self.has_full_batch()
 
+    def entries(self) -> int:
+        return len(self._series)
+
     def has_full_batch(self) -> bool:
         return self._values >= FULL_AT or len(self._series) >= MAX_DATUMS
 
     def _take(self) -> Batch[Datum]:
-        datums, room = list[Datum](), MAX_BATCH_BYTES
+        datums, room, before = list[Datum](), MAX_BATCH_BYTES, self.entries()
         while self._series and len(datums) < MAX_DATUMS:
             series = next(iter(self._series))
             room -= DATUM_BYTES + series.size
@@ -66,7 +69,7 @@ class MetricBuffer(Buffer[Datum]):
             room -= len(datums[-1].counts) * VALUE_BYTES
         events = sum(sum(datum.counts.values()) for datum in datums)
         self.held -= events
-        return Batch(datums, events)
+        return Batch(datums, events=events, entries=before - self.entries())
 
     def _take_datum(self, series: Series) -> Datum:
         minutes = self._series[series]

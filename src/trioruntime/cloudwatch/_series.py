@@ -54,7 +54,7 @@ def series_of(name: str, unit: str | None, dimensions: tuple[tuple[str, str], ..
     }
     if any(key.startswith(":") for key in checked):
         raise ValueError(f"{name}: a dimension's name may not begin with ':'")
-    return Series(name, unit, tuple(sorted(checked.items())))
+    return Series(name, unit and str.__str__(unit), tuple(sorted(checked.items())))
 
 
 def _text(what: str, text: str, most: int) -> str:

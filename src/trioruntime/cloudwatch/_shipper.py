@@ -76,16 +76,26 @@ class Shipper(AwsComponent, abc.ABC, Generic[T]):
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
-        async with self.open_client() as aws:
-            await self._prepare(aws)
-            put = partial(self._put, aws.with_options(attempts=ATTEMPTS))
-            courier = self._courier = Courier(self, self._buffer, put, self._interval)
-            async with trio.open_nursery() as nursery:
+        flushed = ShutdownOutcome.FAILURE
+        try:
+            async with self.open_client() as aws, trio.open_nursery() as nursery:
+                await self._prepare(aws)
+                put = partial(self._put, aws.with_options(attempts=ATTEMPTS))
+                courier = self._courier = Courier(self, self._buffer, put, self._interval)
                 nursery.start_soon(courier.run, name=f"{self.name} courier")
                 yield
                 courier.close()
                 nursery.cancel_scope.deadline = trio.current_time() + self.flush_timeout
-        self._give_final_account(ShutdownOutcome(courier.last_outcome))
+            flushed = ShutdownOutcome(courier.last_outcome)
+        finally:
+            final = self._give_final_account(flushed)
+        if (
+            final.outcome is ShutdownOutcome.TIMEOUT
+            and self._policy is ShutdownPolicy.RAISE_ON_TIMEOUT
+        ):
+            raise ShutdownFlushTimeout(
+                f"{self.name} ran out of time with {final.pending} events unsent"
+            )
 
     async def flush(self) -> None:
         """Send all that is in the buffer now. If this is cancelled, the sending goes on.
@@ -113,19 +123,21 @@ class Shipper(AwsComponent, abc.ABC, Generic[T]):
                 truncated_events=self._buffer.truncated,
             )
 
-    def _give_final_account(self, flushed: ShutdownOutcome) -> None:
+    def _give_final_account(self, flushed: ShutdownOutcome) -> ShutdownObservation:
+        cancelled = self.stop_reason is StopReason.CANCELLED
         with self._buffer.lock:
             self._buffer.closed = True
-            pending, dropped = self._buffer.held, self._buffer.held + self._buffer.dropped
-        cancelled = self.stop_reason is StopReason.CANCELLED
-        outcome = ShutdownOutcome.CANCELLED if cancelled else flushed
-        summary = f"{self.name}'s last flush ended in {flushed}, with {pending} events unsent"
-        if dropped or flushed is not ShutdownOutcome.SUCCESS:
-            logger.warning("%s and %d dropped in all", summary, dropped)
+            final = ShutdownObservation(
+                outcome=ShutdownOutcome.CANCELLED if cancelled else flushed,
+                pending=self._buffer.held,
+                dropped=self._buffer.held + self._buffer.dropped,
+            )
+        if final.dropped:
+            text = "%s's last flush ended in %s, with %d events unsent and %d dropped in all"
+            logger.warning(text, self.name, flushed, final.pending, final.dropped)
         for observer in self._shutdown_observers:
             try:
-                observer(ShutdownObservation(outcome=outcome, pending=pending, dropped=dropped))
+                observer(final)
             except Exception:
                 logger.exception("A shutdown observer of %s failed", self.name)
-        if outcome is ShutdownOutcome.TIMEOUT and self._policy is ShutdownPolicy.RAISE_ON_TIMEOUT:
-            raise ShutdownFlushTimeout(summary, component=self.name)
+        return final
