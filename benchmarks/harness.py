@@ -12,6 +12,7 @@ import venv
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import inf, isfinite
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -169,6 +170,8 @@ def markdown_table(rows: Sequence[Mapping[str, str]]) -> str:
     )
 
 
-def verdict(what: str, value: float, *, at_most: float) -> str:
-    outcome = "met" if value <= at_most else "MISSED"
-    return f"{what}: {value:.3f}, against a target of at most {at_most:.3f}: {outcome}"
+def verdict(what: str, value: float, *, at_least: float = -inf, at_most: float = inf) -> str:
+    bounds = {"at least": at_least, "at most": at_most}
+    target = " and ".join(f"{side} {n:.3f}" for side, n in bounds.items() if isfinite(n))
+    outcome = "met" if at_least <= value <= at_most else "MISSED"
+    return f"{what}: {value:.3f}, against a target of {target}: {outcome}"
