@@ -2,6 +2,10 @@
 
 from collections.abc import Sequence
 
+import trio
+
+PASSING = (trio.Cancelled, KeyboardInterrupt, SystemExit, GeneratorExit)
+
 
 class ConfigError(ValueError):
     """A setting is not allowed. The text names the option, its value and what is allowed."""
@@ -43,6 +47,24 @@ class ShutdownError(ComponentError):
 
 class ShutdownStuck(ShutdownError):
     """A task or thread ignored its cancellation. Its stack is in the log."""
+
+
+class ServiceError(Exception):
+    """The base of errors that an HTTP client may be told of, in the fixed words of their class.
+
+    The exception's own text is for the log, and never reaches the client.
+    """
+
+    code = "internal_error"
+    status = 500
+    public_message = "The request could not be completed."
+
+
+def split_failure(raised: BaseException) -> tuple[BaseException | None, BaseException | None]:
+    """Return the part of what a user's code *raised* that must pass, and the part that failed."""
+    if isinstance(raised, BaseExceptionGroup):
+        return raised.split(PASSING)
+    return (raised, None) if isinstance(raised, PASSING) else (None, raised)
 
 
 def leaves(error: BaseException) -> list[BaseException]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import trio
 
+from .._core.errors import split_failure
 from .._core.logs import current_message_id
 from .._core.observations import Outcome, Stage
 from ._handlers import Route
@@ -18,8 +19,6 @@ from ._middleware import call_through
 from ._pipeline import Pipeline
 from ._slots import Slots
 from ._threads import Threads
-
-PASSING = (trio.Cancelled, KeyboardInterrupt, SystemExit, GeneratorExit)
 
 
 class Invoker:
@@ -107,7 +106,7 @@ class Invoker:
                 await self._handle(route, Message(lease))
             outcome = Outcome.SUCCESS
         except BaseException as raised:  # noqa: ASYNC103 - a cancellation is in what passes
-            passing, failure = _split(raised)
+            passing, failure = split_failure(raised)
             if passing is not None:
                 raise passing from passing.__cause__  # noqa: ASYNC104
         finally:
@@ -140,10 +139,3 @@ class Invoker:
         else:
             lease.phase = Phase.INTERRUPTED
         pipeline.observe(Stage.INVOKE, outcome, seconds=now - began)
-
-
-def _split(raised: BaseException) -> tuple[BaseException | None, BaseException | None]:
-    """Return the part of *raised* that must pass, and the part that is the handler's failure."""
-    if isinstance(raised, BaseExceptionGroup):
-        return raised.split(PASSING)
-    return (raised, None) if isinstance(raised, PASSING) else (None, raised)

@@ -1,0 +1,182 @@
+"""One client's connection: its socket, around anycorn's HTTP/1.1, HTTP/2 and WebSocket protocols.
+
+anycorn's own server shields its writes, which lets a client outlast any deadline, and it leaves
+tasks waiting for good after some disconnects. So only its protocols are used. They are internal,
+which is why its version is pinned.
+"""
+
+import contextlib
+import math
+import ssl
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import h2.errors
+import h2.exceptions
+import trio
+from anycorn import events
+from anycorn.protocol import ProtocolWrapper
+from anycorn.protocol.h2 import H2Protocol, StreamBuffer
+
+from .._core.errors import describe
+from .._core.logs import logger
+from .._core.waiting import Changes
+from ._asgi import Event, Scope
+from ._exchange import Exchange
+from ._site import Site
+from ._writer import Writer
+
+LAST_CALL = 0.1  # At the drain, for a request that is already on its way over an idle connection.
+LINGER = 5  # Closing on unread input sends a reset, which can destroy the reply to an upload.
+GONE = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
+
+
+class Connection:
+    """`spawn_app` and `spawn` make this the task group that anycorn's protocols ask for."""
+
+    _nursery: trio.Nursery
+    _protocol: ProtocolWrapper | None = None
+
+    def __init__(self, site: Site, tcp: trio.SocketStream) -> None:
+        self._site = site
+        self._tcp = tcp
+        self._stream: trio.abc.Stream = tcp
+        if site.tls:
+            self._stream = trio.SSLStream(tcp, site.tls, server_side=True, https_compatible=True)
+        self._writer = Writer(self._stream)
+        self._reading = trio.CancelScope()
+        self._in_progress: set[Exchange] = set()
+        self._answering = 0
+        self._input_left = self._closing = False
+        self._changes = Changes()
+
+    async def serve(self) -> None:
+        """Serve until the connection closes and its requests end. No error gets out."""
+        try:
+            async with trio.open_nursery() as self._nursery:
+                self._site.connections.add(self)
+                self._nursery.start_soon(self._write)
+                self._set_idle_deadline()
+                await self._read()
+                await self._hang_up()
+        except Exception as error:
+            logger.warning("%s dropped a connection: %s", self._site.server.name, describe(error))
+        finally:
+            self._site.connections.discard(self)
+            self._tcp.socket.close()
+
+    def drain(self) -> None:
+        self._set_idle_deadline()
+        for exchange in self._in_progress:
+            self._nursery.start_soon(exchange.send_away)
+
+    async def spawn_app(
+        self, app: object, config: object, scope: Scope, send: Callable[..., Awaitable[None]]
+    ) -> Callable[[Event], Awaitable[None]]:
+        scope["extensions"].pop("http.response.pathsend", None)
+        exchange = Exchange(self._site, scope, send, self._note_end)
+        self._in_progress.add(exchange)
+        self._answering += 1
+        self._set_idle_deadline()
+        self._nursery.start_soon(self._answer, exchange, name=f"{self._site.server.name} request")
+        return exchange.put
+
+    def spawn(self, async_fn: Callable[..., Awaitable[None]], *args: object) -> None:
+        self._nursery.start_soon(async_fn, *args)
+
+    async def _answer(self, exchange: Exchange) -> None:
+        await exchange.run()
+        if http2 := self._http2():
+            await self._reset_unfinished(http2)
+        self._answering -= 1
+        self._changes.notify()
+
+    async def _reset_unfinished(self, http2: H2Protocol) -> None:
+        """Tell the client of responses that their app broke off, or it would wait for the rest."""
+        for stream_id in http2.stream_buffers.keys() - http2.streams.keys():
+            with contextlib.suppress(h2.exceptions.ProtocolError):
+                http2.connection.reset_stream(stream_id, h2.errors.ErrorCodes.INTERNAL_ERROR)
+            await http2._discard_send_state(stream_id)
+        self._writer.write(http2.connection.data_to_send())
+
+    def _note_end(self, exchange: Exchange) -> None:
+        self._in_progress.remove(exchange)
+        self._input_left = exchange.more_body
+        self._set_idle_deadline()
+
+    def _set_idle_deadline(self) -> None:
+        allowed = LAST_CALL if self._site.draining else self._site.keep_alive_timeout
+        self._reading.deadline = math.inf if self._in_progress else trio.current_time() + allowed
+
+    async def _read(self) -> None:
+        try:
+            with self._reading:
+                protocol = self._protocol = await self._choose_protocol()
+                await protocol.initiate()
+                while data := await self._stream.receive_some():
+                    await protocol.handle(events.RawData(bytes(data)))
+        except GONE:
+            self._closing = True
+        except Exception as error:  # Its text may quote the request.
+            name, kind = self._site.server.name, type(error).__name__
+            logger.debug("%s closed a connection whose input gave %s", name, kind)
+            self._closing = True
+
+    async def _choose_protocol(self) -> ProtocolWrapper:
+        site, socket, alpn, tls = self._site, self._tcp.socket, None, None
+        if isinstance(self._stream, trio.SSLStream):
+            await self._stream.do_handshake()
+            alpn, certificate = (
+                self._stream.selected_alpn_protocol(),
+                self._stream.getpeercert(True),
+            )
+            chain = [ssl.DER_cert_to_PEM_cert(certificate)] if certificate else []
+            tls = dict.fromkeys(["server_cert", "tls_version", "cipher_suite"])
+            tls["client_cert_chain"] = chain
+        ends = socket.getpeername()[:2], socket.getsockname()[:2]
+        parts: Any = (site.app, site.config, site.context, self, site.state, *ends)
+        transport: Any = (self._take_event, tls, alpn)
+        return ProtocolWrapper(*parts, *transport)
+
+    async def _take_event(self, event: events.Event) -> None:
+        if isinstance(event, events.RawData):
+            self._writer.write(event.data)
+            # A pause between a stream's last data and its end would let a GOAWAY come between.
+            if not any(buffer.complete for buffer in self._http2_buffers()):
+                await self._writer.wait_for_room()
+        elif isinstance(event, events.Closed):
+            self._close()
+
+    def _close(self) -> None:
+        self._closing = True
+        self._reading.cancel()
+        self._changes.notify()
+
+    def _http2(self) -> H2Protocol | None:
+        protocol = self._protocol and self._protocol.protocol
+        return protocol if isinstance(protocol, H2Protocol) else None
+
+    def _http2_buffers(self) -> list[StreamBuffer]:
+        return list(http2.stream_buffers.values()) if (http2 := self._http2()) else []
+
+    async def _hang_up(self) -> None:
+        if self._protocol:
+            await self._protocol.handle(events.Closed())
+        for buffer in self._http2_buffers():  # Or a request would wait for ever to send.
+            await buffer.close()
+        if http2 := self._http2():
+            http2.connection.close_connection()
+            self._writer.write(http2.connection.data_to_send())
+        elif not self._reading.cancelled_caught:  # A client that only closed its half may listen.
+            await self._changes.wait_until(lambda: self._closing or not self._answering)
+        self._writer.close()
+
+    async def _write(self) -> None:
+        await self._writer.run()
+        self._close()
+        if self._input_left:
+            with trio.move_on_after(LINGER), contextlib.suppress(*GONE, trio.BusyResourceError):
+                await self._tcp.send_eof()
+                while await self._tcp.receive_some():
+                    pass
+        self._tcp.socket.close()
