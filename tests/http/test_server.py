@@ -266,3 +266,63 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "anycorn", None)
     with pytest.raises(ConfigError, match="'http' extra"):
         HttpServer()
+
+
+async def test_large_http2_bodies_arrive_whole_both_ways_also_in_the_drain():
+    async def echo(scope, receive, send):
+        if scope["type"] == "http":
+            body = await fastapi.Request(scope, receive).body()
+            if scope["path"] == "/last":
+                server.request_stop()
+            await fastapi.Response(body)(scope, receive, send)
+
+    server = HttpServer(echo, port=0)
+    async with server.running(), client_of(server, http1=False, http2=True) as client:
+        for path, size in [
+            *(("/", size) for size in range(1, 200_000, 9_999)),
+            ("/last", 3 * 10**6),
+        ]:
+            assert len((await client.post(path, content=bytes(size))).content) == size
+
+
+async def test_an_unread_http2_upload_holds_up_no_other_stream(shop):
+    async with HttpServer(shop.app(), port=0).running() as server:
+        client = await Http2.connect(server)
+        upload = await client.ask("/slow", "POST", end_stream=False)
+        for _ in range(40):
+            if room := min(client.h2.local_flow_control_window(upload), 16_384):
+                client.h2.send_data(upload, bytes(room))
+            assert await client.body(await client.ask("/")) == b"hello"
+        assert client.h2.local_flow_control_window(upload) == 0
+        shop.go.set()
+        await client.stream.aclose()
+
+
+@pytest.mark.parametrize("kind", ["stream", "websocket", "oversized"])
+async def test_an_app_that_talks_on_to_nobody_is_stopped(shop, kind, caplog):
+    async def chatter(scope, receive, send):
+        if scope["type"] == "lifespan":
+            return
+        first, more = {"type": "websocket.accept"}, {"type": "websocket.send", "text": "x"}
+        if kind == "stream":
+            first = {"type": "http.response.start", "status": 200}
+            more = {"type": "http.response.body", "body": b"x", "more_body": True}
+        try:
+            await send(first)
+            while True:
+                await send(more)
+        finally:
+            shop.note("stopped")
+
+    client = wsproto.WSConnection(wsproto.ConnectionType.CLIENT)
+    async with HttpServer(chatter, port=0).running() as server:
+        stream = await trio.open_tcp_stream("127.0.0.1", server.port)
+        plain = b"GET / HTTP/1.1\r\nHost: test\r\n\r\n"
+        await stream.send_all(plain if kind == "stream" else client.send(ws.Request("test", "/")))
+        await stream.receive_some()
+        if kind == "oversized":
+            with pytest.raises(trio.BrokenResourceError):
+                await stream.send_all(b"\x82\xff" + (2**30).to_bytes(8) + bytes(60 * 2**20))
+        await stream.aclose()
+        await shop.noted("stopped")
+    assert caplog.text == ""

@@ -1,33 +1,29 @@
 """One client's connection: its socket, around anycorn's HTTP/1.1, HTTP/2 and WebSocket protocols.
 
 anycorn's own server shields its writes, which lets a client outlast any deadline, and it leaves
-tasks waiting for good after some disconnects. So only its protocols are used. They are internal,
-which is why its version is pinned.
+tasks waiting for good after some disconnects. So only its protocols are used.
 """
 
 import contextlib
 import math
 import ssl
 from collections.abc import Awaitable, Callable
-from typing import Any
 
-import h2.errors
-import h2.exceptions
 import trio
 from anycorn import events
-from anycorn.protocol import ProtocolWrapper
-from anycorn.protocol.h2 import H2Protocol, StreamBuffer
 
 from .._core.errors import describe
 from .._core.logs import logger
 from .._core.waiting import Changes
 from ._asgi import Event, Scope
 from ._exchange import Exchange
+from ._protocols import Http2, Protocols
 from ._site import Site
 from ._writer import Writer
 
 LAST_CALL = 0.1  # At the drain, for a request that is already on its way over an idle connection.
-LINGER = 5  # Closing on unread input sends a reset, which can destroy the reply to an upload.
+LINGER = 5
+HTTP2_QUIET = 0.5  # Such a client sends window updates for as long as it reads.
 GONE = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 
 
@@ -35,7 +31,7 @@ class Connection:
     """`spawn_app` and `spawn` make this the task group that anycorn's protocols ask for."""
 
     _nursery: trio.Nursery
-    _protocol: ProtocolWrapper | None = None
+    _protocols: Protocols | None = None
 
     def __init__(self, site: Site, tcp: trio.SocketStream) -> None:
         self._site = site
@@ -74,7 +70,7 @@ class Connection:
         self, app: object, config: object, scope: Scope, send: Callable[..., Awaitable[None]]
     ) -> Callable[[Event], Awaitable[None]]:
         scope["extensions"].pop("http.response.pathsend", None)
-        exchange = Exchange(self._site, scope, send, self._note_end)
+        exchange = Exchange(self._site, scope, send, self._note_end, self._is_listening)
         self._in_progress.add(exchange)
         self._answering += 1
         self._set_idle_deadline()
@@ -86,18 +82,8 @@ class Connection:
 
     async def _answer(self, exchange: Exchange) -> None:
         await exchange.run()
-        if http2 := self._http2():
-            await self._reset_unfinished(http2)
         self._answering -= 1
         self._changes.notify()
-
-    async def _reset_unfinished(self, http2: H2Protocol) -> None:
-        """Tell the client of responses that their app broke off, or it would wait for the rest."""
-        for stream_id in http2.stream_buffers.keys() - http2.streams.keys():
-            with contextlib.suppress(h2.exceptions.ProtocolError):
-                http2.connection.reset_stream(stream_id, h2.errors.ErrorCodes.INTERNAL_ERROR)
-            await http2._discard_send_state(stream_id)
-        self._writer.write(http2.connection.data_to_send())
 
     def _note_end(self, exchange: Exchange) -> None:
         self._in_progress.remove(exchange)
@@ -111,10 +97,10 @@ class Connection:
     async def _read(self) -> None:
         try:
             with self._reading:
-                protocol = self._protocol = await self._choose_protocol()
-                await protocol.initiate()
+                protocols = self._protocols = await self._choose_protocol()
+                await protocols.current.initiate()
                 while data := await self._stream.receive_some():
-                    await protocol.handle(events.RawData(bytes(data)))
+                    await protocols.feed(bytes(data))
         except GONE:
             self._closing = True
         except Exception as error:  # Its text may quote the request.
@@ -122,7 +108,7 @@ class Connection:
             logger.debug("%s closed a connection whose input gave %s", name, kind)
             self._closing = True
 
-    async def _choose_protocol(self) -> ProtocolWrapper:
+    async def _choose_protocol(self) -> Protocols:
         site, socket, alpn, tls = self._site, self._tcp.socket, None, None
         if isinstance(self._stream, trio.SSLStream):
             await self._stream.do_handshake()
@@ -134,16 +120,13 @@ class Connection:
             tls = dict.fromkeys(["server_cert", "tls_version", "cipher_suite"])
             tls["client_cert_chain"] = chain
         ends = socket.getpeername()[:2], socket.getsockname()[:2]
-        parts: Any = (site.app, site.config, site.context, self, site.state, *ends)
-        transport: Any = (self._take_event, tls, alpn)
-        return ProtocolWrapper(*parts, *transport)
+        shared = site.app, site.config, site.context
+        return Protocols(*shared, self, site.state, *ends, self._take_event, tls, alpn=alpn)
 
     async def _take_event(self, event: events.Event) -> None:
         if isinstance(event, events.RawData):
             self._writer.write(event.data)
-            # A pause between a stream's last data and its end would let a GOAWAY come between.
-            if not any(buffer.complete for buffer in self._http2_buffers()):
-                await self._writer.wait_for_room()
+            await self._writer.wait_for_room()
         elif isinstance(event, events.Closed):
             self._close()
 
@@ -152,31 +135,36 @@ class Connection:
         self._reading.cancel()
         self._changes.notify()
 
-    def _http2(self) -> H2Protocol | None:
-        protocol = self._protocol and self._protocol.protocol
-        return protocol if isinstance(protocol, H2Protocol) else None
+    @property
+    def _is_http2(self) -> bool:
+        return self._protocols is not None and isinstance(self._protocols.current, Http2)
 
-    def _http2_buffers(self) -> list[StreamBuffer]:
-        return list(http2.stream_buffers.values()) if (http2 := self._http2()) else []
+    def _is_listening(self) -> bool:
+        """Say whether a client that has ended an exchange may only have closed its half."""
+        return not (self._closing or self._is_http2)
 
     async def _hang_up(self) -> None:
-        if self._protocol:
-            await self._protocol.handle(events.Closed())
-        for buffer in self._http2_buffers():  # Or a request would wait for ever to send.
-            await buffer.close()
-        if http2 := self._http2():
-            http2.connection.close_connection()
-            self._writer.write(http2.connection.data_to_send())
-        elif not self._reading.cancelled_caught:  # A client that only closed its half may listen.
+        half_closed = not self._reading.cancelled_caught and self._is_listening()
+        if self._protocols:
+            await (protocol := self._protocols.current).handle(events.Closed())
+            if isinstance(protocol, Http2):
+                protocol.connection.close_connection()
+                self._writer.write(protocol.connection.data_to_send())
+        if half_closed:
             await self._changes.wait_until(lambda: self._closing or not self._answering)
         self._writer.close()
 
     async def _write(self) -> None:
         await self._writer.run()
         self._close()
-        if self._input_left:
-            with trio.move_on_after(LINGER), contextlib.suppress(*GONE, trio.BusyResourceError):
-                await self._tcp.send_eof()
-                while await self._tcp.receive_some():
-                    pass
+        if self._input_left or self._is_http2:
+            await self._linger(LINGER if self._input_left else HTTP2_QUIET)
         self._tcp.socket.close()
+
+    async def _linger(self, quiet: float) -> None:
+        """Discard input for a while. Closing on it sends a reset, which can destroy the reply."""
+        with trio.move_on_after(LINGER), contextlib.suppress(*GONE, trio.BusyResourceError):
+            await self._tcp.send_eof()
+            with trio.move_on_after(quiet) as silence:
+                while await self._tcp.receive_some():
+                    silence.deadline = trio.current_time() + quiet

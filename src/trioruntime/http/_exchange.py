@@ -13,8 +13,12 @@ from ._asgi import CLIENT_CLOSED, Event, Progress, Scope, Unread
 from ._site import Site
 
 SERVICE_RESTART = 1012
-# What Starlette raises when it finds that the client has left.
-CLIENT_LEFT = ("ClientDisconnect", "WebSocketDisconnect")
+MOST_UNHEARD = 100  # Parts of a stream. A short one ends normally, and an endless one is stopped.
+CLIENT_LEFT = ("ClientGone", "ClientDisconnect", "WebSocketDisconnect")  # Ours, and Starlette's.
+
+
+class ClientGone(OSError):
+    """What a send raises, as ASGI allows, to stop an app that keeps talking to nobody."""
 
 
 class Exchange:
@@ -31,6 +35,7 @@ class Exchange:
         scope: Scope,
         send: Callable[[Event | None], Awaitable[None]],
         on_end: Callable[["Exchange"], None],
+        is_listening: Callable[[], bool],
     ) -> None:
         self.end: Event | None = None
         self.more_body = scope["type"] == "http"
@@ -39,6 +44,8 @@ class Exchange:
         self._scope = scope
         self._send = send
         self._on_end = on_end
+        self._is_listening = is_listening
+        self._unheard = 0
         self._progress = Progress(scope)
         self._unread = Unread()
         self._changes = Changes()
@@ -72,6 +79,9 @@ class Exchange:
         if self.end is None:
             self._unread.put(event)
             self._changes.notify()
+
+    async def wait_until_read(self) -> None:
+        await self._changes.wait_until(lambda: self.end or not self._unread)
 
     async def send_away(self) -> None:
         """Close a WebSocket, which would otherwise hold up the whole drain."""
@@ -112,10 +122,16 @@ class Exchange:
             await self._send(event)
             if self._site.draining:
                 await self.send_away()
+        elif kind == "websocket.send":
+            raise ClientGone
         if event.get("more_body") or kind == "websocket.send":
             await trio.lowlevel.checkpoint()  # Or an endless stream could keep the loop to itself.
 
     async def _send_response(self, event: Event) -> None:
+        if self.end and not self._is_listening():
+            self._unheard += 1
+            if self._unheard > MOST_UNHEARD:
+                raise ClientGone
         try:
             await self._send(event)
         except h11.LocalProtocolError:
