@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from trioruntime.local import LocalAws
@@ -21,3 +23,13 @@ def local_aws():
     local = LocalAws()
     with local.standing_in():
         yield local
+
+
+@pytest.fixture(params=["trio-asyncio", "thread"])
+def loop_kind(request, monkeypatch):
+    """Run the test on both kinds of asyncio loop that a bridge may use."""
+    if request.param == "thread":
+        monkeypatch.setitem(sys.modules, "trio_asyncio", None)
+    elif sys.version_info >= (3, 14):
+        pytest.skip("trio-asyncio doesn't run on this Python")
+    return request.param

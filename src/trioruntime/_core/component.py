@@ -27,11 +27,17 @@ if TYPE_CHECKING:
     from .app import App
 
 MAX_NAME = 128
+NAME_RULE = f"1 to {MAX_NAME} printable characters, with no '/'"
 PROBE_OUTCOMES = {
     Status.UP: Outcome.SUCCESS,
     Status.DOWN: Outcome.FAILURE,
     Status.TIMEOUT: Outcome.TIMEOUT,
 }
+
+
+def is_name(name: object) -> bool:
+    fits = isinstance(name, str) and 0 < len(name) <= MAX_NAME
+    return fits and str(name).isprintable() and "/" not in str(name)
 
 
 class ComponentOptions(TypedDict, total=False):
@@ -92,9 +98,8 @@ class Component:
         self.name = default_name[:MAX_NAME] if name is None else name
         self.readiness = self.default_readiness if readiness is None else readiness
         settings = Settings(f"{type(self).__name__} {self.name!r}")
-        settings.instance("name", self.name, str)
-        if not (0 < len(self.name) <= MAX_NAME and self.name.isprintable()) or "/" in self.name:
-            settings.refuse("name", f"1 to {MAX_NAME} printable characters, with no '/'", name)
+        if not is_name(self.name):
+            settings.refuse("name", NAME_RULE, name)
         settings.instance("readiness", self.readiness, bool)
         given: dict[str, Any] = {}
         if start_timeout is not None:

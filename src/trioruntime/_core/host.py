@@ -204,7 +204,7 @@ class Host:
     async def _supervise(self) -> None:
         name, supervision = self.component.name, self.component.supervision
         failures = 0
-        while not self._stopping.is_set():
+        while True:
             began = trio.current_time()
             try:
                 await self.component.work(self._stopping)

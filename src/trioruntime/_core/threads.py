@@ -2,10 +2,12 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import TypeVarTuple
+from concurrent.futures import Future
+from typing import TypeVar, TypeVarTuple
 
 import trio
 
+T = TypeVar("T")
 ArgsT = TypeVarTuple("ArgsT")
 
 
@@ -21,3 +23,12 @@ def call_in_trio(
     else:
         with contextlib.suppress(trio.RunFinishedError):
             token.run_sync_soon(fn, *args)
+
+
+def fulfil(call: Future[T], fn: Callable[[*ArgsT], T], *args: *ArgsT) -> None:
+    """Put the outcome of `fn(*args)` in *call*, unless that has been cancelled."""
+    if call.set_running_or_notify_cancel():
+        try:
+            call.set_result(fn(*args))
+        except BaseException as error:  # noqa: ASYNC103 - raised again by `call.result()`
+            call.set_exception(error)

@@ -15,7 +15,7 @@ from typing import Unpack
 
 import trio
 
-from .._core.component import ComponentOptions
+from .._core.component import Component, ComponentOptions
 from .._core.health import Statistics
 from .._core.logs import logger
 from .._core.settings import Settings
@@ -72,6 +72,7 @@ class Consumer(AwsComponent):
         on_interrupt: For a message whose handler the stop cancelled: `"release"` it at once,
             let it `"expire"`, or `"fail"` it.
         middleware: Each an `async fn(message, call_next)` around the handler; the first outermost.
+        requires: Components without which it must not poll, such as a database.
     """
 
     backend = "sqs"
@@ -94,6 +95,7 @@ class Consumer(AwsComponent):
         retry: Retry = None,
         on_interrupt: OnInterrupt | str = OnInterrupt.RELEASE,
         middleware: Sequence[Middleware] = (),
+        requires: Sequence[Component] = (),
         **options: Unpack[ComponentOptions],
     ) -> None:
         self._address = Address.parse(type(self).__name__, queue)
@@ -113,6 +115,7 @@ class Consumer(AwsComponent):
             retry=retry,
             on_interrupt=on_interrupt,
             middleware=middleware,
+            requires=requires,
         )
         self._options.check(settings)
         self._route = route_to(handler, settings)
@@ -150,6 +153,7 @@ class Consumer(AwsComponent):
                 stage = (pipeline, self._route, received, to_invoke)
                 nursery.start_soon(convert, *stage, name=f"{self.name} convert")
                 nursery.start_soon(invoker.run, converted, name=f"{self.name} invoke")
+                nursery.start_soon(pipeline.gate.watch, stopping, name=f"{self.name} requires")
                 await stopping.wait()
                 poller.stop()
                 self._acknowledger.hurry()

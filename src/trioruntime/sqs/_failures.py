@@ -32,6 +32,7 @@ class Failures:
 
     def fail(self, lease: Lease, error: BaseException, outcome: Outcome = Outcome.FAILURE) -> None:
         self._pipeline.observe(Stage.FAILURE, outcome)
+        self._pipeline.gate.doubt()
         self._log(lease, "failed", error)
         if lease.verdict is None:
             self._pipeline.leases.decide(lease, self._retry(lease, error))

@@ -59,7 +59,7 @@ def _annotation(handler: Handler, settings: Settings) -> Any:
         if annotation is inspect.Parameter.empty:
             return Message[str]
         # Only this annotation is resolved: the others may name what only a type checker imports.
-        namespace = getattr(inspect.unwrap(_innermost(handler)), "__globals__", {})
+        namespace = getattr(_innermost(inspect.unwrap(_innermost(handler))), "__globals__", {})
         holder = SimpleNamespace(__annotations__={name: annotation})
         return typing.get_type_hints(holder, namespace, include_extras=True)[name]
     except (TypeError, ValueError):

@@ -39,6 +39,7 @@ class Invoker:
     async def run(self, converted: trio.MemoryReceiveChannel[list[Lease]]) -> None:
         async with trio.open_nursery() as nursery:
             self._slots = Slots(nursery, self._take_turn, f"{self._pipeline.name} handler")
+            self._pipeline.gate.on_open = self._carry_on
             with converted:
                 async for leases in converted:
                     self._free(self._line.add(leases))
@@ -47,10 +48,14 @@ class Invoker:
             self._pipeline.leases.release_waiting()
             self._slots.close()
 
+    def _carry_on(self) -> None:
+        self._context.run(self._start_handlers)
+        self._free(0)
+
     def _start_handlers(self) -> None:
         pipeline, ready = self._pipeline, self._line.ready
         while ready and pipeline.active < pipeline.options.concurrency:
-            if pipeline.stopping.is_set():
+            if pipeline.stopping.is_set() or not pipeline.gate.is_open:
                 return
             pipeline.active += 1
             self._slots.start(ready.popleft())

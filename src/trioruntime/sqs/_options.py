@@ -8,6 +8,7 @@ from typing import Any
 
 import trio
 
+from .._core.component import Component
 from .._core.settings import Settings
 from .._core.supervision import Backoff
 from ._message import Message
@@ -47,6 +48,7 @@ class Options:
     retry: Retry
     on_interrupt: str
     middleware: Sequence[Middleware]
+    requires: Sequence[Component]
 
     @property
     def capacity(self) -> int:
@@ -63,6 +65,9 @@ class Options:
         settings.choice("on_lease_lost", self.on_lease_lost, OnLeaseLost)
         settings.choice("on_interrupt", self.on_interrupt, OnInterrupt)
         self.middleware = settings.functions("middleware", self.middleware)
+        if not isinstance(self.requires, list | tuple):
+            settings.refuse("requires", "a list of components", self.requires)
+        self.requires = [settings.instance("each of requires", c, Component) for c in self.requires]
         if self.visibility_timeout is not None:
             self.visibility_timeout = settings.whole(
                 "visibility_timeout", self.visibility_timeout, 1, MAX_VISIBILITY, limit

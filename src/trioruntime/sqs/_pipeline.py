@@ -6,6 +6,7 @@ from typing import Protocol, TypeVar
 import trio
 
 from ._failures import Failures
+from ._gate import Gate
 from ._leases import Leases
 from ._options import Options
 from ._queue import Queue
@@ -43,6 +44,7 @@ class Pipeline:
         self.active = 0
         self.poll_error: str | None = None
         self.aborted_polls_end = -math.inf
+        self.gate = Gate(name, options.requires)
         self.leases = Leases(self)
         self.failures = Failures(self)
 

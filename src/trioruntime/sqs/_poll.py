@@ -63,7 +63,12 @@ class Poller:
     def _may_ask(self) -> bool:
         pipeline = self._pipeline
         held_back = pipeline.leases.backed_up or pipeline.stopping.is_set()
-        return self._free > 0 and self._open < self._allowed and not held_back
+        return (
+            self._free > 0
+            and self._open < self._allowed
+            and pipeline.gate.is_open
+            and not held_back
+        )
 
     async def _take_slots(self) -> int:
         while True:

@@ -9,6 +9,8 @@ from typing import Any
 
 import trio
 
+from .._core.threads import fulfil
+
 
 class Threads:
     """Runs handlers in threads. The caller of `run` holds a token of `limiter`."""
@@ -26,7 +28,7 @@ class Threads:
         call: Future[Any] = Future()
         try:
             await trio.to_thread.run_sync(
-                _fulfil, call, handler, argument, abandon_on_cancel=True, limiter=self._unlimited
+                fulfil, call, handler, argument, abandon_on_cancel=True, limiter=self._unlimited
             )
         except trio.Cancelled:  # noqa: ASYNC103 - as in Trio, a result outranks a cancellation
             if call.cancel() or not await self._outlast(call):  # noqa: ASYNC102 - shielded within
@@ -54,11 +56,3 @@ class Threads:
             await ended.wait()
         self._waits.remove(wait)
         return ended.is_set()
-
-
-def _fulfil(call: Future[Any], handler: Callable[[Any], Any], argument: Any) -> None:
-    if call.set_running_or_notify_cancel():
-        try:
-            call.set_result(handler(argument))
-        except BaseException as error:  # noqa: ASYNC103 - raised again by `call.result()`
-            call.set_exception(error)

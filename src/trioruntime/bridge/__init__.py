@@ -1,0 +1,5 @@
+"""asyncio code, called from Trio."""
+
+from ._bridge import AsyncioBridge
+
+__all__ = ["AsyncioBridge"]

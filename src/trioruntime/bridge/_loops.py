@@ -1,0 +1,73 @@
+"""Where asyncio code runs: on trio-asyncio, or else on a plain loop in a thread."""
+
+import asyncio
+import sys
+import threading
+import warnings
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any
+
+import trio
+
+from .._core.logs import logger
+from .._core.threads import call_in_trio
+from ._call import Loop
+
+
+@asynccontextmanager
+async def open_loop() -> AsyncIterator[Loop]:
+    """Yield a loop. On exit, cancel and wait for whatever still runs on it."""
+    async with _choose_loop() as loop:
+        try:
+            yield loop
+        finally:
+            for call in (left := list(loop.calls)):
+                call.cancel()
+        for call in left:
+            await call.ended.wait()
+
+
+def _choose_loop() -> AbstractAsyncContextManager[Loop]:
+    # Importing it patches asyncio for the whole process, so that waits until now.
+    try:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            import trio_asyncio
+    except (ImportError, AttributeError):  # The second is how it fails on Python 3.14.
+        return _loop_in_thread()
+    if waiting := sys.modules.get("psycopg.waiting"):  # It kept the function from before the patch.
+        vars(waiting)["get_running_loop"] = asyncio.get_running_loop
+    return _loop_in_trio(trio_asyncio.open_loop())
+
+
+@asynccontextmanager
+async def _loop_in_trio(opening: Any) -> AsyncIterator[Loop]:
+    async with opening as aio:
+        aio.set_exception_handler(_log_stray_error)  # Its own handler ends the program.
+        yield Loop(aio, aio.call_soon)
+
+
+def _log_stray_error(loop: object, context: dict[str, Any]) -> None:
+    logger.warning("asyncio: %s", context["message"], exc_info=context.get("exception"))
+
+
+@asynccontextmanager
+async def _loop_in_thread() -> AsyncIterator[Loop]:
+    token, ended, stop = trio.lowlevel.current_trio_token(), trio.Event(), Future[None]()
+    aio = asyncio.SelectorEventLoop()
+    aio.set_exception_handler(_log_stray_error)
+
+    def run() -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: aio):
+                aio.run_until_complete(asyncio.wrap_future(stop, loop=aio))
+        finally:
+            call_in_trio(token, ended.set)
+
+    threading.Thread(target=run, name="trioruntime.bridge", daemon=True).start()
+    try:
+        yield Loop(aio, aio.call_soon_threadsafe)
+    finally:
+        stop.set_result(None)
+    await ended.wait()

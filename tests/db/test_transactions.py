@@ -1,0 +1,167 @@
+import contextlib
+import random
+
+import pytest
+import sqlalchemy
+import trio
+from sqlalchemy import text
+
+from tests.db.paths import SLEEPING, insert, transact
+from trioruntime import LifecycleError
+from trioruntime.db import CommitUnknown, DatabaseUnavailable, TransactionConflict, TransactionError
+
+
+async def test_success_commits_and_is_observed_under_fixed_tags(target, observations):
+    db = target.database(observers=[observations])
+    with pytest.raises(LifecycleError, match="not open"):
+        await transact(db, insert(0))
+    async with db.running():
+        assert await transact(db, insert(1), lambda connection: "done") == "done"
+    with pytest.raises(LifecycleError, match="not open"):
+        await transact(db, insert(2))
+    assert target.ids() == [1]
+    assert observations.total("transaction") == 1
+    backend = "postgresql" if target.is_postgres else "sqlite"
+    assert {(each.component, each.backend) for each in observations} == {("db", backend)}
+
+
+@pytest.mark.parametrize(
+    "error", [KeyError("mine"), OSError("mine"), sqlalchemy.exc.NoResultFound()]
+)
+async def test_the_callers_own_error_rolls_back_and_passes_unchanged(target, error):
+    def fail(connection):
+        raise error
+
+    async with target.database().running() as db:
+        with pytest.raises(type(error)) as raised:
+            await transact(db, insert(1), fail)
+        await target.assert_nothing_is_held(db)
+    assert (raised.value, target.ids()) == (error, [])
+
+
+@pytest.mark.parametrize(
+    ("step", "kind"),
+    [
+        ("SELECT secret FROM nowhere", TransactionError),
+        (insert(1, "secret"), TransactionConflict),
+        (insert(2, "1"), TransactionConflict),  # On PostgreSQL, only at the commit.
+    ],
+)
+async def test_a_database_failure_is_wrapped_and_says_no_sql(target, step, kind):
+    async with target.database().running() as db:
+        with pytest.raises(TransactionError) as raised:
+            await transact(db, insert(1), step)
+        await target.assert_nothing_is_held(db)
+    assert type(raised.value) is kind
+    assert isinstance(raised.value.__cause__, sqlalchemy.exc.DBAPIError)
+    assert not any(word in str(raised.value) for word in ("secret", "orders", "127.0.0.1"))
+    assert target.ids() == []
+
+
+async def test_a_caught_failure_does_not_pass_for_a_commit(on_postgres):
+    def shrug(connection, savepoint=contextlib.nullcontext):
+        with contextlib.suppress(sqlalchemy.exc.IntegrityError), savepoint():
+            connection.execute(text(insert(1)))
+
+    async with on_postgres.database().running() as db:
+        with pytest.raises(TransactionError):
+            await transact(db, insert(1), shrug)
+        await transact(db, insert(1), lambda connection: shrug(connection, connection.begin_nested))
+    assert on_postgres.ids() == [1]
+
+
+async def test_fifty_transactions_share_a_pool_of_two(target):
+    async with target.database(2).running() as db, trio.open_nursery() as nursery:
+        for number in range(50):
+            nursery.start_soon(transact, db, insert(number))
+    assert target.ids() == list(range(50))
+
+
+async def test_cancelling_a_query_or_a_checkout_leaves_nothing_behind(target, observations):
+    token, inserted = trio.lowlevel.current_trio_token(), trio.Event()
+    async with target.database(1, observers=[observations]).running() as db:
+        async with trio.open_nursery() as nursery:
+            steps = insert(1), lambda _: token.run_sync_soon(inserted.set), target.endless
+            nursery.start_soon(transact, db, *steps)
+            await inserted.wait()
+            with trio.move_on_after(0.05):
+                await transact(db, insert(2))
+            assert db.statistics().saturated
+            nursery.cancel_scope.cancel()
+        await target.assert_nothing_is_held(db)
+        await transact(db, insert(3))
+    assert target.ids() == [3]
+    assert observations.total("transaction", "cancelled") == 2
+
+
+async def test_a_cancellation_does_not_cut_the_rollback_short(target):
+    def cancel_and_fail(connection):
+        token.run_sync_soon(scope.cancel)
+        raise KeyError
+
+    token = trio.lowlevel.current_trio_token()
+    async with target.database(1).running() as db:
+        with trio.CancelScope() as scope, contextlib.suppress(KeyError):
+            await transact(db, insert(1), cancel_and_fail)
+        await target.assert_nothing_is_held(db)
+        await transact(db, insert(2))
+    assert target.ids() == [2]
+
+
+@pytest.mark.parametrize(("cancel_timeout", "reported"), [(30, "committed"), (0.01, "unknown")])
+async def test_a_commit_that_is_cancelled_is_never_reported_so(
+    on_postgres, cancel_timeout, reported
+):
+    async def write():
+        try:
+            await transact(db, insert(1))
+            outcomes.append("committed")
+        except CommitUnknown:
+            outcomes.append("unknown")
+
+    outcomes = []
+    on_postgres.slow_commits(1)
+    async with on_postgres.database(1, cancel_timeout=cancel_timeout).running() as db:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(write)
+            await on_postgres.until(SLEEPING, 1)
+            nursery.cancel_scope.cancel()
+        await transact(db, "SELECT 1")
+        await on_postgres.assert_nothing_is_held(db)
+    assert (outcomes, on_postgres.ids()) == ([reported], [1])
+
+
+@pytest.mark.parametrize(
+    ("last", "kind"), [("SELECT pg_sleep(60)", DatabaseUnavailable), ("SELECT 1", CommitUnknown)]
+)
+async def test_a_lost_connection_is_unknown_only_in_the_commit(on_postgres, last, kind):
+    async def write():
+        with pytest.raises(kind):
+            await transact(db, insert(1), last)
+
+    on_postgres.slow_commits(60)
+    async with on_postgres.database(1).running() as db:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(write)
+            await on_postgres.until(SLEEPING, 1)
+            on_postgres.sql(SLEEPING.replace("count(*)", "pg_terminate_backend(pid)"))
+        await transact(db, "SELECT 1")
+
+
+async def test_the_table_holds_exactly_what_600_cancelled_transactions_reported(on_postgres):
+    async def work(numbers):
+        allowed = 0.02
+        for number in numbers:
+            with trio.move_on_after(chance.uniform(0, allowed)) as scope:
+                await transact(db, insert(number), "SELECT pg_sleep(0.002)")
+                committed.append(number)
+            allowed *= 1.2 if scope.cancelled_caught else 0.8  # About half, on any machine.
+
+    chance, committed = random.Random(5), []
+    async with on_postgres.database(cancel_timeout=30).running() as db:
+        async with trio.open_nursery() as nursery:
+            for first in range(6):
+                nursery.start_soon(work, range(first, 600, 6))
+        await on_postgres.assert_nothing_is_held(db)
+    assert on_postgres.ids() == sorted(committed)
+    assert 100 < len(committed) < 500
