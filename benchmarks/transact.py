@@ -1,7 +1,7 @@
 """What a transaction costs: `python -m benchmarks.transact --help`.
 
-Each turn runs transactions of one INSERT, one after another, against a throwaway PostgreSQL on
-loopback with fsync off. That is the case in which a wrapper's own cost shows most.
+Each turn runs transactions of INSERTs, one after another, against a throwaway PostgreSQL on
+loopback with fsync off. With one INSERT each, a wrapper's own cost shows most.
 """
 
 import statistics
@@ -33,10 +33,11 @@ CONTENDERS = {
 
 @click.command(help=__doc__)
 @click.option("--transactions", type=click.IntRange(1), default=5000, show_default=True)
+@click.option("--statements", type=click.IntRange(1), default=1, show_default=True)
 @click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
-def main(transactions: int, rounds: int) -> None:
+def main(transactions: int, statements: int, rounds: int) -> None:
     def measure(name: str) -> dict[str, float]:
-        args = name, postgres.url(CONTENDERS[name][0]), str(transactions)
+        args = name, postgres.url(CONTENDERS[name][0]), str(transactions), str(statements)
         program = Program("benchmarks.contenders.transact")
         with run_child(program, *args, environment=child_environment()) as child:
             return {key: float(value) * 1e6 for key, value in child.details.items()}

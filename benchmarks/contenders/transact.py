@@ -1,4 +1,4 @@
-"""One way to run transactions, one after another: `<contender> <url> <count>`."""
+"""One way to run transactions, one after another: `<contender> <url> <count> <statements>`."""
 
 import asyncio
 import sys
@@ -14,6 +14,7 @@ from .. import meter
 
 INSERT = sqlalchemy.text("INSERT INTO orders VALUES (:id)")
 WARM_UP = 200
+STATEMENTS = int(sys.argv[4])
 
 
 async def measure(transact, count: int) -> None:
@@ -29,9 +30,13 @@ async def measure(transact, count: int) -> None:
 async def blocking(url: str, count: int, way: str) -> None:
     engine = sqlalchemy.create_engine(url)
 
+    def insert(connection: sqlalchemy.Connection, row: dict[str, int]) -> None:
+        for _ in range(STATEMENTS):
+            connection.execute(INSERT, row)
+
     def plain(row: dict[str, int]) -> None:
         with engine.begin() as connection:
-            connection.execute(INSERT, row)
+            insert(connection, row)
 
     async def directly(row: dict[str, int]) -> None:
         plain(row)
@@ -40,7 +45,7 @@ async def blocking(url: str, count: int, way: str) -> None:
         ways = {
             "sqlalchemy": directly,
             "sqlalchemy-in-thread": lambda row: trio.to_thread.run_sync(plain, row),
-            "BlockingDatabase": lambda row: db.run(sqlalchemy.Connection.execute, INSERT, row),
+            "BlockingDatabase": lambda row: db.run(insert, row),
         }
         await measure(ways[way], count)
 
@@ -50,7 +55,8 @@ async def on_asyncio(url: str, count: int) -> None:
 
     async def transact(row: dict[str, int]) -> None:
         async with engine.begin() as connection:
-            await connection.execute(INSERT, row)
+            for _ in range(STATEMENTS):
+                await connection.execute(INSERT, row)
 
     await measure(transact, count)
     await engine.dispose()
@@ -59,7 +65,8 @@ async def on_asyncio(url: str, count: int) -> None:
 async def bridged(url: str, count: int) -> None:
     async def transact(row: dict[str, int]) -> None:
         async with db.transaction() as tx:
-            await tx.execute(INSERT, row)
+            for _ in range(STATEMENTS):
+                await tx.execute(INSERT, row)
 
     async with Database(url).running() as db:
         await measure(transact, count)

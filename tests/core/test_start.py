@@ -44,7 +44,7 @@ async def manager():
         (lambda: Component(name="x" * 129), "name must be 1 to 128"),
         (lambda: Component(name="a\nb"), "name must be .*printable"),
         (lambda: Component(name="a/b"), "name must be .*no '/'"),
-        (lambda: Component(name=7), "name must be of type str, got 7"),
+        (lambda: Component(name=7), "name must be 1 to 128 .*, got 7"),
         (lambda: Component(readiness="no"), "readiness must be of type bool"),
         (lambda: Component(supervision=3), "supervision must be of type Supervision"),
         (lambda: Component(observers=print), "observers must be a list"),

@@ -48,6 +48,8 @@ async def test_a_cancelled_statement_dooms_its_transaction_loudly(target):
                 await tx.execute(text(insert(1)))
                 with trio.move_on_after(0.05):
                     await tx.execute(text(target.endless))
+        async with db.transaction() as tx:
+            pass
         with pytest.raises(TransactionError, match="has ended"):
             await tx.scalar(text("SELECT 1"))
         await target.assert_nothing_is_held(db)

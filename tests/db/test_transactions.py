@@ -1,10 +1,12 @@
 import contextlib
 import random
+import sqlite3
 
 import pytest
 import sqlalchemy
 import trio
-from sqlalchemy import text
+from sqlalchemy import orm, text
+from trio.testing import wait_all_tasks_blocked
 
 from tests.db.paths import SLEEPING, insert, transact
 from trioruntime import LifecycleError
@@ -165,3 +167,51 @@ async def test_the_table_holds_exactly_what_600_cancelled_transactions_reported(
         await on_postgres.assert_nothing_is_held(db)
     assert on_postgres.ids() == sorted(committed)
     assert 100 < len(committed) < 500
+
+
+@pytest.mark.parametrize("target", ["blocking pysqlite", "async aiosqlite"], indirect=True)
+async def test_a_commit_that_sqlite_refused_is_not_made_by_the_next(target, tmp_path):
+    options = {"connect_args": {"timeout": 0}}
+    async with target.database(1, engine_options=options).running() as db:
+        with contextlib.closing(sqlite3.connect(tmp_path / "db")) as reader:
+            reader.executescript("BEGIN; SELECT * FROM orders;")
+            with pytest.raises(TransactionConflict):
+                await transact(db, insert(1))
+        await transact(db, insert(2))
+    assert target.ids() == [2]
+
+
+async def test_nothing_inside_can_end_the_transaction_unnoticed(target):
+    def through_the_orm(connection):
+        with orm.Session(connection) as session:
+            session.execute(text(insert(1)))
+
+    def in_a_savepoint(connection):
+        with connection.begin_nested():
+            connection.execute(text(insert(4)))
+
+    async with target.database().running() as db:
+        await transact(db, through_the_orm)
+        with pytest.raises(TransactionError, match="rolled back from inside"):
+            await transact(db, insert(2), lambda connection: connection.rollback())
+        with pytest.raises(TransactionError, match="don't commit inside"):
+            await transact(db, insert(3), lambda connection: connection.commit())
+        with pytest.raises(ZeroDivisionError):
+            await transact(db, in_a_savepoint, lambda _: 1 / 0)
+    assert target.ids() == [1]
+
+
+async def test_a_transaction_that_is_open_at_the_close_is_rolled_back(target):
+    async def linger():
+        with pytest.raises((LifecycleError, TransactionError)):
+            await transact(
+                db, insert(1), lambda _: token.run_sync_soon(inserted.set), target.endless
+            )
+
+    token, inserted = trio.lowlevel.current_trio_token(), trio.Event()
+    async with trio.open_nursery() as nursery, target.database().running() as db:
+        nursery.start_soon(linger)
+        await inserted.wait()
+        await (target.until(SLEEPING, 1) if target.is_postgres else wait_all_tasks_blocked(0.05))
+    await target.assert_nothing_is_held(db)
+    assert target.ids() == []

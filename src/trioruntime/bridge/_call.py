@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 import trio
 
+from .._core.errors import LifecycleError
 from .._core.threads import call_in_trio
 
 T = TypeVar("T")
@@ -41,7 +42,13 @@ class Call(Generic[T]):
         if not self.ended.is_set():
             self._loop.soon(lambda: self._task.cancel())
 
+    @property
+    def was_cancelled(self) -> bool:
+        return self._task.cancelled()
+
     def result(self) -> T:
+        if self.was_cancelled:  # asyncio's own error would pass through `except Exception`.
+            raise LifecycleError("an asyncio call was cancelled on its loop, which may have closed")
         return self._task.result()
 
     async def join(self) -> T:
@@ -58,7 +65,7 @@ class Call(Generic[T]):
 
         self.on_end = lambda: trio.lowlevel.reschedule(waiter)
         await trio.lowlevel.wait_task_rescheduled(abort)
-        if cancellations and self._task.cancelled():
+        if cancellations and self.was_cancelled:
             cancellations[-1]()
         return self.result()
 

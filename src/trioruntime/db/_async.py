@@ -15,10 +15,10 @@ from ..bridge import AsyncioBridge
 from ..bridge._call import Call
 from ..bridge._loops import open_loop
 from ._base import BaseDatabase, UrlSource
-from ._job import SELECT_ONE
 from ._lane import Lane
 from ._proxies import Session, Transaction
 from ._ticket import Ticket
+from ._unit import SELECT_ONE
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
@@ -84,12 +84,12 @@ class Database(BaseDatabase):
     @asynccontextmanager
     async def _for_user(self, proxy: Callable[[Lane], T]) -> AsyncIterator[T]:
         with self._observed():
-            async with self._transact(await self._admit()) as lane:
+            async with self._transact(await self._admit(), self._cancel_timeout) as lane:
                 yield proxy(lane)
 
     @asynccontextmanager
-    async def _transact(self, ticket: Ticket) -> AsyncIterator[Lane]:
-        lane = Lane(self.name, self._engine, self._loop, ticket, self._cancel_timeout)
+    async def _transact(self, ticket: Ticket, patience: float) -> AsyncIterator[Lane]:
+        lane = Lane(self.name, self._engine, self._loop, ticket, patience)
         try:
             await lane.connect()
             yield lane
@@ -98,7 +98,7 @@ class Database(BaseDatabase):
             await lane.roll_back()  # noqa: ASYNC102 - it has its own shield
 
     async def _ping(self, ticket: Ticket) -> None:
-        async with self._transact(ticket) as lane:
+        async with self._transact(ticket, patience=0) as lane:
             await Transaction(lane).execute(SELECT_ONE)
 
     @asynccontextmanager

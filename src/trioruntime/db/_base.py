@@ -73,6 +73,7 @@ class BaseDatabase(Component, abc.ABC):
         self._engine_options = engine_options or {}
         self._owns_engine = not isinstance(source, Engine)
         self._get_url = source if callable(source) else None
+        self._tickets: set[Ticket] = set()
         self._probe = Probe(over=True)
         self._probes: trio.Nursery | None = None
         if engine_options and not self._owns_engine:
@@ -107,9 +108,7 @@ class BaseDatabase(Component, abc.ABC):
                     self._probes.cancel_scope.cancel()
             finally:
                 self._probes = None
-                if self._owns_engine:
-                    with trio.move_on_after(self.close_timeout / 2, shield=True):
-                        await self._dispose()
+                await self._close()  # noqa: ASYNC102 - it has its own shield
 
     async def check(self) -> None:
         """Run `SELECT 1` within `query_timeout`. While one is stuck, no other is begun."""
@@ -133,6 +132,16 @@ class BaseDatabase(Component, abc.ABC):
             capacity=limiter.total_tokens,
         )
 
+    async def _close(self) -> None:
+        for ticket in (left := list(self._tickets)):
+            ticket.revoke()
+        with trio.move_on_after(self.close_timeout / 4):
+            for ticket in left:
+                await ticket.returned.wait()
+        if self._owns_engine:
+            with trio.move_on_after(self.close_timeout / 2, shield=True):
+                await self._dispose()
+
     def _adopt(self, source: str | URL | Engine) -> None:
         if not isinstance(source, Engine):
             subject, options = self._settings.subject, self._engine_options
@@ -143,7 +152,7 @@ class BaseDatabase(Component, abc.ABC):
             self.backend = source.dialect.name
 
     async def _take_ticket(self) -> Ticket:
-        ticket = Ticket(self._limiter)
+        ticket = Ticket(self._limiter, self._tickets)
         await ticket.take(self.name, pool_wait(self._engine))
         return ticket
 

@@ -14,8 +14,9 @@ from .._core.errors import ConfigError
 from .._core.threads import call_in_trio, fulfil
 from ._base import BaseDatabase, UrlSource
 from ._errors import CommitUnknown
-from ._job import SELECT_ONE, Job
+from ._job import Job
 from ._ticket import Ticket
+from ._unit import SELECT_ONE
 
 T = TypeVar("T")
 ArgsT = TypeVarTuple("ArgsT")
@@ -73,20 +74,28 @@ class BlockingDatabase(BaseDatabase):
         if inspect.iscoroutinefunction(fn):
             raise TypeError(f"{self.name}.run takes a plain function, since it runs in a thread")
         with self._observed():
-            return await self._transact(await self._admit(), lambda each: fn(each, *args))
+            ticket = await self._admit()
+            return await self._transact(ticket, lambda each: fn(each, *args), self._cancel_timeout)
 
     async def _ping(self, ticket: Ticket) -> None:
-        await self._transact(ticket, lambda connection: connection.scalar(SELECT_ONE))
+        await self._transact(ticket, lambda connection: connection.scalar(SELECT_ONE), patience=0)
 
-    async def _transact(self, ticket: Ticket, fn: Callable[[Connection], T]) -> T:
+    async def _transact(self, ticket: Ticket, fn: Callable[[Connection], T], patience: float) -> T:
         job, call = Job(self.name, self._engine, fn), Future[T]()
-        token = trio.lowlevel.current_trio_token()
-        call.add_done_callback(lambda _: call_in_trio(token, ticket.give_back))
+
+        def revoke() -> None:
+            if job.forbid_commit():
+                trio.lowlevel.start_thread_soon(job.interrupt, lambda _: None)
+
+        ticket.revoke = revoke
         try:
             await self._in_thread(lambda: fulfil(call, job.perform))
+            ticket.give_back()
         except BaseException:  # noqa: ASYNC103 - a commit outranks a cancellation
+            token = trio.lowlevel.current_trio_token()
+            call.add_done_callback(lambda _: call_in_trio(token, ticket.give_back))
             forbidden = call.cancel() or job.forbid_commit()
-            with trio.move_on_after(self._cancel_timeout, shield=True):
+            with trio.move_on_after(patience, shield=True):
                 await (self._interrupt(job, ticket) if forbidden else ticket.returned.wait())
             if forbidden:
                 raise

@@ -5,20 +5,14 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from sqlalchemy import Connection, Engine, Integer, literal_column, select
+from sqlalchemy import Connection, Engine
 
-from .._core.logs import logger
-from ._errors import translate, unavailable
+from .._core.errors import LifecycleError
+from ._unit import Unit
 
 T = TypeVar("T")
 
-SELECT_ONE = select(literal_column("1", Integer))
-IN_ERROR = 3  # psycopg's status for a transaction in which a statement has failed.
 INTERRUPT_TIMEOUT = 1
-
-
-class Abandoned(Exception):
-    """The caller was cancelled before the commit."""
 
 
 class Job(Generic[T]):
@@ -27,32 +21,20 @@ class Job(Generic[T]):
         self._engine = engine
         self._fn = fn
         self._decision = threading.Lock()  # Taken once: either to commit, or to forbid that.
+        self._forbidden = False
         self._driver: Any = None
         self._driver_lock = threading.Lock()  # So that no late interrupt hits the next user.
 
     def forbid_commit(self) -> bool:
         """Make sure of a rollback, unless the commit has begun. It never blocks."""
-        return self._decision.acquire(blocking=False)
+        self._forbidden |= self._decision.acquire(blocking=False)
+        return self._forbidden
 
     def perform(self) -> T:
-        try:
-            connection = self._engine.connect()
-        except Exception as error:
-            raise unavailable(self._name, error) from error
-        committing = False
-        try:
-            result = self._call(connection)
-            if not self._decision.acquire(blocking=False):
-                raise Abandoned
-            committing = True
-            connection.commit()
-        except Exception as error:
-            failure = translate(
-                self._name, error, lost=connection.invalidated, committing=committing
-            )
-            raise failure from failure.__cause__
-        finally:
-            close_quietly(self._name, connection.close)
+        with contextlib.closing(Unit(self._name, self._engine)) as unit:
+            result = self._call(unit)
+            self._go_on_if(self._decision.acquire(blocking=False))
+            unit.commit()
         return result
 
     def interrupt(self) -> None:
@@ -63,25 +45,19 @@ class Job(Generic[T]):
             elif stop := getattr(self._driver, "interrupt", getattr(self._driver, "cancel", None)):
                 stop()
 
-    def _call(self, connection: Connection) -> T:
-        if self._decision.locked():
-            raise Abandoned
-        driver = self._driver = connection.connection.driver_connection
+    def _call(self, unit: Unit) -> T:
+        self._go_on_if(not self._forbidden)
+        self._driver = unit.driver
         try:
-            connection.begin()
-            result = self._fn(connection)
+            result = self._fn(unit.connection)
+            unit.verify()
+        except Exception as error:
+            unit.fail(error)
         finally:
             with self._driver_lock:
                 self._driver = None
-        status = getattr(getattr(driver, "info", None), "transaction_status", None)
-        if status == IN_ERROR or connection.invalidated:
-            connection.execute(SELECT_ONE)  # This raises, where a COMMIT would silently roll back.
         return result
 
-
-def close_quietly(name: str, close: Callable[[], None]) -> None:
-    """Roll back what is open. A failure here must not hide how the transaction ended."""
-    try:
-        close()
-    except Exception as error:
-        logger.debug("%s could not close a connection: %s", name, type(error).__name__)
+    def _go_on_if(self, allowed: bool) -> None:
+        if not allowed:  # A caller that was cancelled never sees this.
+            raise LifecycleError(f"{self._name} closed, so this transaction was rolled back")

@@ -10,13 +10,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import trio
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Engine
 from sqlalchemy.util import greenlet_spawn
 
+from .._core.errors import LifecycleError
 from ..bridge._call import Call, Loop
-from ._errors import CommitUnknown, TransactionError, translate, unavailable
-from ._job import SELECT_ONE, close_quietly
+from ._errors import CommitUnknown, TransactionError
 from ._ticket import Ticket
+from ._unit import Unit
 
 T = TypeVar("T")
 
@@ -27,16 +28,14 @@ class Lane:
     """Steps are plain functions, which SQLAlchemy's greenlets let wait for the driver.
 
     Attributes:
-        session: If there is an ORM session, the transaction ends through it.
         suspect: Whether a statement may have failed and been caught by the caller.
     """
 
-    connection: Connection
+    unit: Unit
 
     def __init__(
         self, name: str, engine: Engine, loop: Loop, ticket: Ticket, patience: float
     ) -> None:
-        self.session: Any = None
         self.suspect = False
         self._name = name
         self._engine = engine
@@ -44,60 +43,73 @@ class Lane:
         self._ticket = ticket
         self._patience = patience
         self._turn = asyncio.Lock()
-        self._driver: Any = None
-        self._unusable: str | None = None
+        self._connected = False
+        self._steps: set[Call[Any]] = set()
+        self._refusal: tuple[type[Exception], str] | None = None
         self._last: Call[None] | None = None
+        ticket.revoke = self._revoke
 
     async def connect(self) -> None:
         await self.step(self._connect)
 
     async def step(self, fn: Callable[[], T]) -> T:
         """Run *fn* in its turn. Cancelling it stops its statement, and dooms the transaction."""
-        await self._check_usable()
-        call = Call(self._loop, lambda: self._perform(fn))
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._check_usable()
+        self._steps.add(call := Call(self._loop, lambda: self._perform(fn)))
         try:
             await call.ended.wait()
         except BaseException:
-            self._unusable = "was rolled back, because one of its statements was cancelled"
+            self._refuse(TransactionError, "was rolled back, because a statement was cancelled")
             self._stop(call)
             raise
+        finally:
+            self._steps.remove(call)
+        self._check_usable()
         return call.result()
 
     async def commit(self) -> None:
         """Commit and close. Once that has begun, a cancellation only limits the wait."""
-        if self.session is not None:
-            await self.step(self.session.flush)
-        if self.suspect:  # This raises, where a COMMIT would silently roll back.
-            await self.step(lambda: self.connection.execute(SELECT_ONE))
-        await self._check_usable()
+        if self.unit.session is not None:
+            await self.step(self.unit.session.flush)
+        if self.suspect:
+            await self.step(lambda: self.unit.verify(suspect=True))
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._check_usable()
         call = self._finish(commit=True)
         try:
             await call.ended.wait()
         except trio.Cancelled:  # noqa: ASYNC103 - a commit outranks a cancellation
             with trio.move_on_after(self._patience, shield=True):
                 await call.ended.wait()
-        if not call.ended.is_set():
+        if not call.ended.is_set() or call.was_cancelled:
             raise CommitUnknown(f"{self._name} was cancelled in a commit that gave no answer")
-        try:
-            call.result()
-        except asyncio.CancelledError:  # noqa: ASYNC103 - the loop's, and not the caller's
-            raise CommitUnknown(f"{self._name} closed during a commit") from None  # noqa: ASYNC104
+        call.result()
 
     async def roll_back(self) -> None:
-        """Roll back and close, unless `commit` has closed. This is shielded."""
+        """Roll back and close, unless that has begun. This is shielded."""
         if self._last is None:
             call = self._finish(commit=False)
             with trio.move_on_after(self._patience, shield=True):
                 await call.ended.wait()
 
-    async def _check_usable(self) -> None:
-        await trio.lowlevel.checkpoint_if_cancelled()
-        if self._unusable:
-            raise TransactionError(f"this transaction on {self._name} {self._unusable}")
+    def _revoke(self) -> None:
+        if self._last is None:
+            self._refuse(LifecycleError, "was rolled back, because the database closed")
+            for call in self._steps:
+                self._stop(call)
+            self._finish(commit=False)
+
+    def _refuse(self, kind: type[Exception], why: str) -> None:
+        self._refusal = self._refusal or (kind, f"this transaction on {self._name} {why}")
+
+    def _check_usable(self) -> None:
+        if self._refusal:
+            raise self._refusal[0](self._refusal[1])
 
     def _finish(self, *, commit: bool) -> Call[None]:
-        self._unusable = "has ended"
-        call = self._last = Call(self._loop, lambda: self._perform(lambda: self._end(commit)))
+        self._refuse(TransactionError, "has ended")
+        call = self._last = Call(self._loop, lambda: self._end(commit))
         call.on_end = self._ticket.give_back
         return call
 
@@ -110,46 +122,33 @@ class Lane:
 
     # The rest runs on the asyncio loop.
 
+    def _connect(self) -> None:
+        self.unit, self._connected = Unit(self._name, self._engine), True
+
     async def _perform(self, fn: Callable[[], T]) -> T:
         async with self._turn:
             try:
                 return await greenlet_spawn(fn)
             except Exception as error:
                 self.suspect = True
-                if not hasattr(self, "connection") or self.connection.closed:
-                    raise
-                failure = translate(
-                    self._name, error, lost=self.connection.invalidated, committing=False
-                )
-                raise failure from failure.__cause__
+                if self._connected:
+                    self.unit.fail(error)
+                raise
 
     async def _interrupt(self, call: Call[T]) -> None:
         while not call.ended.is_set():
-            if self._driver is not None:
+            if self._connected:
                 with contextlib.suppress(Exception):
-                    await self._driver.interrupt()
+                    await self.unit.driver.interrupt()
             await asyncio.sleep(INTERRUPT_EVERY)
 
-    def _connect(self) -> None:
-        try:
-            self.connection = self._engine.connect()
-        except Exception as error:
-            raise unavailable(self._name, error) from error
-        self._driver = self.connection.connection.driver_connection
+    async def _end(self, commit: bool) -> None:
+        def end() -> None:
+            with contextlib.closing(self.unit):
+                if commit:
+                    self.unit.commit()
 
-    def _end(self, commit: bool) -> None:
-        self._driver = None
-        if not hasattr(self, "connection"):
-            return
-        try:
-            if commit:
-                (self.connection if self.session is None else self.session).commit()
-        except Exception as error:
-            failure = translate(
-                self._name, error, lost=self.connection.invalidated, committing=True
-            )
-            raise failure from failure.__cause__
-        finally:
-            if self.session is not None:
-                close_quietly(self._name, self.session.close)
-            close_quietly(self._name, self.connection.close)
+        async with self._turn:
+            if self._connected:
+                self._connected = False
+                await greenlet_spawn(end)

@@ -18,7 +18,7 @@ class Transaction:
         self._lane = lane
 
     async def execute(self, statement: Executable, *args: Any, **options: Any) -> CursorResult[Any]:
-        connection = self._lane.connection
+        connection = self._lane.unit.connection
         return await self._lane.step(lambda: connection.execute(statement, *args, **options))
 
     async def scalar(self, statement: Executable, *args: Any, **options: Any) -> Any:
@@ -32,7 +32,7 @@ class Transaction:
     ) -> T:
         """Call `fn(connection, ...)`, which may use the blocking API: savepoints, DDL and so on."""
         self._lane.suspect = True
-        return await self._lane.step(lambda: fn(self._lane.connection, *args, **kwargs))
+        return await self._lane.step(lambda: fn(self._lane.unit.connection, *args, **kwargs))
 
 
 class Session:
@@ -43,7 +43,9 @@ class Session:
 
     def __init__(self, lane: Lane) -> None:
         self._lane = lane
-        self._session = lane.session = orm.Session(lane.connection, expire_on_commit=False)
+        self._session = lane.unit.session = orm.Session(
+            lane.unit.connection, expire_on_commit=False, join_transaction_mode="control_fully"
+        )
 
     def add(self, instance: object) -> None:
         self._session.add(instance)
