@@ -16,6 +16,7 @@ class Stage(enum.StrEnum):
     FAILURE = "failure"
     HEARTBEAT = "heartbeat"
     RELEASE = "release"
+    FORWARD = "forward"
     SEND = "send"
     FLUSH = "flush"
     START = "start"

@@ -1,16 +1,23 @@
 """Consuming from SQS and publishing to it."""
 
+from ._batch import BatchConsumer
 from ._bodies import DecodeError
 from ._consumer import Consumer, ConsumerStatistics
+from ._dead_letters import DeadLetter
+from ._envelopes import EventBridge, S3Event, S3Record, Sns
 from ._message import Message
 from ._options import OnInterrupt, OnLeaseLost
 from ._outgoing import InvalidMessage, Outgoing
 from ._publisher import Publisher, PublishError
+from ._router import Router
 
 __all__ = [
+    "BatchConsumer",
     "Consumer",
     "ConsumerStatistics",
+    "DeadLetter",
     "DecodeError",
+    "EventBridge",
     "InvalidMessage",
     "Message",
     "OnInterrupt",
@@ -18,4 +25,8 @@ __all__ = [
     "Outgoing",
     "PublishError",
     "Publisher",
+    "Router",
+    "S3Event",
+    "S3Record",
+    "Sns",
 ]

@@ -10,12 +10,13 @@ from .._core.supervision import Backoff
 from ..aws import AwsError
 from ..aws._errors import outcome_of
 from ._leases import Lease
-from ._message import DELETE
+from ._message import DELETE, Action
 from ._pipeline import Pipeline, in_batches
 from ._wire import MAX_BATCH, Accepted
 
 LINGER = 0.05  # For a full batch of deletes.
 CALL_TIMEOUT = 10
+FORWARD_ATTEMPTS = 5
 GIVE_UP_AFTER = 120
 AFTER_ERROR = Backoff(0.1, limit=5)
 LONGEST_PAUSE_WHEN_STOPPING = 0.5
@@ -56,6 +57,8 @@ class Acknowledger:
         for lease in leases:
             if lease.verdict is DELETE:
                 self._deletes.append(lease)
+            elif lease.verdict and lease.verdict.action is Action.REJECT:
+                self._nursery.start_soon(self._forward, lease)
             elif lease.verdict and lease.verdict.delay is not None:
                 delayed.append(lease)
             else:
@@ -85,6 +88,30 @@ class Acknowledger:
                 await self._pause(attempt)
             attempt += 1
             leases = self._account(stage, await send(leases), began)
+
+    async def _forward(self, lease: Lease) -> None:
+        """Copy *lease* to the dead-letter queue. It is deleted only if that copy is accepted."""
+        pipeline, began = self._pipeline, trio.current_time()
+        assert pipeline.forwarder and lease.verdict
+        reason, about = (
+            lease.verdict.reason or "",
+            (pipeline.name, lease.received.message_id, pipeline.forwarder.address.name),
+        )
+        for attempt in range(1, FORWARD_ATTEMPTS + 1):
+            result = await pipeline.forwarder.send(lease.received, reason, CALL_TIMEOUT)
+            if not (
+                isinstance(result, AwsError) and result.retryable and attempt < FORWARD_ATTEMPTS
+            ):
+                break
+            await self._pause(attempt)
+        if isinstance(result, AwsError):
+            logger.error("%s could not move message %s to %s, so it stays: %s", *about, result)
+            outcome, verdict = outcome_of(result), pipeline.failures.retry(lease, result)
+        else:
+            logger.warning("%s moved message %s to %s", *about)
+            outcome, verdict = Outcome.SUCCESS, DELETE
+        pipeline.observe(Stage.FORWARD, outcome, seconds=trio.current_time() - began)
+        self._leases.send_on(lease, verdict)
 
     async def _delete(self, leases: list[Lease]) -> list[tuple[Lease, Accepted | AwsError]]:
         entries = [{"ReceiptHandle": lease.received.receipt_handle} for lease in leases]

@@ -8,29 +8,37 @@
 The first three stages are the `work`. The heartbeat and the ack stage live in `open`.
 """
 
-from collections.abc import AsyncIterator, Sequence
+import inspect
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any, Unpack
 
 import trio
 
 from .._core.component import Component, ComponentOptions
+from .._core.errors import ConfigError
 from .._core.health import Statistics
 from .._core.logs import logger
 from .._core.settings import Settings
+from .._core.threads import call_in_trio
 from ..aws import AwsClient, AwsComponent, AwsError
 from ._ack import Acknowledger
+from ._bodies import Decoder
 from ._convert import convert
-from ._handlers import Handler, route_to
+from ._dead_letters import DeadLetter, Forwarder
+from ._gate import Gate
+from ._handlers import Handler, Route, route_to
 from ._heartbeat import Heartbeat
 from ._invoke import Invoker
 from ._leases import Lease, Phase
 from ._middleware import Middleware
 from ._options import OnInterrupt, OnLeaseLost, Options, Retry
+from ._overdue import warn_of_overdue
 from ._pipeline import Pipeline
 from ._poll import Poller
 from ._queue import Address
+from ._router import Router
 from ._threads import Threads
 
 FALLBACK_VISIBILITY = 30
@@ -42,9 +50,12 @@ class ConsumerStatistics(Statistics):
 
     Attributes:
         unsent_verdicts: Deletes and releases that have not reached SQS yet.
+        oldest_age: The seconds for which the oldest message with no verdict has been held.
     """
 
     unsent_verdicts: int = 0
+    oldest_age: float = 0
+    paused: bool = False
 
 
 class Consumer(AwsComponent):
@@ -71,16 +82,21 @@ class Consumer(AwsComponent):
             `fn(message, error)` giving seconds. With `None`, when its visibility runs out.
         on_interrupt: For a message whose handler the stop cancelled: `"release"` it at once,
             let it `"expire"`, or `"fail"` it.
+        dead_letter: Where a message goes once it has failed too often, or is rejected.
+        decode: Turns a body into the handler's argument, in place of the annotation.
+        rate_limit: The most messages a second to receive.
+        warn_after: The seconds after which a handler that still runs is logged.
         middleware: Each an `async fn(message, call_next)` around the handler; the first outermost.
         requires: Components without which it must not poll, such as a database.
     """
 
     backend = "sqs"
+    _invoker_type = Invoker
 
     def __init__(
         self,
         queue: str,
-        handler: Handler,
+        handler: Handler | Router,
         *,
         aws: AwsClient | None = None,
         concurrency: int = 10,
@@ -94,14 +110,18 @@ class Consumer(AwsComponent):
         limiter: trio.CapacityLimiter | None = None,
         retry: Retry = None,
         on_interrupt: OnInterrupt | str = OnInterrupt.RELEASE,
+        dead_letter: DeadLetter | None = None,
+        decode: Callable[[str], Any] | None = None,
         middleware: Sequence[Middleware] = (),
+        rate_limit: float | None = None,
+        warn_after: float | None = 900,
         requires: Sequence[Component] = (),
         **options: Unpack[ComponentOptions],
     ) -> None:
         self._address = Address.parse(type(self).__name__, queue)
         self.default_name = self._address.name
         super().__init__(aws=aws, **options)
-        settings = Settings(f"{type(self).__name__} {self.name!r}")
+        self._settings = settings = Settings(f"{type(self).__name__} {self.name!r}")
         self._options = Options(
             concurrency=concurrency,
             prefetch=prefetch,
@@ -116,9 +136,15 @@ class Consumer(AwsComponent):
             on_interrupt=on_interrupt,
             middleware=middleware,
             requires=requires,
+            dead_letter=dead_letter,
+            rate_limit=rate_limit,
+            warn_after=warn_after,
         )
         self._options.check(settings)
-        self._route = route_to(handler, settings)
+        if dead_letter and Address.parse(self.name, dead_letter.queue).could_be(self._address):
+            settings.refuse("dead_letter", "another queue than the one consumed", dead_letter)
+        self._route = self._choose_route(handler, decode)
+        self._gate = Gate(self.name, self._options.requires)
         self._threads = Threads(limiter or trio.CapacityLimiter(self._options.concurrency))
         self._pipeline: Pipeline | None = None
 
@@ -129,12 +155,19 @@ class Consumer(AwsComponent):
             given = self._options.visibility_timeout
             attributes = await (queue.attributes_if_allowed() if given else queue.attributes())
             visibility = self._choose_visibility(attributes)
-            self._pipeline = Pipeline(self.name, self._options, queue, visibility, self.observe)
+            forwarder = await Forwarder.choose(
+                self.name, queue, self._options.dead_letter, attributes
+            )
+            self._pipeline = Pipeline(
+                self.name, self._options, queue, visibility, self.observe, self._gate, forwarder
+            )
             self._acknowledger = Acknowledger(self._pipeline)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._acknowledger.run, name=f"{self.name} ack")
                 if self._options.heartbeat:
                     nursery.start_soon(Heartbeat(self._pipeline).run, name=f"{self.name} heartbeat")
+                if after := self._options.warn_after:
+                    nursery.start_soon(warn_of_overdue, self._pipeline, after)
                 yield
                 nursery.cancel_scope.cancel()
 
@@ -143,7 +176,7 @@ class Consumer(AwsComponent):
         assert pipeline is not None
         pipeline.stopping = stopping
         poller = Poller(pipeline)
-        invoker = Invoker(pipeline, self._threads, poller.free)
+        invoker = self._invoker_type(pipeline, self._threads, poller.free)
         # An item is a whole receive, which holds a slot at least, so neither channel can fill up.
         to_convert, received = trio.open_memory_channel[list[Lease]](self._options.capacity)
         to_invoke, converted = trio.open_memory_channel[list[Lease]](self._options.capacity)
@@ -176,6 +209,14 @@ class Consumer(AwsComponent):
                 text = "%s could not settle %d messages; they reappear when the visibility runs out"
                 logger.error(text, self.name, unsent)
 
+    def pause(self) -> None:
+        """Take on no more messages, until `resume`. Running handlers finish. Any thread may ask."""
+        self._set_paused(True)
+
+    def resume(self) -> None:
+        """Take on messages again."""
+        self._set_paused(False)
+
     async def check(self) -> None:
         """Raise if the latest poll failed."""
         if self._pipeline and self._pipeline.poll_error:
@@ -190,7 +231,28 @@ class Consumer(AwsComponent):
             active_jobs=pipeline.active if pipeline else 0,
             buffered_events=sum(lease.phase is Phase.WAITING for lease in undecided),
             unsent_verdicts=pipeline.leases.unsent if pipeline else 0,
+            oldest_age=max((pipeline.now() - each.received_at for each in undecided), default=0)
+            if pipeline
+            else 0,
+            paused=self._gate.paused,
         )
+
+    def _set_paused(self, paused: bool) -> None:
+        self._gate.paused = paused
+        if pipeline := self._pipeline:
+            call_in_trio(
+                pipeline.token, pipeline.release_if_paused if paused else self._gate.on_open
+            )
+
+    def _choose_route(self, handler: Handler | Router, decode: Decoder | None) -> Route | Router:
+        settings, batch = self._settings, self._invoker_type is not Invoker
+        if decode is not None and (not callable(decode) or inspect.iscoroutinefunction(decode)):
+            settings.refuse("decode", "a plain function", decode)
+        if not isinstance(handler, Router):
+            return route_to(handler, settings, decode=decode, batch=batch)
+        if decode or batch:
+            raise ConfigError(f"{settings.subject}: a Router goes with neither decode nor batches")
+        return handler
 
     def _choose_visibility(self, attributes: dict[str, str]) -> int:
         visibility = self._options.visibility_timeout or int(attributes.get("VisibilityTimeout", 0))

@@ -6,11 +6,13 @@ from .._core.observations import Outcome, Stage
 from ._handlers import Route
 from ._leases import Lease
 from ._pipeline import Pipeline
+from ._router import Router
+from ._unwrap import NothingToHandle
 
 
 async def convert(
     pipeline: Pipeline,
-    route: Route,
+    routing: Route | Router,
     received: trio.MemoryReceiveChannel[list[Lease]],
     converted: trio.MemorySendChannel[list[Lease]],
 ) -> None:
@@ -20,11 +22,12 @@ async def convert(
             began, failed = trio.current_time(), 0
             for lease in leases:
                 try:
-                    lease.route = route
-                    lease.body = route.decode(lease.received.body)
+                    route = lease.route = routing.select(lease.received)
+                    lease.needs_thread = not route.is_async
+                    lease.body = route.decode(lease.received.body, lease.received)
                 except Exception as error:
                     lease.error = error
-                    failed += 1
+                    failed += not isinstance(error, NothingToHandle)
             each = (trio.current_time() - began) / len(leases)
             for outcome, count in (
                 (Outcome.SUCCESS, len(leases) - failed),

@@ -1,41 +1,78 @@
-"""What becomes of a message whose handler failed, asked for a retry or was interrupted."""
+"""What becomes of a message whose handler failed, gave a verdict or was interrupted."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from .._core.errors import describe
 from .._core.logs import logger
 from .._core.observations import Outcome, Stage
 from .._core.settings import Settings
 from .._core.supervision import Backoff
 from ._bodies import DecodeError
 from ._leases import Lease, Phase
-from ._message import EXPIRE, RELEASE, Action, Message, Verdict
+from ._message import DELETE, EXPIRE, RELEASE, Action, Message, Verdict
 from ._options import OnInterrupt
-from ._redaction import traceback_without
+from ._redaction import quotes, traceback_without_texts
+from ._unwrap import NothingToHandle
 
 if TYPE_CHECKING:
     from ._pipeline import Pipeline
 
 
+class Rejected(Exception):
+    """The failure of a message that was rejected, with no queue to move it to."""
+
+
 class Failures:
-    """Applies `retry` and `on_interrupt`."""
+    """Applies `retry`, `dead_letter` and `on_interrupt`."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
 
     def accept(self, lease: Lease, verdict: Verdict) -> None:
         """Take a verdict that the handler gave."""
-        if lease.verdict is None:
-            wanted = self._retry(lease, None) if verdict == EXPIRE else verdict
-            self._pipeline.leases.decide(lease, wanted)
+        if lease.verdict is not None:
+            return
+        if verdict.action is Action.REJECT and self._pipeline.forwarder is None:
+            self.fail([lease], Rejected(f"it was rejected ({verdict.reason!r:.200})"))
+            return
+        if verdict.action is Action.REJECT:
+            self._pipeline.observe(Stage.FAILURE, Outcome.FAILURE)
+        self._pipeline.leases.decide(
+            lease, self.retry(lease, None) if verdict == EXPIRE else verdict
+        )
 
-    def fail(self, lease: Lease, error: BaseException, outcome: Outcome = Outcome.FAILURE) -> None:
-        self._pipeline.observe(Stage.FAILURE, outcome)
-        self._pipeline.gate.doubt()
-        self._log(lease, "failed", error)
-        if lease.verdict is None:
-            self._pipeline.leases.decide(lease, self._retry(lease, error))
+    def fail_to_decode(self, lease: Lease, error: Exception) -> None:
+        if isinstance(error, NothingToHandle):
+            self._pipeline.leases.decide(lease, DELETE)
+        else:
+            self.fail([lease], error)
+
+    def fail(
+        self, turn: Sequence[Lease], error: BaseException, outcome: Outcome = Outcome.FAILURE
+    ) -> None:
+        pipeline, dead_letter = self._pipeline, self._pipeline.options.dead_letter
+        undecided = [lease for lease in turn if lease.verdict is None]
+        pipeline.observe(Stage.FAILURE, outcome, count=len(undecided) or 1)
+        pipeline.gate.doubt()
+        secret = any(quotes(lease.received.body, error) for lease in turn)
+        self._log(undecided or turn, "failed", error, secret)
+        for lease in undecided:
+            if dead_letter and Message(lease).receive_count >= dead_letter.max_receives:
+                reason = type(error).__name__ if secret else describe(error)
+                pipeline.leases.decide(lease, Verdict(action=Action.REJECT, reason=reason))
+            else:
+                pipeline.leases.decide(lease, self.retry(lease, error))
+
+    def interrupt(self, turn: Sequence[Lease]) -> None:
+        """Note that the handler was cancelled: by the loss of a lease, or else by the stop."""
+        ousted = any(lease.phase is Phase.OUSTED for lease in turn)
+        for lease in turn:
+            lease.phase = Phase.INTERRUPTED
+            if ousted:
+                self._pipeline.leases.decide(lease, RELEASE)
 
     def hand_back(self) -> None:
         """Give a verdict to every message that is left once the work has ended, or is stuck."""
@@ -43,16 +80,17 @@ class Failures:
         for lease in leases:
             if lease.verdict is not None:
                 continue
-            if lease.phase is Phase.WAITING:
+            if lease.phase in (Phase.WAITING, Phase.CLAIMED):
                 leases.decide(lease, RELEASE)
             elif lease.phase is not Phase.INTERRUPTED or policy == OnInterrupt.EXPIRE:
                 leases.decide(lease, EXPIRE)
             elif policy == OnInterrupt.FAIL:
-                self.fail(lease, InterruptedError("the stop cancelled it"), Outcome.CANCELLED)
+                self.fail([lease], InterruptedError("the stop cancelled it"), Outcome.CANCELLED)
             else:
                 leases.decide(lease, RELEASE)
 
-    def _retry(self, lease: Lease, error: BaseException | None) -> Verdict:
+    def retry(self, lease: Lease, error: BaseException | None) -> Verdict:
+        """Return the verdict that the `retry` option gives."""
         retry, message = self._pipeline.options.retry, Message[Any](lease)
         if isinstance(retry, Backoff):
             return Verdict(action=Action.RETRY, delay=retry.delay(message.receive_count))
@@ -62,17 +100,18 @@ class Failures:
             if (delay := retry(message, error)) is not None:
                 Settings("retry").between("its result", delay, 0)
         except Exception as fault:
-            self._log(lease, "is left to expire, because the retry function failed", fault)
+            what = "is left to expire, because the retry function failed"
+            self._log([lease], what, fault, quotes(message.raw, fault))
             return EXPIRE
         return Verdict(action=Action.RETRY, delay=delay)
 
-    def _log(self, lease: Lease, what: str, error: BaseException) -> None:
-        message = Message[Any](lease)
-        head = "%s: message %s (receive %d) %s"
-        about = (self._pipeline.name, message.id, message.receive_count, what)
-        if isinstance(error, DecodeError) or error.__traceback__ is None:
-            logger.error(f"{head}: %s", *about, error)
-        elif redacted := traceback_without(message.raw, error):
-            logger.error(f"{head}\n%s", *about, redacted)
+    def _log(self, turn: Sequence[Lease], what: str, error: BaseException, secret: bool) -> None:
+        messages = map(Message[Any], turn)
+        which = ", ".join(f"{each.id} (receive {each.receive_count})" for each in messages)
+        about = (self._pipeline.name, which, what)
+        if secret and not isinstance(error, DecodeError):
+            logger.error("%s: message %s %s\n%s", *about, traceback_without_texts(error))
+        elif isinstance(error, DecodeError) or error.__traceback__ is None:
+            logger.error("%s: message %s %s: %s", *about, error)
         else:
-            logger.error(head, *about, exc_info=error)
+            logger.error("%s: message %s %s", *about, exc_info=error)

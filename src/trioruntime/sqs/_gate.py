@@ -1,4 +1,4 @@
-"""Whether a consumer may take on messages: not while something that it requires is down."""
+"""Whether a consumer may take on messages: not while paused, or missing what it requires."""
 
 from collections.abc import Callable, Sequence
 
@@ -20,17 +20,22 @@ class Gate:
     """
 
     def __init__(self, name: str, requires: Sequence[Component]) -> None:
-        self.is_open = not requires
+        self.paused = False
+        self._provided = not requires
         self.on_open: Callable[[], None] = lambda: None
         self._name = name
         self._requires = requires
         self._down: list[str] = []
         self._resting = trio.CancelScope()
 
+    @property
+    def is_open(self) -> bool:
+        return self._provided and not self.paused
+
     def doubt(self) -> None:
         """Shut until a fresh check has passed: a failed message may be the start of an outage."""
         if self._requires:
-            self.is_open = False
+            self._provided = False
             self._resting.cancel()
 
     async def watch(self, stopping: trio.Event) -> None:
@@ -39,7 +44,7 @@ class Gate:
             down = [each.name for each in self._requires if not await _is_up(each)]
             if not stopping.is_set():
                 self._log(down)
-                self.is_open = not down and not resting.cancel_called
+                self._provided = not down and not resting.cancel_called
                 self.on_open()
             resting.deadline = trio.current_time() + CHECK_EVERY
             with resting:

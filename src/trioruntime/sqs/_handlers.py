@@ -3,15 +3,17 @@
 import functools
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from .._core.errors import ConfigError
 from .._core.settings import Settings
-from ._bodies import Decoder, decoder_for, type_name
+from ._bodies import Decoder, type_name
 from ._message import Message
+from ._unwrap import Unwrapper, unwrap
+from ._wire import Received
 
 Handler = Callable[[Any], Any]
 
@@ -23,25 +25,43 @@ class Route:
     handler: Handler
     is_async: bool
     wants_message: bool
-    decode: Decoder
+    decode: Unwrapper
+
+    def select(self, received: Received) -> "Route":
+        return self
+
+    def argument(self, given: Message[Any] | list[Message[Any]]) -> Any:
+        if self.wants_message:
+            return given
+        return [message.body for message in given] if isinstance(given, list) else given.body
 
 
-def route_to(handler: Handler, settings: Settings) -> Route:
+def route_to(
+    handler: Handler, settings: Settings, *, decode: Decoder | None = None, batch: bool = False
+) -> Route:
     function = _innermost(settings.async_function("handler", handler))
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         settings.refuse("handler", "a function that returns, not a generator", handler)
     annotation = _annotation(handler, settings)
-    wants_message = Message in (annotation, typing.get_origin(annotation))
+    if batch:
+        annotation = _item_of(annotation, settings)
+    wants_message = annotation is None or Message in (annotation, typing.get_origin(annotation))
     body_type = (*typing.get_args(annotation), str)[0] if wants_message else annotation
     try:
-        decode = decoder_for(body_type)
+        unwrapper = (lambda body, _: decode(body)) if decode else unwrap(body_type)
     except (TypeError, NameError) as error:
         raise ConfigError(
             f"{settings.subject}: handler wants a {type_name(body_type)}, which cannot be decoded "
             f"from JSON: {error}"
         ) from None
     is_async = inspect.iscoroutinefunction(function)
-    return Route(handler=handler, is_async=is_async, wants_message=wants_message, decode=decode)
+    return Route(handler=handler, is_async=is_async, wants_message=wants_message, decode=unwrapper)
+
+
+def _item_of(annotation: Any, settings: Settings) -> Any:
+    if annotation not in (None, list) and typing.get_origin(annotation) not in (list, Sequence):
+        settings.refuse("handler", "a function of a list[Message[T]] or a list[T]", annotation)
+    return next(iter(typing.get_args(annotation)), None)
 
 
 def _innermost(handler: Any) -> Any:
@@ -57,7 +77,7 @@ def _annotation(handler: Handler, settings: Settings) -> Any:
         [name] = signature.bind(None).arguments
         annotation = signature.parameters[name].annotation
         if annotation is inspect.Parameter.empty:
-            return Message[str]
+            return None
         # Only this annotation is resolved: the others may name what only a type checker imports.
         namespace = getattr(_innermost(inspect.unwrap(_innermost(handler))), "__globals__", {})
         holder = SimpleNamespace(__annotations__={name: annotation})

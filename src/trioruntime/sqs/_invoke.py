@@ -1,4 +1,4 @@
-"""The invoke stage: runs the handler, in a task and a context of its own for each message."""
+"""The invoke stage: runs the handler, in a task and a context of its own for each turn."""
 
 import contextvars
 import math
@@ -20,11 +20,16 @@ from ._pipeline import Pipeline
 from ._slots import Slots
 from ._threads import Threads
 
+Turn = list[Lease]
+
 
 class Invoker:
-    """Runs up to `concurrency` handlers, and tells *free* of each slot that is no longer needed."""
+    """Runs up to `concurrency` handlers, and tells *free* of each slot that is no longer needed.
 
-    _slots: Slots[Lease]
+    A turn is the messages of one call: here, a single one.
+    """
+
+    _slots: Slots[Turn]
 
     def __init__(self, pipeline: Pipeline, threads: Threads, free: Callable[[int], None]) -> None:
         self._pipeline = pipeline
@@ -40,107 +45,116 @@ class Invoker:
         async with trio.open_nursery() as nursery:
             self._slots = Slots(nursery, self._take_turn, f"{self._pipeline.name} handler")
             self._pipeline.gate.on_open = self._carry_on
-            with converted:
-                async for leases in converted:
-                    self._free(self._line.add(leases))
-                    self._context.run(self._start_handlers)
+            await self._line_up(converted)
             # The last poll has ended, so none of ours can swallow what is released now.
             self._pipeline.leases.release_waiting()
             self._slots.close()
 
-    def _carry_on(self) -> None:
-        self._context.run(self._start_handlers)
-        self._free(0)
+    async def _line_up(self, converted: trio.MemoryReceiveChannel[list[Lease]]) -> None:
+        with converted:
+            async for leases in converted:
+                self._carry_on(self._line.add(leases))
 
-    def _start_handlers(self) -> None:
-        pipeline, ready = self._pipeline, self._line.ready
-        while ready and pipeline.active < pipeline.options.concurrency:
-            if pipeline.stopping.is_set() or not pipeline.gate.is_open:
-                return
-            pipeline.active += 1
-            self._slots.start(ready.popleft())
-
-    async def _take_turn(self, lease: Lease, slot: trio.Nursery) -> None:
-        try:
-            if lease.route.is_async:
-                await self._invoke(lease, slot.cancel_scope)
-            else:
-                async with self._threads.limiter:
-                    await self._invoke(lease, slot.cancel_scope)
-        finally:
-            self._pipeline.active -= 1
-            if lease.verdict is not None:  # Or else the work is ending.
-                self._slots.give_back(slot)
-                self._pass_on_slot(lease)
-
-    def _pass_on_slot(self, lease: Lease) -> None:
-        if lease.verdict is DELETE:
-            self._free(0 if self._line.advance(lease) else 1)
-        elif not self._pipeline.stopping.is_set():
-            for follower in self._line.break_up(lease):
-                self._pipeline.leases.decide(follower, RELEASE)
-            self._free(1)
+    def _carry_on(self, slots: int = 0) -> None:
+        self._free(slots)
         if self._line.ready:
             self._context.run(self._start_handlers)
 
+    def _start_handlers(self) -> None:
+        pipeline, ready = self._pipeline, self._line.ready
+        if pipeline.gate.is_open and not pipeline.stopping.is_set():
+            while ready and pipeline.active < pipeline.options.concurrency:
+                pipeline.active += 1
+                self._slots.start([ready.popleft()])
+
+    async def _take_turn(self, turn: Turn, slot: trio.Nursery) -> None:
+        try:
+            if turn[0].needs_thread:
+                async with self._threads.limiter:
+                    await self._invoke(turn, slot.cancel_scope)
+            else:
+                await self._invoke(turn, slot.cancel_scope)
+        finally:
+            self._pipeline.active -= 1
+            self._slots.give_back(slot)
+            self._pass_on(turn)
+
+    def _pass_on(self, turn: Turn) -> None:
+        [lease] = turn
+        if lease.verdict is not None:  # Or else the work is ending.
+            self._carry_on(self._let_group_go_on(lease, succeeded=lease.verdict is DELETE))
+
+    def _let_group_go_on(self, last: Lease, *, succeeded: bool) -> int:
+        """Give *last*'s slot to the message behind it, and return how many slots that frees."""
+        if succeeded:
+            return 0 if self._line.advance(last) else 1
+        if not self._pipeline.stopping.is_set():
+            for follower in self._line.break_up(last):
+                self._pipeline.leases.decide(follower, RELEASE)
+        return 1
+
+    def _admit(self, turn: Turn, now: float) -> Turn:
+        """Return the messages of *turn* that the handler is to get."""
+        stopping = self._pipeline.stopping.is_set()
+        return turn if not stopping and self._may_begin(turn[0], now) else []
+
     def _may_begin(self, lease: Lease, now: float) -> bool:
-        pipeline = self._pipeline
-        if pipeline.stopping.is_set():
-            return False
         if lease.expires_at <= now:  # It may be with another consumer by now.
-            pipeline.leases.decide(lease, RELEASE)
-        elif lease.error is not None:
-            pipeline.failures.fail(lease, lease.error)
+            self._pipeline.leases.decide(lease, RELEASE)
+        elif lease.error is not None and lease.verdict is None:
+            self._pipeline.failures.fail_to_decode(lease, lease.error)
         return lease.verdict is None
 
-    async def _invoke(self, lease: Lease, scope: trio.CancelScope) -> None:
-        route, began = lease.route, self._pipeline.now()
-        if not self._may_begin(lease, began):
+    async def _invoke(self, turn: Turn, scope: trio.CancelScope) -> None:
+        began = self._pipeline.now()
+        if not (turn := self._admit(turn, began)):
             return
-        current_message_id.set(lease.received.message_id)
-        outcome, failure = Outcome.CANCELLED, None
-        lease.phase, lease.scope = Phase.RUNNING, scope
+        for lease in turn:
+            lease.phase, lease.scope = Phase.RUNNING, scope
         if self._timeout:
             scope.deadline = began + self._timeout
+        outcome, failure = Outcome.CANCELLED, None
         try:
-            if self._middleware:
-                await call_through(self._middleware, partial(self._handle, route), Message(lease))
-            elif route.is_async:
-                await route.handler(Message(lease) if route.wants_message else lease.body)
-            else:
-                await self._handle(route, Message(lease))
+            await self._call(turn)
             outcome = Outcome.SUCCESS
         except BaseException as raised:  # noqa: ASYNC103 - a cancellation is in what passes
             passing, failure = split_failure(raised)
             if passing is not None:
                 raise passing from passing.__cause__  # noqa: ASYNC104
         finally:
-            self._conclude(lease, outcome, failure, began)
+            self._conclude(turn, outcome, failure, began)
             if self._timeout:
                 scope.deadline = math.inf
 
-    async def _handle(self, route: Route, message: Message[Any]) -> None:
-        argument = message if route.wants_message else message.body
-        await (
-            route.handler(argument)
-            if route.is_async
-            else self._threads.run(route.handler, argument)
-        )
+    def _call(self, turn: Turn) -> Any:
+        [lease] = turn
+        route = lease.route
+        current_message_id.set(lease.received.message_id)
+        if route.is_async and not self._middleware:
+            return route.handler(Message(lease) if route.wants_message else lease.body)
+        return call_through(self._middleware, partial(self._handle, route), Message(lease))
+
+    async def _handle(self, route: Route, given: Any) -> None:
+        if route.is_async:
+            await route.handler(route.argument(given))
+        else:
+            await self._threads.run(route.handler, route.argument(given))
 
     def _conclude(
-        self, lease: Lease, outcome: Outcome, failure: BaseException | None, began: float
+        self, turn: Turn, outcome: Outcome, failure: BaseException | None, began: float
     ) -> None:
         pipeline, now = self._pipeline, self._pipeline.now()
         if outcome is Outcome.SUCCESS:
-            pipeline.leases.decide(lease, DELETE)
+            self._acknowledge(turn)
         elif failure is not None:
             outcome = Outcome.FAILURE
-            pipeline.failures.fail(lease, failure)
+            pipeline.failures.fail(turn, failure)
         elif self._timeout and now >= began + self._timeout:
             outcome, text = Outcome.TIMEOUT, f"the handler_timeout of {self._timeout:g} s ran out"
-            pipeline.failures.fail(lease, TimeoutError(text), outcome)
-        elif lease.phase is Phase.OUSTED:
-            pipeline.leases.decide(lease, RELEASE)
+            pipeline.failures.fail(turn, TimeoutError(text), outcome)
         else:
-            lease.phase = Phase.INTERRUPTED
-        pipeline.observe(Stage.INVOKE, outcome, seconds=now - began)
+            pipeline.failures.interrupt(turn)
+        pipeline.observe(Stage.INVOKE, outcome, seconds=now - began, count=len(turn))
+
+    def _acknowledge(self, turn: Turn) -> None:
+        self._pipeline.leases.decide(turn[0], DELETE)

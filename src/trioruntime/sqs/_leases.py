@@ -33,6 +33,7 @@ class Phase(enum.Enum):
     """How far the handler has got, for a message that has no verdict yet."""
 
     WAITING = enum.auto()
+    CLAIMED = enum.auto()  # By a batch that is about to begin.
     RUNNING = enum.auto()
     OUSTED = enum.auto()  # Still running, but cancelled, because the lease was lost.
     INTERRUPTED = enum.auto()
@@ -48,9 +49,11 @@ class Lease:
         "expires_at",
         "extension",
         "lost",
+        "needs_thread",
         "phase",
         "pipeline",
         "received",
+        "received_at",
         "route",
         "scope",
         "verdict",
@@ -58,19 +61,20 @@ class Lease:
     route: Route
 
     def __init__(
-        self, pipeline: Pipeline, received: Received, asked_at: float, expires_at: float
+        self, pipeline: Pipeline, received: Received, asked_at: float, received_at: float
     ) -> None:
         self.pipeline = pipeline
         self.received = received
         self.asked_at = asked_at
-        self.expires_at = expires_at
+        self.received_at = received_at
+        self.expires_at = received_at + pipeline.visibility
         self.phase = Phase.WAITING
         self.body: Any = None
         self.error: Exception | None = None
         self.scope: trio.CancelScope | None = None
         self.verdict: Verdict | None = None
         self.extension: trio.Event | None = None  # Of the latest heartbeat; set once it is over.
-        self.lost = False
+        self.lost = self.needs_thread = False
 
     @property
     def group(self) -> str | None:
@@ -123,16 +127,15 @@ class Leases:
 
     def admit(self, messages: list[Received], asked_at: float) -> list[Lease]:
         """Record a receive, and return the leases that need a handler."""
-        expires_at = self._pipeline.now() + self._pipeline.visibility
-        fresh = []
+        now, fresh = self._pipeline.now(), []
         for received in messages:
             earlier = self._held.get(received.message_id)
             if earlier is not None and earlier.verdict is None:
                 # One run of the handler serves both deliveries, but only the newest handle deletes.
                 earlier.received, earlier.lost = received, False
-                earlier.asked_at, earlier.expires_at = asked_at, expires_at
+                earlier.asked_at, earlier.expires_at = asked_at, now + self._pipeline.visibility
                 continue
-            lease = Lease(self._pipeline, received, asked_at, expires_at)
+            lease = Lease(self._pipeline, received, asked_at, now)
             self._held[received.message_id] = lease
             if self._pipeline.fifo:
                 self._count_undecided(lease, +1)
@@ -153,13 +156,17 @@ class Leases:
     def decide(self, lease: Lease, verdict: Verdict) -> None:
         """Give *lease* its verdict, unless it has one."""
         if lease.verdict is None:
-            lease.verdict = verdict
             self.unsent += 1
             if self._pipeline.fifo:
                 self._count_undecided(lease, -1)
-            self._untaken.append(lease)
-            if len(self._untaken) == 1:
-                self._verdicts.send_nowait(self._untaken)
+            self.send_on(lease, verdict)
+
+    def send_on(self, lease: Lease, verdict: Verdict) -> None:
+        """Pass *lease* to the ack stage: at its verdict, and again once it has been forwarded."""
+        lease.verdict = verdict
+        self._untaken.append(lease)
+        if len(self._untaken) == 1:
+            self._verdicts.send_nowait(self._untaken)
 
     def release_waiting(self) -> None:
         for lease in self:

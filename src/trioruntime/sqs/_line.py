@@ -30,6 +30,23 @@ class Line:
                 self.ready.append(lease)
         return len(leases) - (len(self.ready) - before)
 
+    def can_fill(self, size: int) -> bool:
+        """Say whether `take` would give *size* messages."""
+        waiting = len(self.ready)
+        if self._fifo and waiting < size:
+            waiting += sum(len(self._behind[lease.group]) for lease in self.ready)
+        return waiting >= size
+
+    def take(self, size: int) -> list[Lease]:
+        """Remove up to *size* messages. A FIFO group's run ends before one that didn't decode."""
+        taken: list[Lease] = []
+        while self.ready and len(taken) < size:
+            taken.append(first := self.ready.popleft())
+            behind = self._behind[first.group] if self._fifo else deque()
+            while behind and len(taken) < size and behind[0].error is None:
+                taken.append(behind.popleft())
+        return taken
+
     def advance(self, done: Lease) -> bool:
         """Make the message behind *done* ready, and return whether there was one."""
         if not self._fifo:

@@ -17,6 +17,7 @@ class Action(enum.StrEnum):
 
     ACK = "ack"
     RETRY = "retry"
+    REJECT = "reject"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -25,6 +26,7 @@ class Verdict:
 
     action: Action
     delay: float | None = None
+    reason: str | None = None
 
 
 DELETE = Verdict(action=Action.ACK)
@@ -93,8 +95,7 @@ class Message(Generic[T]):
     @property
     def attributes(self) -> Mapping[str, str | bytes]:
         """The sender's attributes: `bytes` for those of type Binary, and otherwise `str`."""
-        attributes = self._delivery.received.message_attributes or {}
-        return {name: attribute.value for name, attribute in attributes.items()}
+        return self._delivery.received.attribute_values()
 
     @property
     def stopping(self) -> bool:
@@ -110,3 +111,7 @@ class Message(Generic[T]):
         if delay is not None:
             Settings("Message.retry").between("delay", delay, 0)
         self._delivery.submit(Verdict(action=Action.RETRY, delay=delay))
+
+    def reject(self, reason: str) -> None:
+        """Move it to the `dead_letter` queue, or the redrive target. With neither, it fails."""
+        self._delivery.submit(Verdict(action=Action.REJECT, reason=str(reason)))

@@ -11,6 +11,7 @@ import trio
 from .._core.component import Component
 from .._core.settings import Settings
 from .._core.supervision import Backoff
+from ._dead_letters import DeadLetter
 from ._message import Message
 from ._middleware import Middleware
 from ._wire import MAX_VISIBILITY, MAX_WAIT
@@ -49,11 +50,16 @@ class Options:
     on_interrupt: str
     middleware: Sequence[Middleware]
     requires: Sequence[Component]
+    dead_letter: DeadLetter | None
+    rate_limit: float | None
+    warn_after: float | None
+    batch_size: int = 1
+    batch_wait: float = 0
 
     @property
     def capacity(self) -> int:
         """How many messages may be running or ready to run."""
-        return self.concurrency + self.prefetch
+        return self.concurrency * self.batch_size + self.prefetch
 
     def check(self, settings: Settings) -> None:
         limit = "seconds (SQS's limit)"
@@ -74,6 +80,12 @@ class Options:
             )
         if self.handler_timeout is not None:
             settings.positive("handler_timeout", self.handler_timeout)
+        if self.warn_after is not None:
+            settings.positive("warn_after", self.warn_after)
+        if self.rate_limit is not None:
+            settings.positive("rate_limit", self.rate_limit, "messages a second")
+        if self.dead_letter is not None:
+            settings.instance("dead_letter", self.dead_letter, DeadLetter)
         if self.limiter is not None:
             settings.instance("limiter", self.limiter, trio.CapacityLimiter)
         if inspect.iscoroutinefunction(self.retry):

@@ -5,6 +5,7 @@ from typing import Protocol, TypeVar
 
 import trio
 
+from ._dead_letters import Forwarder
 from ._failures import Failures
 from ._gate import Gate
 from ._leases import Leases
@@ -30,7 +31,14 @@ class Pipeline:
     """
 
     def __init__(
-        self, name: str, options: Options, queue: Queue, visibility: int, observe: Observe
+        self,
+        name: str,
+        options: Options,
+        queue: Queue,
+        visibility: int,
+        observe: Observe,
+        gate: Gate,
+        forwarder: Forwarder | None,
     ) -> None:
         self.name = name
         self.options = options
@@ -41,12 +49,18 @@ class Pipeline:
         self.token = trio.lowlevel.current_trio_token()
         self.now = trio.lowlevel.current_clock().current_time
         self.stopping = trio.Event()
-        self.active = 0
+        self.active = self.open_polls = 0
         self.poll_error: str | None = None
         self.aborted_polls_end = -math.inf
-        self.gate = Gate(name, options.requires)
+        self.gate = gate
+        self.forwarder = forwarder
         self.leases = Leases(self)
         self.failures = Failures(self)
+
+    def release_if_paused(self) -> None:
+        """Let other consumers have what hasn't begun, once none of our polls can take it back."""
+        if self.gate.paused and not self.open_polls:
+            self.leases.release_waiting()
 
 
 def in_batches(items: list[T]) -> list[list[T]]:

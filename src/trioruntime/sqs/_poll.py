@@ -11,6 +11,7 @@ from ..aws import AwsError
 from ..aws._errors import outcome_of
 from ._leases import Lease
 from ._pipeline import Pipeline
+from ._rate import Pace
 from ._wire import MAX_BATCH
 
 MOST_POLLS = 100
@@ -33,8 +34,11 @@ class Poller:
         self._queue = pipeline.queue.trying_once(pipeline.options.wait_time + REPLY_TIMEOUT)
         self._changes = pipeline.leases.changes
         self._free = pipeline.options.capacity
-        self._worth_asking = min(MAX_BATCH, self._free)
-        self._open = 0
+        rate = pipeline.options.rate_limit
+        self._pace = Pace(rate) if rate else None
+        self._most_at_once = self._pace.most_at_once if self._pace else MAX_BATCH
+        self._most_polls = min(MOST_POLLS, self._pace.most_polls) if self._pace else MOST_POLLS
+        self._worth_asking = min(self._most_at_once, self._free)
         self._allowed = 1
         self._failures = 0
         self._not_before = -math.inf
@@ -48,7 +52,9 @@ class Poller:
                 with self._asking:
                     while True:
                         slots = await self._take_slots()
-                        self._open += 1
+                        self._pipeline.open_polls += 1
+                        if self._pace:
+                            self._pace.ask(slots, trio.current_time())
                         nursery.start_soon(self._poll, slots, received)
 
     def stop(self) -> None:
@@ -65,7 +71,7 @@ class Poller:
         held_back = pipeline.leases.backed_up or pipeline.stopping.is_set()
         return (
             self._free > 0
-            and self._open < self._allowed
+            and self._pipeline.open_polls < self._allowed
             and pipeline.gate.is_open
             and not held_back
         )
@@ -78,14 +84,20 @@ class Poller:
                     await self._changes.wait_until(lambda: self._free >= self._worth_asking)
             if self._not_before > trio.current_time():
                 await trio.sleep_until(self._not_before)
+            elif self._pace and self._pace.next_at > trio.current_time():
+                await self._wait_for(self._pace)
             elif self._may_ask():
-                slots = min(self._free, MAX_BATCH)
+                slots = min(self._free, self._most_at_once)
                 self._free -= slots
                 return slots
 
+    async def _wait_for(self, pace: Pace) -> None:
+        with trio.move_on_at(next_at := pace.next_at):
+            await self._changes.wait_until(lambda: pace.next_at < next_at)
+
     async def _poll(self, slots: int, received: trio.MemorySendChannel[list[Lease]]) -> None:
         pipeline, began = self._pipeline, trio.current_time()
-        wait, outcome = pipeline.options.wait_time, Outcome.CANCELLED
+        wait, outcome, asked, got = pipeline.options.wait_time, Outcome.CANCELLED, slots, 0
         try:
             messages = await self._queue.receive(slots, wait, pipeline.visibility)
             outcome = Outcome.SUCCESS
@@ -93,7 +105,8 @@ class Poller:
             outcome = outcome_of(error)
             self._back_off(error)
         else:
-            self._adapt(slots, len(messages), began)
+            got = len(messages)
+            self._adapt(slots, got, began)
             if leases := pipeline.leases.admit(messages, began):
                 received.send_nowait(leases)
                 slots -= len(leases)
@@ -101,7 +114,10 @@ class Poller:
             if outcome is Outcome.CANCELLED:
                 pipeline.aborted_polls_end = max(pipeline.aborted_polls_end, began + wait)
             pipeline.observe(Stage.POLL, outcome, seconds=trio.current_time() - began)
-            self._open -= 1
+            self._pipeline.open_polls -= 1
+            pipeline.release_if_paused()
+            if self._pace:
+                self._pace.settle(asked, got, began, trio.current_time())
             self.free(slots)
 
     def _adapt(self, asked: int, got: int, began: float) -> None:
@@ -110,7 +126,9 @@ class Poller:
         self._failures, self._pipeline.poll_error = 0, None
         if got:
             self._pipeline.observe(Stage.RECEIVE, Outcome.SUCCESS, count=got)
-            self._allowed = min(MOST_POLLS, max(1, self._allowed + (1 if got == asked else -1)))
+            self._allowed = min(
+                self._most_polls, max(1, self._allowed + (1 if got == asked else -1))
+            )
         else:
             self._allowed = 1
             self._not_before = max(self._not_before, began + LEAST_IDLE_INTERVAL)

@@ -54,6 +54,11 @@ class Address:
     def fifo(self) -> bool:
         return self.name.endswith(".fifo")
 
+    def could_be(self, other: "Address") -> bool:
+        """Say whether nothing tells the two apart."""
+        pairs = (self.url, other.url), (self.account, other.account), (self.region, other.region)
+        return self.name == other.name and all(a == b for a, b in pairs if a and b)
+
     async def resolve(self, aws: AwsClient) -> "Queue":
         if self.url:
             return Queue(self, self.url, aws)

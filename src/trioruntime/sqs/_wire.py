@@ -41,6 +41,9 @@ class Received(Shape):
     attributes: SystemAttributes = msgspec.field(default_factory=SystemAttributes)
     message_attributes: dict[str, Attribute] | None = None
 
+    def attribute_values(self) -> dict[str, str | bytes]:
+        return {name: each.value for name, each in (self.message_attributes or {}).items()}
+
 
 class ReceiveReply(Shape):
     messages: list[Received] | None = None

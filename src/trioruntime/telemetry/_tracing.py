@@ -10,23 +10,35 @@ from .._core.host import enclosing
 async def trace_messages(message: Any, call_next: Callable[[Any], Awaitable[object]]) -> None:
     """Consumer middleware: run the handler in a span that continues the `traceparent` attribute.
 
-    A failure is recorded by its type alone, since an error's text may quote the body.
+    A batch's span links to each sender. A failure is recorded by its type alone, since an
+    error's text may quote the body.
     """
     with needing_extra("otel", "trace_messages"):
         from opentelemetry import trace
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-    carrier = {name: text for name, text in message.attributes.items() if isinstance(text, str)}
+    def sender_of(each: Any) -> Any:
+        carrier = {name: text for name, text in each.attributes.items() if isinstance(text, str)}
+        return TraceContextTextMapPropagator().extract(carrier)
+
+    batch = message if isinstance(message, list) else []
+    senders = (trace.get_current_span(sender_of(each)).get_span_context() for each in batch)
+    which = (
+        {"messaging.batch.message_count": len(batch)}
+        if batch
+        else {"messaging.message.id": message.id}
+    )
     inside = enclosing.get()
     with trace.get_tracer("trioruntime").start_as_current_span(
         f"process {inside[-1].name}" if inside else "process",
-        context=TraceContextTextMapPropagator().extract(carrier),
+        context=None if batch else sender_of(message),
+        links=[trace.Link(sender) for sender in senders if sender.is_valid],
         kind=trace.SpanKind.CONSUMER,
         attributes={
             "messaging.system": "aws_sqs",
             "messaging.operation.name": "process",
             "messaging.operation.type": "process",
-            "messaging.message.id": message.id,
+            **which,
         },
         record_exception=False,
         set_status_on_exception=False,
