@@ -113,3 +113,14 @@ def test_bad_batch_settings_are_refused():
         BatchConsumer("orders", single)
     with pytest.raises(ConfigError, match="batch_size"):
         BatchConsumer("orders", Batches(), batch_size=0)
+
+
+async def test_a_pause_costs_a_fifo_batch_one_receive(fifo, autojump_clock):
+    fill(fifo, 1, 2, 3, group="A")
+    async with BatchConsumer("orders.fifo", Batches(), batch_wait=30).running() as consumer:
+        await trio.sleep(1)
+        consumer.pause()
+        await fifo.wait_for(visible=3)
+        consumer.resume()
+        await fifo.wait_for(acked=3)
+    assert fifo.statistics().received == 6

@@ -195,3 +195,14 @@ async def test_a_router_goes_by_attribute_and_falls_back_on_its_default(queue, a
 def test_a_bad_router_is_refused(handlers, options, says):
     with pytest.raises(ConfigError, match=says):
         Router(handlers, **options)
+
+
+async def test_a_router_never_takes_an_sns_envelope_for_its_message(queue, autojump_clock):
+    async def handler(body: dict):
+        seen.append(body)
+
+    seen = []
+    fill(queue, in_sns('{"Type": "created"}'))
+    async with Consumer("orders", Router({"created": handler}, field="Type")).running():
+        await queue.wait_for(acked=1, timeout=1)
+    assert seen == [{"Type": "created"}]

@@ -11,6 +11,7 @@ from .._core.observations import Outcome, Stage
 from .._core.settings import Settings
 from .._core.supervision import Backoff
 from ._bodies import DecodeError
+from ._envelopes import Sns
 from ._leases import Lease, Phase
 from ._message import DELETE, EXPIRE, RELEASE, Action, Message, Verdict
 from ._options import OnInterrupt
@@ -57,7 +58,9 @@ class Failures:
         undecided = [lease for lease in turn if lease.verdict is None]
         pipeline.observe(Stage.FAILURE, outcome, count=len(undecided) or 1)
         pipeline.gate.doubt()
-        secret = any(quotes(lease.received.body, error) for lease in turn)
+        secret = not isinstance(error, DecodeError) and any(
+            _gives_away(each, error) for each in turn
+        )
         self._log(undecided or turn, "failed", error, secret)
         for lease in undecided:
             if dead_letter and Message(lease).receive_count >= dead_letter.max_receives:
@@ -109,9 +112,16 @@ class Failures:
         messages = map(Message[Any], turn)
         which = ", ".join(f"{each.id} (receive {each.receive_count})" for each in messages)
         about = (self._pipeline.name, which, what)
-        if secret and not isinstance(error, DecodeError):
+        if secret:
             logger.error("%s: message %s %s\n%s", *about, traceback_without_texts(error))
         elif isinstance(error, DecodeError) or error.__traceback__ is None:
             logger.error("%s: message %s %s: %s", *about, error)
         else:
             logger.error("%s: message %s %s", *about, exc_info=error)
+
+
+def _gives_away(lease: Lease, error: BaseException) -> bool:
+    if error is lease.error:  # It came from the user's own `decode`, which had only the body.
+        return True
+    inner = lease.body.message if isinstance(lease.body, Sns) else None
+    return quotes(lease.received.body, error) or (isinstance(inner, str) and quotes(inner, error))

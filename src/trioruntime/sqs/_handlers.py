@@ -4,15 +4,16 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
 from .._core.errors import ConfigError
 from .._core.settings import Settings
 from ._bodies import Decoder, type_name
+from ._envelopes import Sns
 from ._message import Message
-from ._unwrap import Unwrapper, unwrap
+from ._unwrap import Unwrapper, open_sns, unwrap
 from ._wire import Received
 
 Handler = Callable[[Any], Any]
@@ -26,9 +27,20 @@ class Route:
     is_async: bool
     wants_message: bool
     decode: Unwrapper
+    opens_sns: bool
 
     def select(self, received: Received) -> "Route":
         return self
+
+    def inside_sns(self) -> "Route":
+        """Return a route that never takes an SNS envelope for the message in it."""
+        if self.opens_sns:
+            return self
+
+        def decode(body: str, received: Received) -> Any:
+            return self.decode(open_sns(body, received).message, received)
+
+        return replace(self, decode=decode, opens_sns=True)
 
     def argument(self, given: Message[Any] | list[Message[Any]]) -> Any:
         if self.wants_message:
@@ -55,7 +67,13 @@ def route_to(
             f"from JSON: {error}"
         ) from None
     is_async = inspect.iscoroutinefunction(function)
-    return Route(handler=handler, is_async=is_async, wants_message=wants_message, decode=unwrapper)
+    return Route(
+        handler=handler,
+        is_async=is_async,
+        wants_message=wants_message,
+        decode=unwrapper,
+        opens_sns=Sns in (body_type, typing.get_origin(body_type)),
+    )
 
 
 def _item_of(annotation: Any, settings: Settings) -> Any:

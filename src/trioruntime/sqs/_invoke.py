@@ -44,7 +44,7 @@ class Invoker:
     async def run(self, converted: trio.MemoryReceiveChannel[list[Lease]]) -> None:
         async with trio.open_nursery() as nursery:
             self._slots = Slots(nursery, self._take_turn, f"{self._pipeline.name} handler")
-            self._pipeline.gate.on_open = self._carry_on
+            self._pipeline.gate.on_open = lambda: self._carry_on(self._line.purge())
             await self._line_up(converted)
             # The last poll has ended, so none of ours can swallow what is released now.
             self._pipeline.leases.release_waiting()
@@ -55,7 +55,7 @@ class Invoker:
             async for leases in converted:
                 self._carry_on(self._line.add(leases))
 
-    def _carry_on(self, slots: int = 0) -> None:
+    def _carry_on(self, slots: int) -> None:
         self._free(slots)
         if self._line.ready:
             self._context.run(self._start_handlers)

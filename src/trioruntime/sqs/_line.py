@@ -30,6 +30,16 @@ class Line:
                 self.ready.append(lease)
         return len(leases) - (len(self.ready) - before)
 
+    def purge(self) -> int:
+        """Drop the messages that a pause has released, and return how many slots that frees."""
+        released = [lease for lease in self.ready if lease.verdict]
+        for lease in released:
+            self.ready.remove(lease)
+            self.break_up(lease)
+        for group, behind in self._behind.items():
+            self._behind[group] = deque(lease for lease in behind if not lease.verdict)
+        return len(released)
+
     def can_fill(self, size: int) -> bool:
         """Say whether `take` would give *size* messages."""
         waiting = len(self.ready)

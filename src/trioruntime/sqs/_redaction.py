@@ -20,7 +20,9 @@ def quotes(body: str, error: BaseException) -> bool:
 def traceback_without_texts(error: BaseException) -> str:
     stacks = (traceback.format_tb(each.__traceback__) for each in _family(error, set()))
     frames, kind = "".join(line for stack in stacks for line in stack), type(error).__name__
-    return f"Traceback (most recent call last):\n{frames}{kind}: <withheld, as it quotes the body>"
+    return (
+        f"Traceback (most recent call last):\n{frames}{kind}: <withheld, as it may quote the body>"
+    )
 
 
 def _as_bytes(text: str) -> str:

@@ -49,8 +49,10 @@ class Router:
     def select(self, received: Received) -> Route:
         """For the consumer: the route of one message."""
         kind = self._type_in(received.body, received.attribute_values())
-        if kind is None and (sns := open_sns(received.body, received)).topic_arn:
+        if kind not in self._routes and (sns := open_sns(received.body, received)).topic_arn:
             kind = self._type_in(sns.message, sns.attributes)
+            if inner := self._routes.get(kind or ""):
+                return inner.select(received).inside_sns()
         if route := self._routes.get(kind or "", self._default):
             return route.select(received)
         refuse_pointer(received.body)
