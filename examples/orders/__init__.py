@@ -1,0 +1,1 @@
+"""An order service: HTTP in front, a queue in the middle, a database behind."""
