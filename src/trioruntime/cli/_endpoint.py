@@ -1,0 +1,59 @@
+"""A `LocalAws` on a port, for as long as a command runs."""
+
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import trio
+
+from ._target import Mistake
+
+if TYPE_CHECKING:
+    from ..local import LocalAws
+
+
+def environment(url: str) -> dict[str, str]:
+    """Return the variables that point an AWS client at *url*."""
+    return {
+        "AWS_ENDPOINT_URL": url,
+        "AWS_ACCESS_KEY_ID": "local",
+        "AWS_SECRET_ACCESS_KEY": "local",
+        "AWS_REGION": "us-east-1",
+        "AWS_DEFAULT_REGION": "us-east-1",
+    }
+
+
+@contextmanager
+def serving_in_thread(aws: "LocalAws", port: int) -> Iterator[str]:
+    """Yield the URL of *aws*, whose state belongs to another thread until the block ends.
+
+    With a loop of its own it answers blocking clients too, even while a module is being imported.
+    """
+    listening = Future[tuple[str, trio.lowlevel.TrioToken]]()
+    finished = trio.Event()
+
+    async def serve() -> None:
+        try:
+            async with aws.serving(port) as url:
+                listening.set_result((url, trio.lowlevel.current_trio_token()))
+                await finished.wait()
+        except Exception as error:
+            if listening.done():
+                raise
+            listening.set_exception(error)
+
+    thread = threading.Thread(target=trio.run, args=[serve], name="local AWS", daemon=True)
+    thread.start()
+    try:
+        url, token = listening.result()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
+        raise Mistake(f"cannot listen on port {port}: {reason}; choose another --port") from None
+    try:
+        yield url
+    finally:
+        token.run_sync_soon(finished.set)
+        thread.join()

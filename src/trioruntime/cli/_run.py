@@ -1,0 +1,67 @@
+"""`trioruntime run`: the command."""
+
+import os
+from contextlib import ExitStack
+
+import click
+
+from ._local import DEFAULT_PORT, PORTS
+
+LEVELS = ["debug", "info", "warning", "error"]
+
+
+@click.command(
+    short_help="Run an App until SIGTERM or Ctrl-C.",
+    epilog="Exit status: 0 clean stop, 2 bad setting or target, 3 failed start, "
+    "4 failed component, 5 stuck shutdown, 6 other shutdown error.",
+)
+@click.argument("target", metavar="MODULE:APP")
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    help="Lines for people (the default), or one JSON object a line.",
+)
+@click.option(
+    "--log-level",
+    type=click.Choice(LEVELS, case_sensitive=False),
+    help="The least that is logged; info by default.",
+)
+@click.option("--local", is_flag=True, help="Use an embedded AWS that makes queues on demand.")
+@click.option("--port", type=PORTS, help=f"For --local: {DEFAULT_PORT} by default, 0 for any.")
+def run(
+    target: str, log_format: str | None, log_level: str | None, local: bool, port: int | None
+) -> None:
+    """Run an App, or any component, until SIGTERM or Ctrl-C. A second signal ends the drain.
+
+    APP is a component in MODULE, or a plain function that takes no arguments and returns one.
+    MODULE is looked for in the working directory first.
+    """
+    from ._endpoint import environment, serving_in_thread
+    from ._logs import logging_around_import
+    from ._serve import serve
+    from ._target import load
+
+    if port is not None and not local:
+        raise click.UsageError("--port is the port of --local; give both or neither")
+    with ExitStack() as stack:
+        with logging_around_import(log_format, log_level):
+            if local:
+                from ..local import LocalAws
+
+                aws = LocalAws(auto_create=True)
+                port = DEFAULT_PORT if port is None else port
+                url = stack.enter_context(serving_in_thread(aws, port))
+                stack.enter_context(aws.standing_in(url))
+                _point_boto3_at(environment(url))
+                click.echo(f"Local AWS at {url}")
+            root = load(target)
+        status = serve(root)
+    raise SystemExit(status)
+
+
+def _point_boto3_at(variables: dict[str, str]) -> None:
+    # The endpoint of one service outranks the general one, and a real token must not be sent.
+    for name in list(os.environ):
+        if name.startswith("AWS_ENDPOINT_URL_") or name == "AWS_SESSION_TOKEN":
+            del os.environ[name]
+    os.environ.update(variables, AWS_IGNORE_CONFIGURED_ENDPOINT_URLS="false")
