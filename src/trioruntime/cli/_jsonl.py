@@ -1,7 +1,8 @@
 """Message bodies from a JSON Lines file."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import IO
 
 import click
 import msgspec
@@ -40,23 +41,35 @@ def read_bodies(path: str) -> Iterator[str]:
         InputError: The file is unreadable or empty, or a line is not JSON that SQS would accept.
             The lines before that one have been yielded by then.
     """
+    return (body for _, body in read_numbered(path))
+
+
+def read_numbered(path: str, *, in_thread: bool = False) -> Iterator[tuple[int, str]]:
+    """Like `read_bodies`, but give each body after the number of its line.
+
+    Pass *in_thread* from a thread that may be abandoned. It then keeps off `sys.stdin`, because
+    Python aborts at exit if another thread is waiting on that.
+    """
     empty = True
-    for number, line in enumerate(_read_lines(path), 1):
+    for number, line in enumerate(_read_lines(path, in_thread), 1):
         try:
             body = _body_of(line)
         except InvalidMessage as error:
             raise InputError(path, str(error), line=number) from None
         if body:
             empty = False
-            yield body
+            yield number, body
     if empty:
         raise InputError(path, "it holds no messages; put one JSON value on each line")
 
 
-def _read_lines(path: str) -> Iterator[str]:
+def _read_lines(path: str, in_thread: bool) -> Iterator[str]:
+    opener: Callable[..., IO[str]] = partial(click.open_file, path)
+    if in_thread and path == "-":
+        opener = partial(open, 0, closefd=False)
     try:
         # Decoding runs ahead of the lines, so a strict decoder could not say which one is bad.
-        with click.open_file(path, encoding="utf-8", errors="surrogateescape") as file:
+        with opener(encoding="utf-8", errors="surrogateescape") as file:
             yield from iter(partial(file.readline, LONGEST_READ), "")
     except OSError as error:
         raise InputError(path, error.strerror or "it cannot be read") from None

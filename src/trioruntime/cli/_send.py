@@ -1,0 +1,139 @@
+"""`trioruntime send`: stream JSON Lines to a queue."""
+
+from __future__ import annotations
+
+import sys
+import uuid
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import click
+
+from ._queues import local_options, messages, work_on
+
+if TYPE_CHECKING:
+    import trio
+
+    from ..sqs import Publisher
+    from ..sqs._queue import Queue
+
+Line = tuple[int, str]
+LINES_AT_ONCE = 100
+
+
+@click.command(short_help="Send each line of a JSON Lines file as a message.")
+@click.argument("queue")
+@click.argument("file", default="-", type=click.Path(readable=False))
+@click.option("--group", help="The message group, which a FIFO queue needs.")
+@local_options
+def send(queue: str, file: str, group: str | None, local: bool, port: int | None) -> None:
+    """Send each line of FILE, or of standard input, to QUEUE (a name, URL or ARN).
+
+    Each line is one JSON value; blank lines are skipped. Sending stops at a bad line, a failure or
+    Ctrl-C, and the output says which lines were sent. On a FIFO queue every line gets a fresh
+    deduplication id, so equal lines all arrive.
+    """
+    work_on(queue, local, port, Sending(file, group).run)
+
+
+class Sending:
+    """One run of the command, and its account of the lines."""
+
+    def __init__(self, file: str, group: str | None) -> None:
+        self._file = file
+        self._group = group
+        self._sent = 0
+        self._last_line = 0
+        self._refused: list[int] = []
+        self._unanswered: list[int] = []
+        self._problem: click.ClickException | None = None
+
+    async def run(self, queue: Queue, stop: trio.Event) -> None:
+        import trio
+
+        from ..sqs import Publisher
+
+        if queue.address.fifo and self._group is None:
+            raise click.ClickException(f"{queue.address.name} is a FIFO queue; give --group")
+        publisher = Publisher(queue.url, aws=queue.aws)
+        feed, lines = trio.open_memory_channel[Line](LINES_AT_ONCE)
+        try:
+            async with publisher.open(), trio.open_nursery() as nursery:
+                nursery.start_soon(self._read, feed)
+                nursery.start_soon(_close_on, stop, feed)
+                async for line in lines:
+                    chunk = [line]
+                    with suppress(trio.WouldBlock, trio.EndOfChannel):
+                        while len(chunk) < LINES_AT_ONCE:
+                            chunk.append(lines.receive_nowait())
+                    if stop.is_set():
+                        break
+                    await self._send(publisher, chunk, queue.address.fifo)
+                    _show_progress(f"{self._sent:,} sent")
+                nursery.cancel_scope.cancel()
+        finally:
+            _show_progress("")
+            self._report(queue.address.name)
+        if self._problem:
+            raise self._problem
+
+    async def _read(self, feed: trio.MemorySendChannel[Line]) -> None:
+        import trio
+
+        from ._jsonl import InputError, read_numbered
+
+        def pump() -> None:
+            for line in read_numbered(self._file, in_thread=True):
+                trio.from_thread.run(feed.send, line)
+
+        with feed, suppress(trio.ClosedResourceError):
+            try:
+                await trio.to_thread.run_sync(pump, abandon_on_cancel=True)
+            except InputError as error:
+                self._problem = error  # Raised once the lines before it have gone.
+
+    async def _send(self, publisher: Publisher, chunk: list[Line], fifo: bool) -> None:
+        from ..aws import AwsError
+        from ..sqs import Outgoing, PublishError
+        from ._jsonl import InputError
+
+        numbers = [number for number, _ in chunk]
+        self._last_line, self._unanswered = numbers[-1], numbers
+        try:
+            await publisher.send_many(
+                Outgoing(body, group=self._group, dedup_id=uuid.uuid4().hex if fifo else None)
+                for _, body in chunk
+            )
+        except PublishError as error:
+            results = zip(numbers, error.results, strict=True)
+            failed = {number: each for number, each in results if isinstance(each, Exception)}
+            self._sent += len(chunk) - len(failed)
+            self._unanswered = [
+                number
+                for number, each in failed.items()
+                if isinstance(each, AwsError) and each.retryable and each.status not in (200, 400)
+            ]
+            self._refused = [number for number in failed if number not in self._unanswered]
+            raise InputError(self._file, str(failed[min(failed)]), line=min(failed)) from None
+        self._sent += len(chunk)
+        self._unanswered = []
+
+    def _report(self, name: str) -> None:
+        exceptions = {"Not sent": self._refused, "Unconfirmed, may have arrived": self._unanswered}
+        extent = f": everything up to line {self._last_line}" if self._sent else ""
+        but = ", except as below" if self._sent and any(exceptions.values()) else ""
+        click.echo(f"Sent {messages(self._sent)} to {name}{extent}{but}.")
+        for label, numbers in exceptions.items():
+            if numbers:
+                noun = "line" if len(numbers) == 1 else "lines"
+                click.echo(f"{label}: {noun} {', '.join(map(str, numbers))}.")
+
+
+async def _close_on(stop: trio.Event, feed: trio.MemorySendChannel[Line]) -> None:
+    await stop.wait()
+    feed.close()
+
+
+def _show_progress(text: str) -> None:
+    if sys.stderr.isatty():
+        click.echo(f"\r\x1b[K{text}", nl=False, err=True)
