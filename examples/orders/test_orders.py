@@ -56,7 +56,7 @@ async def test_an_order_that_was_not_published_ships_when_sent_again(client, que
     assert (await client.post("/orders", json=TEA)).is_server_error
     assert not (await client.get("/orders/a1")).json()["shipped"]
 
-    await client.post("/orders", json=TEA, headers={"connection": "close"})
+    await client.post("/orders", json=TEA)
     await queue.wait_for(acked=1, timeout=20)
     assert (await client.get("/orders/a1")).json()["shipped"]
 
