@@ -12,7 +12,7 @@ export AWS_SECRET_ACCESS_KEY := testing
 export AWS_DEFAULT_REGION := us-east-1
 export AWS_ENDPOINT_URL := http://127.0.0.1:9
 
-.PHONY: demo test test-install lint bench
+.PHONY: demo test test-install lint docs bench
 
 demo: $(DEMO)/installed
 	@$(DEMO)/bin/trioruntime demo $(ARGS)
@@ -29,6 +29,9 @@ lint: $(DEV)/installed
 	find src -name '*.py' -exec $(DEV)/bin/flake8-async --disable=ASYNC109,ASYNC127,ASYNC9 {} +
 	$(DEV)/bin/lint-imports
 	$(DEV)/bin/mypy
+
+docs: $(DEV)/installed
+	$(DEV)/bin/mkdocs build --strict
 
 bench: $(DEV)/installed
 	$(DEV)/bin/python -m benchmarks.consume $(ARGS)

@@ -2,7 +2,7 @@ import os
 
 from hypothesis import settings
 
-pytest_plugins = ["tests.fixtures", "tests.moto_server"]
+pytest_plugins = ["pytester", "tests.fixtures", "tests.moto_server"]
 
 # botocore's defaults reach for a metadata address and for AWS, so this comes before it loads.
 for name in [name for name in os.environ if name.startswith("AWS_") or "_PROXY" in name.upper()]:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.testing.test_plugin import SAMPLE
+
 pytestmark = [pytest.mark.install, pytest.mark.timeout(600)]
 
 CHECKOUT = Path(__file__).parent.parent
@@ -32,15 +34,28 @@ def test_the_wheel_says_that_it_is_typed(wheel):
         assert "trioruntime/py.typed" in archive.namelist()
 
 
-def test_the_wheel_runs_the_demo_away_from_the_checkout(wheel, tmp_path):
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_install_runs_the_demo_and_the_sample_test_elsewhere(wheel, tmp_path, way):
+    origin = wheel.as_uri() if way == "wheel" else f"git+{CHECKOUT.as_uri()}"
     environment, elsewhere = tmp_path / "environment", tmp_path / "elsewhere"
     elsewhere.mkdir()
     venv.create(environment, symlinks=True, with_pip=True)
     python, pins = environment / "bin" / "python", CHECKOUT / "constraints.txt"
-    run(python, "-m", "pip", "install", "--constraint", pins, wheel, cwd=elsewhere)
+    run(
+        python,
+        "-m",
+        "pip",
+        "install",
+        "--constraint",
+        pins,
+        f"trioruntime[testing] @ {origin}",
+        cwd=elsewhere,
+    )
 
     source = run(python, "-c", "import trioruntime; print(trioruntime.__file__)", cwd=elsewhere)
     output = run(environment / "bin" / "trioruntime", "demo", cwd=elsewhere)
 
     assert Path(source.strip()).is_relative_to(environment)
     assert "2,000 sent, 2,000 acknowledged" in output
+    (elsewhere / "test_sample.py").write_text(SAMPLE)
+    assert "1 passed" in run(python, "-m", "pytest", cwd=elsewhere)

@@ -273,6 +273,10 @@ class Component:
         """Raise if the component is not fit for work."""
 
     def _conducting(self, *, may_take_signals: bool) -> AbstractAsyncContextManager[None]:
+        if not trio.lowlevel.in_trio_task():
+            raise LifecycleError(
+                f"{self.name} runs on Trio; from asyncio, use trioruntime.bridge.running_in_asyncio"
+            )
         if self.state is not State.NEW:
             raise LifecycleError(f"{self.name} is {self.state}, and runs only once; make a new one")
         if self.app is not None:

@@ -26,12 +26,12 @@ def format_stacks(task: Task) -> str:
     return "".join(
         f"Task {each.name!r}:\n"
         + "".join(traceback.StackSummary.extract(each.iter_await_frames()).format())
-        for each in itertools.islice(_family(task), MOST_STACKS)
+        for each in itertools.islice(family(task), MOST_STACKS)
     )
 
 
-def _family(task: Task) -> Iterator[Task]:
+def family(task: Task) -> Iterator[Task]:
     yield task
     for nursery in task.child_nurseries:
         for child in nursery.child_tasks:
-            yield from _family(child)
+            yield from family(child)

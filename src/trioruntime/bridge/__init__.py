@@ -1,5 +1,6 @@
-"""asyncio code, called from Trio."""
+"""asyncio code, called from Trio; and an App, hosted by asyncio."""
 
 from ._bridge import AsyncioBridge
+from ._hosting import running_in_asyncio
 
-__all__ = ["AsyncioBridge"]
+__all__ = ["AsyncioBridge", "running_in_asyncio"]

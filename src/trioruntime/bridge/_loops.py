@@ -1,4 +1,4 @@
-"""Where asyncio code runs: on trio-asyncio, or else on a plain loop in a thread."""
+"""Where asyncio code runs: on the host's loop, on trio-asyncio, or on a plain loop in a thread."""
 
 import asyncio
 import sys
@@ -6,7 +6,8 @@ import threading
 import warnings
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import trio
@@ -14,6 +15,8 @@ import trio
 from .._core.logs import logger
 from .._core.threads import call_in_trio
 from ._call import Loop
+
+host_loop: ContextVar[asyncio.AbstractEventLoop | None] = ContextVar("host_loop", default=None)
 
 
 @asynccontextmanager
@@ -30,6 +33,8 @@ async def open_loop() -> AsyncIterator[Loop]:
 
 
 def _choose_loop() -> AbstractAsyncContextManager[Loop]:
+    if host := host_loop.get():
+        return nullcontext(Loop(host, host.call_soon_threadsafe))
     # Importing it patches asyncio for the whole process, so that waits until now.
     try:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

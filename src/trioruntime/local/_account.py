@@ -1,6 +1,7 @@
 """What all services share: the address, the time and the source of ids."""
 
 import itertools
+import logging
 import time
 import uuid
 from dataclasses import dataclass, field
@@ -42,6 +43,14 @@ class Account:
     url: str = IN_PROCESS_URL
     clock: Clock = field(default_factory=Clock)
     serials: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
+
+    last_error: logging.LogRecord | None = None
+
+    def note_record(self, record: logging.LogRecord) -> bool:
+        """As a log filter: keep the latest error, to explain a wait that times out."""
+        if record.levelno >= logging.ERROR:
+            self.last_error = record
+        return True
 
     def new_id(self) -> str:
         return str(uuid.UUID(int=next(self.serials), version=4))

@@ -5,13 +5,14 @@ from ._bodies import DecodeError
 from ._consumer import Consumer, ConsumerStatistics
 from ._dead_letters import DeadLetter
 from ._envelopes import EventBridge, S3Event, S3Record, Sns
-from ._message import Message
+from ._message import Action, Message, Verdict
 from ._options import OnInterrupt, OnLeaseLost
 from ._outgoing import InvalidMessage, Outgoing
 from ._publisher import Publisher, PublishError
 from ._router import Router
 
 __all__ = [
+    "Action",
     "BatchConsumer",
     "Consumer",
     "ConsumerStatistics",
@@ -29,4 +30,5 @@ __all__ = [
     "S3Event",
     "S3Record",
     "Sns",
+    "Verdict",
 ]

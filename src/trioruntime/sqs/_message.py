@@ -39,6 +39,7 @@ class Delivery(Protocol):
 
     received: Received
     body: Any
+    verdict: Verdict | None
 
     @property
     def stopping(self) -> bool: ...
@@ -101,6 +102,11 @@ class Message(Generic[T]):
     def stopping(self) -> bool:
         """Whether the drain has begun, so that a long handler should wind up."""
         return self._delivery.stopping
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """The verdict that stands, if there is one yet."""
+        return self._delivery.verdict
 
     def ack(self) -> None:
         """Delete the message."""

@@ -62,7 +62,7 @@ class Rules:
         entry: Entry = {"MessageBody": body}
         size = _text_size("the body", body)
         if message.attributes:
-            entry["MessageAttributes"] = attributes = _attributes(message.attributes)
+            entry["MessageAttributes"] = attributes = encode_attributes(message.attributes)
             size += attributes_size(attributes)
         if size > self.max_bytes:
             raise InvalidMessage(
@@ -70,7 +70,7 @@ class Rules:
                 f"{self.max_bytes:,}; store the data elsewhere and send a reference"
             )
         if trace and "traceparent" not in (own := entry.get("MessageAttributes", {})):
-            traced = _attributes(trace) | own
+            traced = encode_attributes(trace) | own
             traced_size = size - attributes_size(own) + attributes_size(traced)
             if len(traced) <= MAX_ATTRIBUTES and traced_size <= self.max_bytes:
                 entry["MessageAttributes"], size = traced, traced_size
@@ -139,7 +139,7 @@ def _text_size(what: str, text: str) -> int:
     return len(text.encode())
 
 
-def _attributes(values: Mapping[str, AttributeValue]) -> dict[str, Attribute]:
+def encode_attributes(values: Mapping[str, AttributeValue]) -> dict[str, Attribute]:
     if len(values) > MAX_ATTRIBUTES:
         raise InvalidMessage(f"SQS allows {MAX_ATTRIBUTES} attributes, got {len(values)}")
     checked = [(name, _attribute(name, value)) for name, value in values.items()]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import msgspec
 import trio
 
+from ..._core.errors import describe
 from ..._core.settings import Settings, is_number
 from .._account import ACCOUNT_ID, Account
 from .content import Attribute, Content
@@ -119,25 +120,31 @@ class LocalQueue:
             for each in self._store.messages.values()
         ]
 
-    async def wait_for(self, *, timeout: float = 3600, **counts: int) -> None:  # noqa: ASYNC109
+    async def wait_for(self, *, timeout: float | None = None, **counts: int) -> None:
         """Wait until each total is at least, and each level exactly, what *counts* gives.
 
         Raises:
-            WaitTimeout: After *timeout* seconds on Trio's clock.
+            WaitTimeout: After *timeout* seconds: by default 20, or an hour of virtual time.
         """
         if not counts or counts.keys() - {*LEVELS, *TOTALS}:
             raise TypeError(f"wait_for takes some of {LEVELS + TOTALS}, got {tuple(counts)}")
         await trio.lowlevel.checkpoint()
+        if timeout is None:
+            is_virtual = hasattr(trio.lowlevel.current_clock(), "autojump_threshold")
+            timeout = 3600 if is_virtual else 20
         with trio.move_on_after(timeout):
             while not self._has_reached(counts):
                 await self._store.wait_for_change()
             return
         if not self._has_reached(counts):
             wanted = ", ".join(f"{name}={count}" for name, count in counts.items())
+            record = self._account.last_error
+            cause = record.exc_info[1] if record and record.exc_info else None
+            why = f"; the last error was: {record.getMessage()}" if record else ""
             raise WaitTimeout(
                 f"the queue {self.name!r} did not reach {wanted} within {timeout:g} s; "
-                f"it has {self.statistics()}"
-            )
+                f"it has {self.statistics()}{why}{f': {describe(cause)}' if cause else ''}"
+            ) from cause
 
     def duplicate(self, id: str) -> None:
         """Give a hidden message to the next poll too, as a standard queue can.

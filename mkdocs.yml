@@ -1,0 +1,34 @@
+site_name: trioruntime
+theme: readthedocs
+nav:
+  - index.md
+  - tutorial.md
+  - lifecycle.md
+  - sqs.md
+  - http.md
+  - databases.md
+  - asyncio.md
+  - cloudwatch.md
+  - metrics.md
+  - aws.md
+  - testing.md
+  - local.md
+  - cli.md
+  - deployment.md
+  - architecture.md
+  - benchmarks.md
+  - api.md
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_heading: true
+            show_source: false
+            docstring_options:
+              warn_unknown_params: false
