@@ -43,6 +43,9 @@ def _choose_loop() -> AbstractAsyncContextManager[Loop]:
         return _loop_in_thread()
     if waiting := sys.modules.get("psycopg.waiting"):  # It kept the function from before the patch.
         vars(waiting)["get_running_loop"] = asyncio.get_running_loop
+    # Without a policy, it would make every later `asyncio.run` in this thread run on Trio too.
+    patches = trio_asyncio._loop
+    patches._faked_policy.policy = patches._faked_policy.policy or patches._original_policy
     return _loop_in_trio(trio_asyncio.open_loop())
 
 
