@@ -31,7 +31,7 @@ async def test_ships(local_aws, start, autojump_clock):
     await queue.wait_for(acked=1)
 """
 MISBEHAVING = """
-import contextlib, trio
+import contextlib, pytest, trio
 from trioruntime import Job, Resource
 
 async def test_leaks(local_aws, start):
@@ -39,6 +39,10 @@ async def test_leaks(local_aws, start):
         trio.lowlevel.spawn_system_task(trio.sleep_forever, name="forgotten")
     await start(Job(careless))
     await trio.testing.wait_all_tasks_blocked()
+
+@pytest.mark.trio
+async def test_leaks_without_start(local_aws):
+    trio.lowlevel.spawn_system_task(trio.sleep_forever)
 
 async def test_fails_to_close(start):
     @contextlib.contextmanager
@@ -52,7 +56,7 @@ async def test_fails_to_close(start):
 def test_the_sample_passes_unconfigured_and_leaks_and_bad_closes_fail(pytester):
     pytester.makepyfile(test_sample=SAMPLE, test_bad=MISBEHAVING)
     result = pytester.runpytest_subprocess()
-    result.assert_outcomes(passed=1, failed=2)
+    result.assert_outcomes(passed=1, failed=3)
     result.stdout.fnmatch_lines(["*leaked tasks*", "*Task 'forgotten'*", "*disk full*"])
 
 

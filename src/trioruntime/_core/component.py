@@ -291,3 +291,11 @@ class Component:
     def _require_started(self) -> None:
         if not self._lifecycle.has_run:
             raise StartError(f"{self.name} stopped before it had started", component=self.name)
+
+
+def require_component(subject: str, given: object) -> None:
+    if not isinstance(given, Component):
+        hint = "; call the factory, as in create_app()" if callable(given) else ""
+        raise TypeError(
+            f"{subject} takes an App or a Component, not a {type(given).__name__}{hint}"
+        )

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import trio
 
-from .._core.component import Component
+from .._core.component import Component, require_component
 from .._core.threads import call_in_trio, fulfil
 from ._loops import host_loop
 
@@ -24,6 +24,7 @@ async def running_in_asyncio(app: ComponentT) -> AsyncIterator[ComponentT]:
     If the App fails, the block is cancelled at once and the failure is raised. Signals are left
     to the host.
     """
+    require_component("running_in_asyncio", app)
     guest, task = Guest(app), asyncio.current_task()
     assert task is not None
     inside = interrupted = False

@@ -29,13 +29,17 @@ class Pretence:
 def message(
     body: T,
     *,
+    raw: str | None = None,
     attributes: Mapping[str, str | bytes] | None = None,
     receive_count: int = 1,
     group: str | None = None,
     id: str | None = None,
     stopping: bool = False,
 ) -> Message[T]:
-    """Return a `Message` with this decoded *body*. Its `verdict` says what the handler asked."""
+    """Return a `Message` with this decoded *body*. Its `verdict` says what the handler asked.
+
+    *raw* is needed only for a body that has no JSON form.
+    """
     # Every run of pytest loads this module, so it imports nothing heavy until it is used.
     from ..sqs import Message
     from ..sqs._outgoing import encode_attributes, encode_body
@@ -43,5 +47,5 @@ def message(
 
     system = SystemAttributes(str(receive_count), str(time.time_ns() // 10**6), group)
     encoded = encode_attributes(attributes or {})
-    received = Received(id or str(uuid.uuid4()), "", encode_body(body), system, encoded)
+    received = Received(id or str(uuid.uuid4()), "", raw or encode_body(body), system, encoded)
     return Message(Pretence(received, body, stopping))

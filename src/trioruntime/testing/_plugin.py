@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 import pytest
 import trio
 
-from .._core.component import Component
+from .._core.component import Component, require_component
 from .._core.logs import logger
-from .._core.stacks import format_stacks
-from ._leaks import all_tasks, leaked_since
+from ._leaks import finding_leaks
 from ._observations import Observations
 
 if TYPE_CHECKING:
     from ..local import LocalAws
 
+LEAK_CHECK = "_trioruntime_leak_check"
 NOWHERE = {
     "AWS_ACCESS_KEY_ID": "testing",
     "AWS_SECRET_ACCESS_KEY": "testing",
@@ -44,7 +44,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     """Run a test that uses our `start` on Trio, with or without `trio_mode`."""
     for item in items if config.pluginmanager.hasplugin("trio") else ():
         is_async = inspect.iscoroutinefunction(getattr(item, "obj", None))
-        if is_async and "_trioruntime_leak_check" in getattr(item, "fixturenames", ()):
+        if is_async and LEAK_CHECK in getattr(item, "fixturenames", ()):
             item.add_marker(pytest.mark.trio)
 
 
@@ -55,7 +55,9 @@ def observations() -> Observations:
 
 
 @pytest.fixture
-def local_aws(monkeypatch: pytest.MonkeyPatch) -> Iterator[LocalAws]:
+def local_aws(
+    request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch
+) -> Iterator[LocalAws]:
     """A `LocalAws` that serves every AWS component. Other AWS clients are pointed at nothing."""
     from ..local import LocalAws
 
@@ -63,6 +65,10 @@ def local_aws(monkeypatch: pytest.MonkeyPatch) -> Iterator[LocalAws]:
         monkeypatch.delenv(name)
     for name, value in NOWHERE.items():
         monkeypatch.setenv(name, value)
+    test = request.node
+    is_on_trio = test.get_closest_marker("trio") and inspect.iscoroutinefunction(test.obj)
+    if is_on_trio and LEAK_CHECK not in request.fixturenames:
+        monkeypatch.setattr(test, "obj", finding_leaks()(test.obj))
     local = LocalAws()
     logger.addFilter(note := local._account.note_record)
     with local.standing_in():
@@ -72,11 +78,8 @@ def local_aws(monkeypatch: pytest.MonkeyPatch) -> Iterator[LocalAws]:
 
 @trio_fixture  # type: ignore[untyped-decorator]
 async def _trioruntime_leak_check() -> AsyncIterator[None]:
-    before = all_tasks()
-    await trio.lowlevel.checkpoint()
-    yield
-    if leaked := leaked_since(before):
-        raise AssertionError(f"The test leaked tasks:\n{''.join(map(format_stacks, leaked))}")
+    async with finding_leaks():
+        yield  # noqa: ASYNC119 - pytest-trio finishes its fixtures
 
 
 @trio_fixture  # type: ignore[untyped-decorator]
@@ -87,6 +90,7 @@ async def start(
     started: list[Component] = []
 
     async def start(component: Component) -> Component:
+        require_component("start", component)
         component._lifecycle.own_observers += (observations,)
         component._lifecycle.gather_observers()
         await nursery.start(component.serve)
