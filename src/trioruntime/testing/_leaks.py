@@ -27,7 +27,7 @@ def all_tasks() -> set[Task]:
 
 
 def leaked_since(before: set[Task]) -> list[Task]:
-    """Return the new system tasks, and those that a stopped component left in someone else's nursery.
+    """Return the new system tasks, and those that a stopped component left in a nursery.
 
     Any other task belongs to a fixture, which will end it.
     """
@@ -39,5 +39,5 @@ def leaked_since(before: set[Task]) -> list[Task]:
 
 
 def _has_outlived(task: Task) -> bool:
-    components = task.context[enclosing] if enclosing in task.context else ()
+    components = task.context.get(enclosing) or ()
     return any(component.state is State.STOPPED for component in components)
