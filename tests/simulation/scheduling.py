@@ -1,0 +1,35 @@
+"""A run of Trio in which a seed fixes everything, so that a failure replays."""
+
+import logging
+import random
+from unittest import mock
+
+import trio
+from trio._core import _run
+from trio.testing import MockClock
+
+
+class Steps(trio.abc.Instrument):
+    def __init__(self, on_step):
+        self.count, self._on_step = 0, on_step
+
+    def before_task_step(self, task):
+        self.count += 1
+        if self._on_step:
+            self._on_step(self.count)
+
+
+def run_seeded(seed, async_fn, on_step=None):
+    """Run *async_fn* on virtual time, and return the number of scheduler steps that it took."""
+    steps, state = Steps(on_step), random.getstate()
+    random.seed(seed)
+    logging.disable()
+    try:
+        with mock.patch.multiple(
+            _run, _ALLOW_DETERMINISTIC_SCHEDULING=True, _r=random.Random(seed)
+        ):
+            trio.run(async_fn, clock=MockClock(autojump_threshold=0), instruments=[steps])
+    finally:
+        logging.disable(logging.NOTSET)
+        random.setstate(state)
+    return steps.count
