@@ -1,0 +1,223 @@
+"""Restart, kill and cut off real workers, and count what happens to their messages."""
+
+import itertools
+import json
+import statistics
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import trio
+
+from trioruntime.local import Fault, LocalAws, LocalQueue
+from trioruntime.local._sqs.lineup import State, Stored
+
+from .chaos_fleet import GRACE, Slot
+from .chaos_job import CONCURRENCY, HANDLER_TIME, JOURNAL, QUEUE
+from .harness import BenchmarkError, child_environment, markdown_table, peers_python
+
+WORKERS = 3
+RATE = 15  # Messages a second: two boto3 loops can keep up while the third restarts.
+VISIBILITY = 6
+SETTLE = 0.5
+DRAIN_TIMEOUT = 30
+KILLS = 8
+FAULTS = [
+    Fault.refuse(),
+    Fault.lose_reply(),
+    Fault.hang(),
+    Fault.error("InternalError", status=500),
+]
+FAULTY_OPERATIONS = ["ReceiveMessage", "DeleteMessage", "DeleteMessageBatch"]
+
+Phase = Callable[[LocalAws, Sequence[Slot]], Awaitable[list[float]]]
+
+
+@dataclass(frozen=True)
+class Contender:
+    arguments: str  # To `python -m`.
+    peer: bool = False
+    body: Callable[[int], str] = str
+
+    def command(self) -> list[str]:
+        return [str(peers_python()) if self.peer else sys.executable, "-m", *self.arguments.split()]
+
+
+def taskiq_body(number: int) -> str:
+    call = {"task_name": "handle", "labels": {}, "args": [number], "kwargs": {}}
+    return json.dumps({"task_id": str(number), **call})
+
+
+CONTENDERS = {
+    "trioruntime": Contender("benchmarks.contenders.chaos_ours"),
+    "boto3": Contender("benchmarks.contenders.chaos_boto3", peer=True),
+    "taskiq-aio-sqs": Contender(
+        "taskiq worker benchmarks.contenders.chaos_taskiq:broker "
+        f"--workers=1 --max-async-tasks={CONCURRENCY}",
+        peer=True,
+        body=taskiq_body,
+    ),
+}
+
+
+def watch_expiries(queue: LocalQueue) -> set[str]:
+    """Return a set that collects the id of each message whose visibility runs out.
+
+    It watches the server's store, since no client sees what a dead poll took. A release also ends
+    a visibility, but one of zero seconds, and is not counted.
+    """
+    expired: set[str] = set()
+    waits: dict[str, bool] = {}
+    move = queue._store._move
+
+    def watched(message: Stored, state: State, *, until: float | None = None) -> None:
+        if state is State.VISIBLE and waits.get(message.id):
+            expired.add(message.id)
+        waits[message.id] = until is not None and until > queue._account.clock.now()
+        move(message, state, until=until)
+
+    queue._store._move = watched
+    return expired
+
+
+async def rolling_restarts(restarts: int, local: LocalAws, slots: Sequence[Slot]) -> list[float]:
+    stops = []
+    for slot in itertools.islice(itertools.cycle(slots), restarts):
+        await trio.sleep(SETTLE)
+        stops.append(await slot.terminate())
+        await slot.ready()
+    return stops
+
+
+async def kills_and_faults(local: LocalAws, slots: Sequence[Slot]) -> list[float]:
+    """Follow each fault with a SIGKILL. Then stop every worker with SIGTERM, amid more faults."""
+    stops = []
+
+    async def stop(slot: Slot) -> None:
+        stops.append(await slot.terminate())
+
+    for turn in range(KILLS):
+        for operation in FAULTY_OPERATIONS:
+            local.inject(operation, FAULTS[turn % len(FAULTS)])
+        await trio.sleep(2 * SETTLE)
+        await slots[turn % WORKERS].kill()
+        await slots[turn % WORKERS].ready()
+    for operation, fault in itertools.product(FAULTY_OPERATIONS, FAULTS):
+        local.inject(operation, fault)
+    await trio.sleep(2 * SETTLE)
+    async with trio.open_nursery() as nursery:
+        for slot in slots:
+            nursery.start_soon(stop, slot)
+    local.clear_faults()
+    return stops
+
+
+async def feed(queue: LocalQueue, contender: Contender, numbers: dict[str, int]) -> None:
+    for number in itertools.count():
+        numbers[queue.send(contender.body(number))] = number
+        await trio.sleep(1 / RATE)
+
+
+async def measure(contender: Contender, phase: Phase, directory: Path) -> dict[str, str]:
+    """Run *phase* on a queue and a fleet of its own, and let the fleet drain the queue."""
+    local = LocalAws()
+    local.polls_outlive_clients = True
+    queue = local.create_queue(QUEUE, visibility_timeout=VISIBILITY)
+    expired = watch_expiries(queue)
+    numbers: dict[str, int] = {}
+    journal = directory / "journal"
+    journal.touch()
+    async with local.serving() as url, trio.open_nursery() as fleet:
+        environment = {**child_environment(url), JOURNAL: str(journal)}
+        slots = [Slot(contender.command(), environment, directory / "log") for _ in range(WORKERS)]
+        for slot in slots:
+            fleet.start_soon(slot.keep_filled)
+        for slot in slots:
+            await slot.ready()
+        async with trio.open_nursery() as stream:
+            stream.start_soon(feed, queue, contender, numbers)
+            stops = await phase(local, slots)
+            stream.cancel_scope.cancel()
+        with trio.move_on_after(DRAIN_TIMEOUT):
+            await queue.wait_for(acked=len(numbers), timeout=2 * DRAIN_TIMEOUT)
+        await trio.sleep(SETTLE)  # A handler may still be running a repeat.
+        fleet.cancel_scope.cancel()
+
+    finished = Counter(map(int, journal.read_text().split()))
+    queued = {numbers[message.id] for message in queue.messages()}
+    counts = {
+        "Sent": len(numbers),
+        "Lost": len(set(numbers.values()) - queued - finished.keys()),
+        "Repeated": sum(times > 1 for times in finished.values()),
+        "Left hidden": len(expired),
+        "Undrained": len(queued),
+        "Crashes": sum(slot.crashes for slot in slots),
+    }
+    return {
+        **{heading: f"{count:,}" for heading, count in counts.items()},
+        "Median stop, s": f"{statistics.median(stops):.2f}",
+        "Worst stop, s": f"{max(stops):.2f}" if max(stops) < GRACE else f"{GRACE} (killed)",
+    }
+
+
+async def compare(names: Sequence[str], phases: dict[str, Phase]) -> list[dict[str, str]]:
+    """Run the contenders side by side, which is fair to counts of messages."""
+    results: dict[tuple[str, str], Any] = {}
+
+    async def run(name: str) -> None:
+        for title, phase in phases.items():
+            with tempfile.TemporaryDirectory() as directory:
+                results[title, name] = await measure(CONTENDERS[name], phase, Path(directory))
+            print(f"Finished {title}: {name}", file=sys.stderr)
+
+    async with trio.open_nursery() as nursery:
+        for name in names:
+            nursery.start_soon(run, name)
+    return [
+        {"Phase": title, "Contender": name, **results[title, name]}
+        for title, name in itertools.product(phases, names)
+    ]
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--restarts", type=click.IntRange(min=1), default=30, help="SIGTERM restarts.")
+@click.option(
+    "--contender",
+    "-c",
+    "names",
+    type=click.Choice(list(CONTENDERS)),
+    multiple=True,
+    default=list(CONTENDERS),
+    help="Repeat it to choose several.",
+)
+def main(restarts: int, names: tuple[str, ...]) -> None:
+    """Put SQS workers through restarts, kills and network faults on a loopback server."""
+    phases: dict[str, Phase] = {
+        f"{restarts} SIGTERMs": partial(rolling_restarts, restarts),
+        f"{KILLS} SIGKILLs, faults": kills_and_faults,
+    }
+    try:
+        rows = trio.run(compare, list(dict.fromkeys(names)), phases)
+    except* BenchmarkError as failure:
+        while isinstance(failure, ExceptionGroup):
+            failure = failure.exceptions[0]
+        raise click.ClickException(str(failure)) from failure
+
+    print(
+        f"{WORKERS} workers, {RATE} messages a second, {HANDLER_TIME * 1000:g} ms handlers, "
+        f"{VISIBILITY} s of visibility, {GRACE} s of grace.\n\n{markdown_table(rows)}\n\n"
+        "- Lost: deleted but never finished. Repeated: finished more than once.\n"
+        "- Left hidden: came back only when its visibility ran out, as the server saw it.\n"
+        f"- Undrained: still queued {DRAIN_TIMEOUT} s after the phase. Crashes: unasked exits.\n"
+        f"- The second phase's stops are {WORKERS} SIGTERMs at its end, amid faults."
+    )
+
+
+if __name__ == "__main__":
+    main()

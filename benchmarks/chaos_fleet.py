@@ -1,0 +1,86 @@
+"""Worker processes that are replaced when they end, as an orchestrator would replace them."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+from .harness import REPLY_TIMEOUT, ROOT, BenchmarkError
+
+GRACE = 30
+
+
+class Slot:
+    """One place in the fleet. `keep_filled` must be running for the other methods to work."""
+
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+        self.crashes = 0
+        self._command = command
+        self._environment = environment
+        self._log = log
+        self._ready = trio.Event()
+        self._signalled = False
+
+    async def keep_filled(self) -> None:
+        while True:
+            with self._log.open("ab") as log:
+                self._process = await trio.lowlevel.open_process(
+                    self._command,
+                    cwd=ROOT,
+                    env=self._environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    process_group=0,
+                )
+            try:
+                await self._watch()
+            finally:
+                self._kill_group()
+
+    async def ready(self) -> None:
+        await self._ready.wait()
+
+    async def terminate(self) -> float:
+        """Send SIGTERM, then SIGKILL after the grace period. Return the seconds until the exit."""
+        process = await self._claim()
+        began = trio.current_time()
+        process.terminate()
+        with trio.move_on_after(GRACE):
+            await process.wait()
+            return trio.current_time() - began
+        self._kill_group()
+        return GRACE
+
+    async def kill(self) -> None:
+        await self._claim()
+        self._kill_group()
+
+    async def _claim(self) -> trio.Process:
+        await self.ready()
+        self._ready, self._signalled = trio.Event(), True
+        return self._process
+
+    async def _watch(self) -> None:
+        assert self._process.stdout
+        self._signalled = False
+        async with self._process.stdout as output:
+            said = b""
+            with trio.move_on_after(REPLY_TIMEOUT):
+                said = await output.receive_some()
+            if not said.startswith(b"ready"):
+                raise BenchmarkError(f"A worker did not start:\n{self._log.read_text()[-2000:]}")
+            self._ready.set()
+            await self._process.wait()
+        if not self._signalled:
+            self.crashes += 1
+            self._ready = trio.Event()
+
+    def _kill_group(self) -> None:
+        # The whole group, because taskiq does its work in a child process.
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
