@@ -203,6 +203,8 @@ def main(restarts: int, names: tuple[str, ...]) -> None:
         f"{KILLS} SIGKILLs, faults": kills_and_faults,
     }
     try:
+        if any(CONTENDERS[name].peer for name in names):
+            peers_python()  # An install would block the servers if it came later.
         rows = trio.run(compare, list(dict.fromkeys(names)), phases)
     except* BenchmarkError as failure:
         while isinstance(failure, ExceptionGroup):
