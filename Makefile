@@ -34,7 +34,7 @@ docs: $(DEV)/installed
 	$(DEV)/bin/mkdocs build --strict
 
 bench: $(DEV)/installed
-	$(DEV)/bin/python -m benchmarks.consume $(ARGS)
+	$(DEV)/bin/python -m benchmarks $(ARGS)
 
 $(DEV)/installed: EXTRAS := [dev]
 $(DEMO)/installed $(DEV)/installed: pyproject.toml constraints.txt

@@ -8,8 +8,10 @@ moment, those of the start-up included.
 
 import statistics
 import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import click
 
@@ -35,9 +37,15 @@ CONTENDERS = {
     "floor": Program("benchmarks.contenders.floor"),
 }
 
-CPU_RATIO_TARGET = 1 / 3
+CPU_RATIO_TARGET = 1 / 4
+TLS_CPU_RATIO_TARGET = 1 / 3
 REQUESTS_TARGET = 0.22
 STALL_TIMEOUT = 30.0
+
+
+class Turn(Protocol):
+    @property
+    def cpu(self) -> float: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +97,7 @@ def wait_until_deleted(server: SqsServer, contender: Child, patience: float) -> 
     return counts
 
 
-def cpu_ratio(results: dict[str, list[Result]], name: str) -> float:
+def cpu_ratio(results: Mapping[str, Sequence[Turn]], name: str) -> float:
     own, peer = (statistics.median(turn.cpu for turn in results[key]) for key in (name, PEER))
     return own / peer
 
@@ -112,19 +120,44 @@ def table(results: dict[str, list[Result]]) -> str:
     )
 
 
-def verdicts(results: dict[str, list[Result]]) -> list[str]:
-    if OURS not in results:
+def verdicts(results: dict[str, list[Result]], workload: Workload) -> list[str]:
+    """Judge the figures, if the targets are set for this kind of workload."""
+    if OURS not in results or workload != Workload(messages=workload.messages, tls=workload.tls):
         return []
     requests = statistics.median(turn.requests for turn in results[OURS])
     lines = [verdict("Requests per message", requests, at_most=REQUESTS_TARGET)]
     if PEER in results:
         ratio = cpu_ratio(results, OURS)
-        lines.append(verdict(f"CPU as a share of {PEER}'s", ratio, at_most=CPU_RATIO_TARGET))
+        target = TLS_CPU_RATIO_TARGET if workload.tls else CPU_RATIO_TARGET
+        lines.append(verdict(f"CPU as a share of {PEER}'s", ratio, at_most=target))
     return lines
+
+
+def show(title: str, figures: str, notes: Sequence[str] = ()) -> None:
+    parts = [title, figures, "\n".join(f"- {note}" for note in notes)]
+    print(*filter(None, parts), sep="\n\n", end="\n\n", flush=True)
+
+
+def run(names: Sequence[str], workload: Workload, rounds: int) -> dict[str, list[Result]]:
+    """Measure *names* in turns, print their table and return what is behind it."""
+    results = take_turns(names, lambda name: measure(name, workload), rounds=rounds)
+    title = f"Consuming {workload}. Median and range; rounds: {rounds}."
+    show(title, table(results), verdicts(results, workload))
+    return results
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """End a command whose run went wrong with one line, not a traceback."""
+    try:
+        yield
+    except BenchmarkError as error:
+        raise click.ClickException(str(error)) from error
 
 
 COUNT = click.IntRange(min=1)
 SECONDS = click.FloatRange(min=0)
+SOME_SECONDS = click.FloatRange(min=0, min_open=True)
 
 
 @click.command(context_settings={"show_default": True})
@@ -148,17 +181,8 @@ SECONDS = click.FloatRange(min=0)
 )
 def main(names: tuple[str, ...], rounds: int, **settings: Any) -> None:
     """Run SQS consumers in turns against a loopback server, and compare what they cost."""
-    workload = Workload(**settings)
-    try:
-        results = take_turns(names, lambda name: measure(name, workload), rounds=rounds)
-    except BenchmarkError as error:
-        raise click.ClickException(str(error)) from error
-
-    print(f"{workload}. Median and range; rounds: {rounds}.\n\n{table(results)}\n")
-    for line in verdicts(results):
-        print(f"- {line}")
-    if OURS in results and workload != Workload():
-        print("- The targets are set for the default workload, and this is another.")
+    with plain_errors():
+        run(names, Workload(**settings), rounds)
 
 
 if __name__ == "__main__":

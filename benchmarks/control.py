@@ -22,6 +22,12 @@ class Counts:
 
 
 @dataclass(frozen=True)
+class Spent:
+    requests: float  # An open poll counts as the share of its wait that has passed.
+    at: float  # Seconds on the monotonic clock.
+
+
+@dataclass(frozen=True)
 class LogCounts:
     puts: int  # Those that met an outage included.
     lines: int  # Accepted.
@@ -37,6 +43,13 @@ class SqsServer:
     def load(self, messages: int, *, body_size: int) -> None:
         """Make *messages* orders visible, all at once."""
         self._call("Load", Messages=messages, BodySize=body_size)
+
+    def send_stamped(self, *, body_size: int) -> None:
+        """Make one order visible, with the time on the monotonic clock as its ID."""
+        self._call("SendStamped", BodySize=body_size)
+
+    def requests_spent(self) -> Spent:
+        return Spent(**self._call("RequestsSpent"))
 
     def counts(self, *, wait: float = 0) -> Counts:
         """Return the counts as soon as every message is deleted, or else after *wait* seconds."""

@@ -4,7 +4,7 @@ Its replies have the size and shape of SQS's, and that is as far as the likeness
 means the same standard queue, signatures and limits go unchecked, message attributes are dropped,
 and a received message comes back only if it is released with a visibility of zero.
 
-Beside SQS's operations it answers `Control.Load` and `Control.Counts`; see `control.py`.
+Beside SQS's operations it answers some of its own, such as `Control.Load`; see `control.py`.
 The same port serves the CloudWatch Logs of `log_sink.py`.
 """
 
@@ -97,6 +97,7 @@ class Queue:
         self.visible: deque[Message] = deque()
         self.in_flight: dict[str, Message] = {}
         self.polls: deque[tuple[Json, asyncio.Future[Json]]] = deque()
+        self.waits: dict[asyncio.Future[Json], tuple[float, int]] = {}  # Start and length.
         self.watchers: list[asyncio.Future[Json]] = []
         self.serials = itertools.count()
         self.added = self.deleted = 0
@@ -130,6 +131,8 @@ class Queue:
             return self._take(request)
         reply = reply_within(request["WaitTimeSeconds"], otherwise=dict)
         self.polls.append((request, reply))
+        self.waits[reply] = (time.monotonic(), request["WaitTimeSeconds"])
+        reply.add_done_callback(self.waits.pop)
         return reply
 
     def delete(self, request: Json) -> Json:
@@ -154,6 +157,14 @@ class Queue:
         self._offer(*messages)
         self.loaded_at = self.last_deleted_at = time.perf_counter()
         return {}
+
+    def send_stamped(self, request: Json) -> Json:
+        return self.send({"MessageBody": order_body(time.monotonic_ns(), request["BodySize"])})
+
+    def requests_spent(self, request: Json) -> Json:
+        now = time.monotonic()
+        unspent = sum(1 - (now - start) / length for start, length in self.waits.values())
+        return {"requests": self.requests.total() - unspent, "at": now}
 
     def counts(self, request: Json) -> Reply:
         if self.deleted == self.added:
@@ -233,6 +244,8 @@ OPERATIONS: dict[str, Callable[[Queue, Json], Reply]] = {
     "AmazonSQS.ChangeMessageVisibility": Queue.change_visibility,
     "AmazonSQS.ChangeMessageVisibilityBatch": batched(Queue.change_visibility),
     "Control.Load": Queue.load,
+    "Control.SendStamped": Queue.send_stamped,
+    "Control.RequestsSpent": Queue.requests_spent,
     "Control.Counts": Queue.counts,
 }
 

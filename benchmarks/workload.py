@@ -1,6 +1,7 @@
 """What every contender is asked to do."""
 
 import sys
+import time
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,6 +17,10 @@ class Order:
     id: int
     sku: str
     note: str
+
+    def age(self) -> float:
+        """Return the seconds since the server took this order, if it came from `send_stamped`."""
+        return (time.monotonic_ns() - self.id) / 1e9
 
 
 def order_body(number: int, size: int) -> str:
@@ -33,6 +38,7 @@ class Workload:
     handler_time: float = 0.0
     latency: float = 0.0
     tls: bool = False
+    report_delays: bool = False  # Whether each handler reports its order's age.
 
     @classmethod
     def from_command_line(cls) -> Self:
@@ -44,6 +50,9 @@ class Workload:
     def lanes(self) -> list[int]:
         """Split the concurrency into receives that are as full as possible: 25 is [10, 10, 5]."""
         return [min(free, FULL_BATCH) for free in range(self.concurrency, 0, -FULL_BATCH)]
+
+    def bodies(self) -> list[str]:
+        return [order_body(number, self.body_size) for number in range(self.messages)]
 
     def __str__(self) -> str:
         return (

@@ -19,9 +19,11 @@ from ..workload import QUEUE, WAIT_TIME, Order, Workload
 decode = msgspec.json.Decoder(Order).decode
 
 
-async def handle(order: Order, seconds: float) -> None:
-    if seconds:
-        await asyncio.sleep(seconds)
+async def handle(order: Order, workload: Workload) -> None:
+    if workload.report_delays:
+        meter.report(delay=order.age())
+    if workload.handler_time:
+        await asyncio.sleep(workload.handler_time)
 
 
 async def delete(sqs: Any, url: str, messages: list[dict[str, str]]) -> None:
@@ -29,14 +31,14 @@ async def delete(sqs: Any, url: str, messages: list[dict[str, str]]) -> None:
     await sqs.delete_message_batch(QueueUrl=url, Entries=entries)
 
 
-async def lane(sqs: Any, url: str, size: int, handler_time: float) -> None:
+async def lane(sqs: Any, url: str, size: int, workload: Workload) -> None:
     deleting = None
     while True:
         reply = await sqs.receive_message(
             QueueUrl=url, MaxNumberOfMessages=size, WaitTimeSeconds=WAIT_TIME
         )
         if messages := reply.get("Messages"):
-            await asyncio.gather(*(handle(decode(m["Body"]), handler_time) for m in messages))
+            await asyncio.gather(*(handle(decode(m["Body"]), workload) for m in messages))
             if deleting:
                 await deleting
             deleting = asyncio.create_task(delete(sqs, url, messages))
@@ -48,7 +50,7 @@ async def main(workload: Workload) -> None:
     async with get_session().create_client("sqs", config=config) as sqs:
         url = (await sqs.get_queue_url(QueueName=QUEUE))["QueueUrl"]
         meter.ready()
-        await asyncio.gather(*(lane(sqs, url, size, workload.handler_time) for size in lanes))
+        await asyncio.gather(*(lane(sqs, url, size, workload) for size in lanes))
 
 
 if __name__ == "__main__":

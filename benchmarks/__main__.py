@@ -1,0 +1,58 @@
+"""Every table of SQS speed, in turn: `python -m benchmarks --help`."""
+
+import math
+import statistics
+from pathlib import Path
+
+import click
+
+from . import consume, idle, publish, scale
+from .chart import bar_chart
+from .consume import CONTENDERS, COUNT, OURS, PEER, plain_errors
+from .workload import Workload
+
+LARGE_BODY = 256 * 2**10
+LARGE_MESSAGES = 1000
+
+
+def draw(results: dict[str, list[consume.Result]], path: Path) -> None:
+    cpu = {
+        name: statistics.median(turn.cpu for turn in turns) * 1e6 for name, turns in results.items()
+    }
+    svg = bar_chart("CPU per message consumed, in µs (less is better)", cpu, highlight=OURS)
+    try:
+        path.write_text(svg, encoding="utf-8")
+    except OSError as error:
+        raise click.FileError(str(path), error.strerror) from error
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--rounds", type=COUNT, default=3, help="Turns for each; scale and idle take one.")
+@click.option(
+    "--chart",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Write the first table's CPU per message here, as SVG.",
+)
+@click.option(
+    "--size",
+    type=click.FloatRange(0, 1, min_open=True),
+    default=1.0,
+    help="The share of each workload to run. Less than 1 only shows that it works.",
+)
+def main(rounds: int, chart: Path | None, size: float) -> None:
+    """Measure consuming, publishing, scaling and idling against a loopback SQS server."""
+    messages = math.ceil(Workload.messages * size)
+    large = Workload(messages=math.ceil(LARGE_MESSAGES * size), body_size=LARGE_BODY)
+    with plain_errors():
+        results = consume.run(list(CONTENDERS), Workload(messages=messages), rounds)
+        if chart:
+            draw(results, chart)
+        consume.run([OURS, PEER], Workload(messages=messages, tls=True), rounds)
+        consume.run([OURS, PEER], large, rounds)
+        publish.run(Workload(messages=messages), rounds)
+        scale.run(scale.SECONDS * size, rounds=1)
+        idle.run(math.ceil(idle.MESSAGES * size), idle.SECONDS * size)
+
+
+if __name__ == "__main__":
+    main()
