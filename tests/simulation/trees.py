@@ -51,6 +51,10 @@ def tree(component):
     return [component, *(each for member in members for each in tree(member))]
 
 
+class PlannedError(Exception):
+    pass
+
+
 class Injected(trio.abc.AsyncResource):
     closed = False
 
@@ -78,9 +82,9 @@ class Part(Component):
         kind, seconds, comes_round = self.plan[phase]
         self.note(f"{phase} begins")
         try:
-            if stopping and kind in ("fine", "slow"):
+            if phase == "work" and kind in ("fine", "slow"):
                 await stopping.wait()
-            elif stopping and kind == "fail":
+            elif phase == "work" and kind == "fail":
                 with trio.move_on_after(seconds):
                     await stopping.wait()
             elif kind == "fail":
@@ -89,7 +93,7 @@ class Part(Component):
                 await trio.sleep(seconds)
             elif kind == "fail":
                 self.note(f"{phase} fails")
-                raise RuntimeError(f"{self.name} fails in {phase}")
+                raise PlannedError(f"{self.name} fails in {phase}")
             elif kind == "hang":
                 await trio.sleep_forever()
             elif kind == "defy":
@@ -100,6 +104,11 @@ class Part(Component):
                     await trio.sleep(2 * seconds)
                 if comes_round:
                     await trio.lowlevel.checkpoint()
+        except Exception as error:
+            # The runtime would take a mistake in this method for one more failure, and hide it.
+            if not isinstance(error, PlannedError):
+                self.world.mistakes.append(error)
+            raise
         finally:
             self.note(f"{phase} ends")
 
@@ -145,7 +154,7 @@ class World:
         self.gap, self.short = rng.choice(SECONDS), rng.choice((0, 0.5, 1))
         self.end_at_step = math.inf if end_at_step is None else end_at_step
         self.scope, self.ended = trio.CancelScope(), trio.Event()
-        self.trace, self.places = [], {}
+        self.trace, self.places, self.mistakes = [], {}, []
         self.stop_step, self.stop_time, self.stopped_time = {}, {}, None
         self.drain_by = math.inf
         self.error = self.served_until = None
@@ -314,6 +323,7 @@ def opened_late(world, part):
 
 
 def ends_cleanly(world):
+    assert not world.mistakes, f"a hook raised what was not planned: {world.mistakes}"
     assert not world.injected.closed, "the injected resource was closed"
     assert world.tasks_left == 0, "a task was left"
     assert world.trace[-1][2].startswith("served"), "something ran after serve had ended"
