@@ -16,8 +16,12 @@ async def convert(
     received: trio.MemoryReceiveChannel[list[Lease]],
     converted: trio.MemorySendChannel[list[Lease]],
 ) -> None:
-    """Pass on every lease. One that won't decode carries its error, to fail in its turn."""
-    with received, converted:
+    """Pass on every lease. One that won't decode carries its error, to fail in its turn.
+
+    No stage closes the end that it reads. A cancellation reaches them in any order, and one that
+    has yet to notice must still be able to send.
+    """
+    with converted:
         async for leases in received:
             began, failed = trio.current_time(), 0
             for lease in leases:

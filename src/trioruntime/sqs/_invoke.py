@@ -51,9 +51,8 @@ class Invoker:
             self._slots.close()
 
     async def _line_up(self, converted: trio.MemoryReceiveChannel[list[Lease]]) -> None:
-        with converted:
-            async for leases in converted:
-                self._carry_on(self._line.add(leases))
+        async for leases in converted:
+            self._carry_on(self._line.add(leases))
 
     def _carry_on(self, slots: int) -> None:
         self._free(slots)
