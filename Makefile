@@ -12,7 +12,7 @@ export AWS_SECRET_ACCESS_KEY := testing
 export AWS_DEFAULT_REGION := us-east-1
 export AWS_ENDPOINT_URL := http://127.0.0.1:9
 
-.PHONY: demo test test-install lint docs bench
+.PHONY: demo test test-install simulate mutants lint docs bench
 
 demo: $(DEMO)/installed
 	@$(DEMO)/bin/trioruntime demo $(ARGS)
@@ -22,6 +22,12 @@ test: $(DEV)/installed
 
 test-install: $(DEV)/installed
 	$(DEV)/bin/pytest -m install tests/test_install.py
+
+simulate: $(DEV)/installed
+	$(DEV)/bin/python -m tests.simulation $(ARGS)
+
+mutants: $(DEV)/installed
+	$(DEV)/bin/python -m tests.simulation.mutants
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .

@@ -1,0 +1,207 @@
+"""Runs a `Scenario` against LocalAws, and checks the consumers' promises from the outside."""
+
+from collections import Counter
+from unittest import mock
+
+import trio
+
+from tests.simulation.scenario import Scenario
+from tests.simulation.scheduling import run_seeded
+from trioruntime import App, State
+from trioruntime.aws import AwsClient
+from trioruntime.local import LocalAws
+from trioruntime.sqs import BatchConsumer, Consumer, Message
+from trioruntime.testing import Observations
+
+CLOSE_TIMEOUT = 5
+MOST_STEPS = 200_000
+
+
+def run(seed, end_at_step=None, small=False):
+    """Raise if a promise is broken, or else return the number of scheduler steps."""
+    world = World(Scenario(seed, small))
+
+    def on_step(count):
+        if count == (end_at_step or world.scenario.end_at_step):
+            world.end()
+        if count == MOST_STEPS:
+            world.broken.add("nothing spins")
+            world.scope.cancel()
+
+    with mock.patch.object(AwsClient, "aclose", lambda client: world.note_close(client)):
+        steps = run_seeded(seed, world.live, on_step)
+    assert not world.broken, f"run({seed}, {end_at_step}, {small}) broke: {sorted(world.broken)}"
+    return steps
+
+
+class World:
+    def __init__(self, scenario):
+        self.scenario, self.broken = scenario, set()
+        self.local = LocalAws()
+        self.local.latency = scenario.latency
+        self.local.polls_outlive_clients = scenario.polls_outlive_clients
+        self.dead = self.local.create_queue(f"dead{scenario.suffix}")
+        redrive = {"dead_letter_queue": self.dead, "max_receives": 4} if scenario.redrives else {}
+        self.queue = self.local.create_queue(f"orders{scenario.suffix}", **redrive)
+        self.sent = []
+        self.earned = set()  # Those whose handler has succeeded or acknowledged them.
+        self.excused = set()  # Those whose latest delivery may leave them hidden.
+        self.closes, self.running, self.observed = Counter(), Counter(), Observations()
+        self.scope, self.app, self.ended_at = trio.CancelScope(), None, None
+        remove = self.queue._store.remove
+        self.queue._store.remove = lambda stored: (self.note_removal(stored), remove(stored))
+
+    def expect(self, holds, promise):
+        if not holds:
+            self.broken.add(promise)
+
+    async def live(self):
+        with self.local.standing_in():
+            tasks, injected = trio.lowlevel.current_statistics().tasks_living, AwsClient()
+            consumers = [
+                self.consumer(n, injected, o) for n, o in enumerate(self.scenario.consumers)
+            ]
+            self.app = App(*consumers, observers=[self.observed], signals=False)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self.interfere, consumers)
+                with self.scope:
+                    await (
+                        self.app.serve() if self.ended_at is None else trio.lowlevel.checkpoint()
+                    )
+                nursery.cancel_scope.cancel()
+        self.expect(trio.lowlevel.current_statistics().tasks_living == tasks, "no task is left")
+        self.expect(injected not in self.closes, "an injected client stays open")
+        self.expect(set(self.closes.values()) <= {1}, "an owned client closes once")
+        if self.observed.total("start", component="app"):
+            self.expect(len(self.closes) == len(consumers[::2]), "every owned client closes")
+            self.check_the_end(consumers)
+
+    def consumer(self, number, injected, options):
+        async def single(message: Message[int]):
+            await self.handle(consumer, [message], options)
+
+        async def batch(messages: list[Message[int]]):
+            await self.handle(consumer, messages, options)
+
+        kind, handler = (BatchConsumer, batch) if "batch_size" in options else (Consumer, single)
+        consumer = kind(self.queue.name, handler, aws=injected if number % 2 else None, **options)
+        return consumer
+
+    async def interfere(self, consumers):
+        scenario = self.scenario
+        events = [(item.sent_at, self.send, item) for item in scenario.items]
+        events += [(at, self.inject, *fault) for at, *fault in scenario.faults]
+        events += zip(
+            sorted(scenario.pauses), [consumers[0].pause, consumers[0].resume], strict=False
+        )
+        events.append((scenario.duration + 1, self.end))
+        events.append((scenario.duration + 2, self.cancel_if_planned))
+        for at, act, *args in sorted(events, key=lambda event: event[0]):
+            await trio.sleep_until(at + 1 if act == self.inject else at)
+            act(*args)
+
+    def send(self, item):
+        self.sent.append(item)
+        self.queue.send(item.body, group=item.group)
+
+    def inject(self, operation, fault, times):
+        hidden = [message.id for message in self.queue.messages() if not message.visible]
+        if fault:
+            self.local.inject(operation, fault, times=times)
+        elif hidden and not self.scenario.suffix:
+            self.queue.duplicate(hidden[0])
+
+    def end(self):
+        if self.ended_at is None:
+            self.ended_at = trio.current_time()
+            if self.scenario.ending == "cancel":
+                self.scope.cancel()
+            elif self.app and self.app.state is not State.NEW:
+                self.app.request_stop(timeout=0.1 if self.scenario.ending == "hurry" else None)
+
+    def cancel_if_planned(self):
+        if self.scenario.ending == "stop, then cancel":
+            self.scope.cancel()
+
+    async def handle(self, consumer, messages, options):
+        self.running[consumer] += 1
+        self.expect(self.running[consumer] <= options["concurrency"], "the concurrency bound holds")
+        self.expect(len(messages) <= options.get("batch_size", 1), "the batch size holds")
+        self.check_the_start(messages)
+        acts = [self.scenario.items[m.body].act(m.receive_count) for m in messages]
+        bodies = {message.raw for message in messages}
+        self.excused -= bodies
+        try:
+            await trio.sleep(acts[0][1])
+            for message, (act, _) in zip(messages, acts, strict=True):
+                self.give_verdict(message, act)
+            if acts[0][0] == "raise":
+                raise RuntimeError("as planned")
+            self.note_return(messages, [act for act, _ in acts])
+        except BaseException as error:
+            by_the_stop = isinstance(error, trio.Cancelled) and not options["handler_timeout"]
+            if not (by_the_stop and options["on_interrupt"] == "release"):
+                self.excused |= bodies
+            raise
+        finally:
+            self.running[consumer] -= 1
+
+    def note_return(self, messages, acts):
+        held_up = set()
+        for message, act in zip(messages, acts, strict=True):
+            if act in ("retry", "reject"):
+                held_up |= {message.group} - {None}
+            elif message.group not in held_up:
+                self.earned.add(message.raw)
+
+    def give_verdict(self, message, act):
+        if act == "ack":
+            self.earned.add(message.raw)
+            message.ack()
+        elif act in ("retry", "reject"):
+            self.excused.add(message.raw)
+            message.retry() if act == "retry" else message.reject("as planned")
+
+    @property
+    def is_calm(self):
+        """Whether nothing went wrong, and every message was kept hidden for as long as needed."""
+        return not self.scenario.faults and all(o["heartbeat"] for o in self.scenario.consumers)
+
+    def dead_bodies(self):
+        return {message.body for message in self.dead.messages()}
+
+    def check_the_start(self, messages):
+        if self.is_calm:
+            again = self.earned & {message.raw for message in messages}
+            self.expect(not again, "a finished message is not repeated")
+        if self.scenario.suffix:
+            done = self.earned | self.dead_bodies()
+            for message in messages:
+                ahead = (i for i in self.scenario.items[: message.body] if i.group == message.group)
+                self.expect(all(item.body in done for item in ahead), "FIFO order holds")
+                done.add(message.raw)
+
+    def note_removal(self, stored):
+        body, policy = stored.content.message_body, self.queue._store.settings.redrive
+        may_be_redriven = policy and stored.receipts >= policy.max_receives
+        allowed = body in self.earned or body in self.dead_bodies() or may_be_redriven
+        self.expect(allowed, "a message is deleted only after a success or an accepted copy")
+
+    async def note_close(self, client):
+        self.closes[client] += 1
+
+    def check_the_end(self, consumers):
+        left = self.queue.messages()
+        accounted = self.earned | self.dead_bodies() | {message.body for message in left}
+        self.expect(all(item.body in accounted for item in self.sent), "no message is lost")
+        self.expect(not self.app.statistics().restarts, "no consumer crashes")
+        drain = max(consumer.shutdown_timeout for consumer in consumers)
+        drain = {"cancel": 0, "hurry": 0.1}.get(self.scenario.ending, drain)
+        took = trio.current_time() - self.ended_at
+        self.expect(took <= drain + CLOSE_TIMEOUT + 1e-6, "the stop fits its bound")
+        if not self.is_calm:
+            return
+        self.expect(not self.earned & {m.body for m in left}, "what finished is deleted")
+        if not self.observed.total("poll", "cancelled"):
+            hidden = {m.body for m in left if not m.visible and not m.body.startswith("junk")}
+            self.expect(hidden <= self.excused, "a stop leaves nothing hidden")

@@ -1,0 +1,111 @@
+"""Random settings, messages and faults for a few consumers of one queue."""
+
+import math
+import random
+from dataclasses import dataclass
+
+from trioruntime import Backoff
+from trioruntime.local import Fault
+from trioruntime.sqs import DeadLetter
+
+OPERATIONS = [
+    "ReceiveMessage",
+    "DeleteMessageBatch",
+    "ChangeMessageVisibilityBatch",
+    "SendMessageBatch",
+]
+FAULTS = [
+    Fault.throttle(),
+    Fault.reply(500),
+    Fault.reply(200, b"<html>"),
+    Fault.error("AccessDenied", status=403),
+    Fault.refuse(),
+    Fault.hang(),
+    Fault.lose_reply(),
+    Fault.slow(3),
+]
+ENTRY_FAULTS = [
+    Fault.entries({0: "InternalError"}),
+    Fault.entries({0: "Bad", 1: "Bad"}, sender_fault=True),
+]
+ACTS = ["return"] * 8 + ["raise", "raise", "ack", "retry", "reject"]
+SECONDS = [0, 0, 0, 0.01, 0.3, 0.3, 2, 8, math.inf]
+
+
+@dataclass
+class Item:
+    """A message, and for each of its deliveries what the handler does and for how long."""
+
+    number: int
+    sent_at: float
+    group: str | None
+    is_junk: bool
+    plan: list[tuple[str, float]]
+
+    @property
+    def body(self):
+        return f"junk {self.number}" if self.is_junk else str(self.number)
+
+    def act(self, receive_count):
+        return self.plan[receive_count - 1] if receive_count <= len(self.plan) else ("return", 0)
+
+
+class Scenario:
+    def __init__(self, seed, small=False):
+        chance = self.chance = random.Random(seed)
+        self.suffix = chance.choice(["", ".fifo"])
+        self.latency = chance.choice([0, 0.002, 0.1])
+        self.duration = (
+            chance.choice([0.05, 0.5, 3] if small else [0.05, 0.5, 3, 10, 40]) * chance.random()
+        )
+        self.ending = chance.choice(
+            ["stop", "stop", "stop", "hurry", "cancel", "stop, then cancel"]
+        )
+        # An end at a random time would never fall between two steps of one moment.
+        self.end_at_step = None if small else chance.choice([None, chance.randint(40, 400)])
+        self.polls_outlive_clients = chance.random() < 0.5
+        self.redrives = chance.random() < 0.2
+        self.consumers = [self._options() for _ in range(1 if small else chance.randint(1, 3))]
+        # Junk that returns at once would go round for ever, in no virtual time.
+        self.junk_share = 0 if any(each["retry"] == 0 for each in self.consumers) else 0.07
+        count = chance.randint(1, 4 if small else 25)
+        times = sorted(chance.choice([0, chance.uniform(0, self.duration)]) for _ in range(count))
+        self.items = [self._item(*each) for each in enumerate(times)]
+        self.faults = [self._fault() for _ in range(chance.choice([0, 0, 2, 6]))]
+        self.pauses = [self._moment() for _ in range(chance.choice([0, 0, 0, 2]))]
+
+    def _moment(self):
+        return self.chance.uniform(0, self.duration * 1.2)
+
+    def _item(self, number, sent_at):
+        pick = self.chance.choice
+        plan = [(pick(ACTS), pick(SECONDS)) for _ in range(3)]
+        is_junk = self.chance.random() < self.junk_share
+        return Item(number, sent_at, pick("ABC") if self.suffix else None, is_junk, plan)
+
+    def _options(self):
+        pick = self.chance.choice
+        batches = {"batch_size": pick([2, 5, 12]), "batch_wait": pick([0, 0.2, 3])}
+        return pick([{}, {}, batches]) | {
+            "concurrency": pick([1, 2, 5, 15]),
+            "prefetch": pick([0, 0, 3, 12]),
+            "wait_time": pick([0, 1, 5]),
+            "finish_polls": pick([True, True, True, False]),
+            "visibility_timeout": pick([None, None, 3, 10]),
+            "heartbeat": pick([True] * 5 + [False]),
+            "on_lease_lost": pick(["cancel", "continue"]),
+            "on_interrupt": pick(["release", "expire", "fail"]),
+            "handler_timeout": pick([None, None, 1, 5]),
+            "retry": pick([None, 0, 1, Backoff(0.5)]),
+            "dead_letter": pick(
+                [None, DeadLetter(f"dead{self.suffix}", max_receives=pick([1, 3]))]
+            ),
+            "rate_limit": pick([None, None, None, 4]),
+            "shutdown_timeout": pick([1, 6, 15]),
+        }
+
+    def _fault(self):
+        """Return when, the operation, the fault and how often. No fault means a duplicate."""
+        pick, operation = self.chance.choice, self.chance.choice(OPERATIONS)
+        fault = pick([*FAULTS, None, *(ENTRY_FAULTS if operation.endswith("Batch") else ())])
+        return self._moment(), operation, fault, pick([1, 1, 3, 20])
