@@ -29,6 +29,15 @@ def wheel(tmp_path_factory):
     return built
 
 
+def committed(folder):
+    """Return the URL of a new repository that holds the checkout as it is now."""
+    run("git", "init", "--bare", folder, cwd=CHECKOUT)
+    git = ["git", f"--git-dir={folder}", f"--work-tree={CHECKOUT}"]
+    run(*git, "add", ".", cwd=CHECKOUT)
+    run(*git, "-c", "user.name=test", "-c", "user.email=", "commit", "-m", "Test", cwd=CHECKOUT)
+    return f"git+file://localhost{folder}"  # Older versions of pip insist on a host.
+
+
 def test_the_wheel_says_that_it_is_typed(wheel):
     with zipfile.ZipFile(wheel) as archive:
         assert "trioruntime/py.typed" in archive.namelist()
@@ -36,7 +45,7 @@ def test_the_wheel_says_that_it_is_typed(wheel):
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_an_install_runs_the_demo_and_the_sample_test_elsewhere(wheel, tmp_path, way):
-    origin = wheel.as_uri() if way == "wheel" else f"git+{CHECKOUT.as_uri()}"
+    origin = wheel.as_uri() if way == "wheel" else committed(tmp_path / "repository")
     environment, elsewhere = tmp_path / "environment", tmp_path / "elsewhere"
     elsewhere.mkdir()
     venv.create(environment, symlinks=True, with_pip=True)
