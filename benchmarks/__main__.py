@@ -27,7 +27,7 @@ def draw(results: dict[str, list[consume.Result]], path: Path) -> None:
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--rounds", type=COUNT, default=3, help="Turns for each; scale and idle take one.")
+@click.option("--rounds", type=COUNT, default=7, help="Turns for each; scale and idle take one.")
 @click.option(
     "--chart",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),

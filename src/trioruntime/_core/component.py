@@ -243,13 +243,12 @@ class Component:
         if not lifecycle.observers:
             return
         observation = Observation(
-            component=self.name,
-            backend=self.backend,
-            stage=STAGES.get(stage) or Settings(self.name).choice("stage", stage, Stage),
-            outcome=OUTCOMES.get(outcome)
-            or Settings(self.name).choice("outcome", outcome, Outcome),
-            seconds=seconds,
-            count=count,
+            self.name,
+            self.backend,
+            STAGES.get(stage) or Settings(self.name).choice("stage", stage, Stage),
+            OUTCOMES.get(outcome) or Settings(self.name).choice("outcome", outcome, Outcome),
+            seconds,
+            count,
         )
         for observer in lifecycle.observers:
             try:

@@ -41,7 +41,7 @@ UNTIMED = frozenset({Stage.RECEIVE, Stage.FAILURE})  # These are only counted.
 OUTCOMES: dict[str, Outcome] = {outcome.value: outcome for outcome in Outcome}
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(slots=True)  # One is made for each message, and a frozen one costs six times as much.
 class Observation:
     """One operation, which took *seconds* and covered *count* items, such as messages."""
 

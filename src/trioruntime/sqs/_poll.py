@@ -16,9 +16,7 @@ from ._wire import MAX_BATCH
 
 MOST_POLLS = 100
 REPLY_TIMEOUT = 10  # On top of the poll's own wait.
-LINGER = (
-    0.02  # For ten free slots. Asking for each slot as it comes free costs five times the calls.
-)
+LINGER = 0.02  # For ten free slots. Asking for each as it comes free costs five times the calls.
 LEAST_IDLE_INTERVAL = 0.25  # Keeps short polls of an empty queue from spinning.
 AFTER_ERROR = Backoff(0.2, limit=10)
 
@@ -71,7 +69,7 @@ class Poller:
         held_back = pipeline.leases.backed_up or pipeline.stopping.is_set()
         return (
             self._free > 0
-            and self._pipeline.open_polls < self._allowed
+            and pipeline.open_polls < self._allowed
             and pipeline.gate.is_open
             and not held_back
         )
@@ -114,7 +112,7 @@ class Poller:
             if outcome is Outcome.CANCELLED:
                 pipeline.aborted_polls_end = max(pipeline.aborted_polls_end, began + wait)
             pipeline.observe(Stage.POLL, outcome, seconds=trio.current_time() - began)
-            self._pipeline.open_polls -= 1
+            pipeline.open_polls -= 1
             pipeline.release_if_paused()
             if self._pace:
                 self._pace.settle(asked, got, began, trio.current_time())
