@@ -27,7 +27,10 @@ class SnsAttribute(Shape):
     value: str
 
     def read(self) -> str | bytes:
-        return msgspec.convert(self.value, bytes) if self.type == "Binary" else self.value
+        try:
+            return msgspec.convert(self.value, bytes) if self.type == "Binary" else self.value
+        except (msgspec.ValidationError, UnicodeError):
+            raise DecodeError("the SNS envelope has a Binary attribute that isn't base64") from None
 
 
 class SnsMarks(Shape):
