@@ -137,7 +137,8 @@ class Acknowledger:
     ) -> list[Lease]:
         """Report and forget the leases that are done with, and return those to try again."""
         seconds = trio.current_time() - began
-        done, again, refused = [], [], dict[AwsError, list[Lease]]()
+        done, again = [], []
+        refused: dict[AwsError, list[Lease]] = {}
         for lease, result in results:
             if not isinstance(result, AwsError):
                 done.append(lease)

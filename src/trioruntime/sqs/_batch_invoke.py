@@ -60,7 +60,7 @@ class BatchInvoker(Invoker):
         return admitted
 
     def _call(self, turn: Turn) -> Any:
-        messages = [Message[Any](lease) for lease in turn]
+        messages: list[Message[Any]] = [Message(lease) for lease in turn]
         return call_through(self._middleware, partial(self._handle, turn[0].route), messages)
 
     def _acknowledge(self, turn: Turn) -> None:

@@ -80,8 +80,12 @@ class Invoker:
 
     def _pass_on(self, turn: Turn) -> None:
         [lease] = turn
-        if lease.verdict is not None:  # Or else the work is ending.
+        if lease.verdict is None:  # The work is ending.
+            return
+        if self._pipeline.fifo:
             self._carry_on(self._let_group_go_on(lease, succeeded=lease.verdict is DELETE))
+        else:
+            self._carry_on(1)
 
     def _let_group_go_on(self, last: Lease, *, succeeded: bool) -> int:
         """Give *last*'s slot to the message behind it, and return how many slots that frees."""

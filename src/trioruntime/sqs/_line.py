@@ -59,8 +59,6 @@ class Line:
 
     def advance(self, done: Lease) -> bool:
         """Make the message behind *done* ready, and return whether there was one."""
-        if not self._fifo:
-            return False
         group = done.group
         if not self._behind[group]:
             del self._behind[group]

@@ -22,13 +22,18 @@ ATTEMPTS = 4  # For an entry that fails in a call that succeeded. The client ret
 AFTER_ERROR = Backoff(0.1, limit=2)
 
 
-class Caller(Changes):
+class Caller:
     """One call of `send` or `send_many`, which waits until its sends have results."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.unanswered = 0
+        self.pending = 1  # Its unanswered sends, and itself for as long as it may add more.
         self.first_failures: dict[str | None, int] = {}  # A position, for each FIFO group.
+        self.answered = trio.Event()
+
+    def count_down(self) -> None:
+        self.pending -= 1
+        if not self.pending:
+            self.answered.set()
 
 
 @dataclass(eq=False, slots=True)
@@ -89,7 +94,7 @@ class Outbox:
         if self.closed:
             send.result = LifecycleError(f"{self._name} has closed, so the message was not sent")
             return
-        send.caller.unanswered += 1
+        send.caller.pending += 1
         self.held[send] = None
         self._bytes += send.size
         self._waiting.append(send)
@@ -116,8 +121,9 @@ class Outbox:
         return len(self.held) < MOST_SENDS and self._bytes < MOST_BYTES
 
     def _stir(self) -> None:
-        self._stirred = True
-        self._work.notify()
+        if not self._stirred:
+            self._stirred = True
+            self._work.notify()
 
     def _start_calls(self, nursery: trio.Nursery) -> None:
         while self._calls < MOST_CALLS and (batch := take_batch(self._waiting, self._busy_groups)):
@@ -177,6 +183,4 @@ class Outbox:
         self._bytes -= send.size
         self._room.notify()
         send.result, send.entry = result, {}
-        send.caller.unanswered -= 1
-        if not send.caller.unanswered:
-            send.caller.notify()
+        send.caller.count_down()

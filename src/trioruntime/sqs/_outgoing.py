@@ -25,7 +25,7 @@ class InvalidMessage(ValueError):
     """SQS would refuse this message, so it was not sent."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Outgoing:
     """A body for `Publisher.send_many`, with the options that `Publisher.send` takes."""
 

@@ -116,7 +116,8 @@ class Publisher(AwsComponent):
         return dataclasses.replace(super().statistics(), buffered_events=held)
 
     async def _publish(self, messages: Iterable[Outgoing]) -> list[str | Exception]:
-        outbox, caller, sends = self._outbox, Caller(), list[Send]()
+        outbox, caller = self._outbox, Caller()
+        sends: list[Send] = []
         if outbox is None or outbox.closed:
             raise LifecycleError(f"{self.name} is not open; list it before whatever uses it")
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -131,7 +132,6 @@ class Publisher(AwsComponent):
                 group = message.group if self._rules.fifo else None
                 sends.append(Send(entry, size, group, caller, position))
                 await outbox.put(sends[-1])
-        if not caller.unanswered:
-            await trio.lowlevel.checkpoint()
-        await caller.wait_until(lambda: not caller.unanswered)
+        caller.count_down()
+        await caller.answered.wait()
         return [send.result for send in sends]
