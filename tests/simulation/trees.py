@@ -178,7 +178,7 @@ class World:
         if depth == 0 or (depth < 3 and draw < 0.2):
             names = [f"{name}.{number}" for number in range(rng.randint(1, 4))]
             members = [self.build(each, limits, depth + 1) for each in names]
-            return App(*members, name=name, **options)
+            return App(*members, name=name, signals=False, **options)
         if draw > 0.95:
             return Job(Injected.use, self.injected, name=name, **options)
         if draw > 0.9:
