@@ -35,9 +35,8 @@ class App(Component):
     ) -> None:
         super().__init__(**options)
         if signals is not None:
-            self._lifecycle.signals = Settings(f"App {self.name!r}").instance(
-                "signals", signals, bool
-            )
+            Settings(f"App {self.name!r}").instance("signals", signals, bool)
+        self._lifecycle.signals = signals
         for component in components:
             self.add(component)
 

@@ -36,8 +36,9 @@ PROBE_OUTCOMES = {
 
 
 def is_name(name: object) -> bool:
-    fits = isinstance(name, str) and 0 < len(name) <= MAX_NAME
-    return fits and str(name).isprintable() and "/" not in str(name)
+    if not isinstance(name, str):
+        return False
+    return 0 < len(name) <= MAX_NAME and name.isprintable() and "/" not in name
 
 
 class ComponentOptions(TypedDict, total=False):
@@ -97,7 +98,7 @@ class Component:
         default_name = re.sub(r"[^\w.-]", "", self.default_name) or type(self).__name__.lower()
         self.name = default_name[:MAX_NAME] if name is None else name
         self.readiness = self.default_readiness if readiness is None else readiness
-        settings = Settings(f"{type(self).__name__} {self.name!r}")
+        settings = Settings.of(self)
         if not is_name(self.name):
             settings.refuse("name", NAME_RULE, name)
         settings.instance("readiness", self.readiness, bool)
@@ -160,17 +161,18 @@ class Component:
             LifecycleError: The component has already stopped.
         """
         lifecycle = self._lifecycle
-        first = self.state is State.NEW
-        if first or self.state is State.STOPPED:
-            async with self._conducting(may_take_signals=True):
-                await lifecycle.start_ended.wait()
-                if lifecycle.has_run:
-                    task_status.started(self)
-                await lifecycle.stopped.wait()
-        else:
+
+        async def report_start() -> None:
             await lifecycle.start_ended.wait()
             if lifecycle.has_run:
                 task_status.started(self)
+
+        if self.state in (State.NEW, State.STOPPED):  # `_conducting` refuses the latter.
+            async with self._conducting(may_take_signals=True):
+                await report_start()
+                await lifecycle.stopped.wait()
+        else:
+            await report_start()
         if task_status is not trio.TASK_STATUS_IGNORED or self.stop_reason is StopReason.FAILED:
             self._require_started()
 
@@ -197,9 +199,8 @@ class Component:
                     each.stop_reason = StopReason.REQUESTED
                     each.move_to(State.STOPPED)
         if host := self._lifecycle.host:
-            call_in_trio(
-                host.conductor.token, host.conductor.stop, self, StopReason.REQUESTED, timeout
-            )
+            conductor = host.conductor
+            call_in_trio(conductor.token, conductor.stop, self, StopReason.REQUESTED, timeout)
 
     async def stop(self) -> None:
         """Request a stop and wait until the component is STOPPED. Errors go to `serve`."""

@@ -57,9 +57,10 @@ class Host:
         self.is_open = False
         self.restarts = 0
         self._lifecycle = component._lifecycle
-        self._down = False
+        self._down = False  # Its work has raised, and has not been restarted.
+        self._crashed = False  # A task in the background of `open` has raised.
+        self._fatal = False  # That crash stopped the whole run.
         self._failed_checks = 0
-        self._crashed = self._fatal = False
         self._stop_began = 0.0
         self._stopping = trio.Event()
         self._may_close = trio.Event()

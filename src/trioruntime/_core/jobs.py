@@ -27,7 +27,7 @@ class Caller(Component):
     ) -> None:
         self.default_name = name_of(async_fn)
         super().__init__(**options)
-        self._settings = Settings(f"{type(self).__name__} {self.name!r}")
+        self._settings = Settings.of(self)
         self._settings.async_function("async_fn", async_fn)
         self._begin_call: Callable[[], Awaitable[object]] = lambda: async_fn(*args)
         self._active = 0

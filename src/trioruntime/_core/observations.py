@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 
 class Stage(enum.StrEnum):
@@ -37,8 +38,8 @@ class Outcome(enum.StrEnum):
 
 
 STAGES: dict[str, Stage] = {stage.value: stage for stage in Stage}
-UNTIMED = frozenset({Stage.RECEIVE, Stage.FAILURE})  # These are only counted.
 OUTCOMES: dict[str, Outcome] = {outcome.value: outcome for outcome in Outcome}
+UNTIMED = frozenset({Stage.RECEIVE, Stage.FAILURE})  # These are only counted.
 
 
 @dataclass(slots=True)  # One is made for each message, and a frozen one costs six times as much.
@@ -54,3 +55,9 @@ class Observation:
 
 
 Observer = Callable[[Observation], object]
+
+
+class Observe(Protocol):
+    """`Component.observe`, for the parts that report on a component's behalf."""
+
+    def __call__(self, stage: str, outcome: str, *, seconds: float = 0, count: int = 1) -> None: ...

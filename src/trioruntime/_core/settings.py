@@ -6,9 +6,12 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn, Self, TypeVar
 
 from .errors import ConfigError
+
+if TYPE_CHECKING:
+    from .component import Component
 
 T = TypeVar("T")
 ChoiceT = TypeVar("ChoiceT", bound=enum.StrEnum)
@@ -23,6 +26,10 @@ class Settings:
     """Checks the options of *subject*. Each method returns the value, or raises `ConfigError`."""
 
     subject: str
+
+    @classmethod
+    def of(cls, component: "Component") -> Self:
+        return cls(f"{type(component).__name__} {component.name!r}")
 
     def refuse(self, option: str, allowed: str, value: object) -> NoReturn:
         raise ConfigError(f"{self.subject}: {option} must be {allowed}, got {value!r}")

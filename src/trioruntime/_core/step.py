@@ -56,8 +56,6 @@ class Step:
                 await self._finished.wait()
         if self.running:
             self.stuck = True
-            logger.error(
-                "%s is stuck %s, %g s after it was cancelled; going on without it.\n%s",
-                *(name, self.doing, patience, format_stacks(task)),
-            )
+            text = "%s is stuck %s, %g s after it was cancelled; going on without it.\n%s"
+            logger.error(text, name, self.doing, patience, format_stacks(task))
         self._over.set()

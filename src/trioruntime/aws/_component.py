@@ -22,7 +22,7 @@ class AwsComponent(Component):
     ) -> None:
         super().__init__(**options)
         if aws is not None:
-            Settings(f"{type(self).__name__} {self.name!r}").instance("aws", aws, AwsClient)
+            Settings.of(self).instance("aws", aws, AwsClient)
         self._borrowed_client = aws
 
     def open_client(self, *, region: str | None = None) -> AbstractAsyncContextManager[AwsClient]:

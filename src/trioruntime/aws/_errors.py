@@ -24,6 +24,7 @@ THROTTLES = frozenset(
         "TransactionInProgressException",
     }
 )
+NO_QUEUE = ("QueueDoesNotExist", "AWS.SimpleQueueService.NonExistentQueue")
 
 
 def is_throttle(code: str) -> bool:
@@ -83,17 +84,23 @@ def outcome_of(error: AwsError) -> Outcome:
     return Outcome.TIMEOUT if error.code == Code.TIMEOUT else Outcome.FAILURE
 
 
+def reworded(error: AwsError, text: str, *, retryable: bool) -> AwsError:
+    """Return an error that says *text*, with the codes and the status of *error*."""
+    return AwsError(
+        text,
+        code=error.code,
+        legacy_code=error.legacy_code,
+        status=error.status,
+        retryable=retryable,
+    )
+
+
 def naming_call(service: str, operation: str, error: AwsError) -> AwsError:
     """Return a copy of *error* whose text begins with the call and the code."""
     status = "" if error.status is None else f" (HTTP {error.status})"
     code = "an unnamed error" if error.code == str(error.status) else error.code
-    return AwsError(
-        one_line(f"{service} {operation} failed with {code}{status}: {error}"),
-        code=error.code,
-        legacy_code=error.legacy_code,
-        status=error.status,
-        retryable=error.retryable,
-    )
+    text = one_line(f"{service} {operation} failed with {code}{status}: {error}")
+    return reworded(error, text, retryable=error.retryable)
 
 
 def one_line(text: str) -> str:

@@ -5,7 +5,7 @@ import time
 import trio
 
 from .._core.errors import LifecycleError
-from ._errors import AwsError
+from ._errors import AwsError, reworded
 from ._http import Reply, Transport
 from ._keyring import Keyring
 from ._refusals import BAD_SIGNATURE, EXPIRED, refusal, server_time
@@ -79,11 +79,8 @@ class Link:
         if theirs is None or abs((skew := theirs - time.time()) - signed_with) < SKEW_SECONDS:
             return error
         self._skew = skew
-        return AwsError(
+        text = (
             f"this machine's clock is {abs(skew):,.0f} s {'behind' if skew > 0 else 'ahead of'} "
-            "the server's; later requests allow for that skew",
-            code=error.code,
-            legacy_code=error.legacy_code,
-            status=error.status,
-            retryable=True,
+            "the server's; later requests allow for that skew"
         )
+        return reworded(error, text, retryable=True)

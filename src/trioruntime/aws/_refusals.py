@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from ._errors import THROTTLES, AwsError, one_line
+from ._errors import NO_QUEUE, THROTTLES, AwsError, one_line
 from ._http import Reply
 from ._json import UNREADABLE
 from ._services import Service
@@ -17,7 +17,6 @@ from ._signing import Keys
 EXPIRED = ("ExpiredToken", "ExpiredTokenException")
 DENIED = ("AccessDenied", "AccessDeniedException", "AuthorizationError")
 UNKNOWN_KEYS = ("InvalidClientTokenId", "UnrecognizedClientException")
-NO_QUEUE = ("QueueDoesNotExist", "AWS.SimpleQueueService.NonExistentQueue")
 BAD_SIGNATURE = (
     "AuthFailure",
     "IncompleteSignature",
@@ -52,10 +51,9 @@ def refusal(reply: Reply, service: Service, operation: str, keys: Keys, request:
     if not isinstance(message, str) or not codes.isdisjoint(BAD_SIGNATURE):
         message = ""  # The text of a signature error repeats the request's headers.
     message = _redact(message, keys, request) if message else ""
-    advice = _advice(codes, service, operation)
+    text = "; ".join(filter(None, [message, _advice(codes, service, operation)]))
     return AwsError(
-        "; ".join(filter(None, [message, advice]))
-        or f"{service.endpoint.authority} gave no reason",
+        text or f"{service.endpoint.authority} gave no reason",
         code=modern or legacy or str(reply.status),
         legacy_code=legacy,
         status=reply.status,

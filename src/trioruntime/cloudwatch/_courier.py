@@ -14,7 +14,7 @@ from .._core.supervision import Backoff
 from .._core.threads import call_in_trio
 from .._core.waiting import Changes
 from ..aws import AwsError
-from ..aws._errors import outcome_of
+from ..aws._errors import Code, outcome_of
 from ._buffer import Buffer
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ class Flush:
 
     ended: trio.Event = field(default_factory=trio.Event)
     error: AwsError | None = field(
-        default_factory=lambda: AwsError("the close came before an answer", code="Timeout")
+        default_factory=lambda: AwsError("the close came before an answer", code=Code.TIMEOUT)
     )
 
 

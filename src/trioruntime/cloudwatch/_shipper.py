@@ -60,7 +60,7 @@ class Shipper(AwsComponent, abc.ABC, Generic[T]):
         **options: Unpack[ComponentOptions],
     ) -> None:
         super().__init__(aws=aws, **options)
-        self._settings = settings = Settings(f"{type(self).__name__} {self.name!r}")
+        self._settings = settings = Settings.of(self)
         self.flush_timeout = settings.positive("shutdown_flush_timeout", shutdown_flush_timeout)
         self._interval = settings.positive("flush_interval", flush_interval)
         self._policy = settings.choice("shutdown_policy", shutdown_policy, ShutdownPolicy)

@@ -121,7 +121,7 @@ class Consumer(AwsComponent):
         self._address = Address.parse(type(self).__name__, queue)
         self.default_name = self._address.name
         super().__init__(aws=aws, **options)
-        self._settings = settings = Settings(f"{type(self).__name__} {self.name!r}")
+        self._settings = settings = Settings.of(self)
         self._options = Options(
             concurrency=concurrency,
             prefetch=prefetch,

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import trio
 
 from .._core.errors import LifecycleError
-from .._core.observations import Outcome, Stage
+from .._core.observations import Observe, Outcome, Stage
 from .._core.supervision import Backoff
 from .._core.waiting import Changes
 from ..aws import AwsError
-from ..aws._errors import outcome_of
-from ._pipeline import Observe
+from ..aws._errors import Code, outcome_of
 from ._queue import Queue
 from ._wire import MAX_BATCH, MAX_BYTES, Entry
 
@@ -38,6 +37,8 @@ class Caller:
 
 @dataclass(eq=False, slots=True)
 class Send:
+    """One message of a caller's. Its `result` becomes the ID that SQS gave it, or an error."""
+
     entry: Entry
     size: int
     group: str | None  # Only where it means an order.
@@ -110,7 +111,7 @@ class Outbox:
         finally:
             self.closed = True
             text = f"{self._name} closed before SQS had answered; the message may have arrived"
-            self._fail(list(self.held), AwsError(text, code="Timeout"))
+            self._fail(list(self.held), AwsError(text, code=Code.TIMEOUT))
 
     async def close(self) -> None:
         """Accept no more, and wait until all that was accepted has its result."""

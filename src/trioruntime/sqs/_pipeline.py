@@ -1,10 +1,11 @@
 """What the stages of one consumer share, from its open until its close."""
 
 import math
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import trio
 
+from .._core.observations import Observe
 from ._dead_letters import Forwarder
 from ._failures import Failures
 from ._gate import Gate
@@ -16,16 +17,13 @@ from ._wire import MAX_BATCH
 T = TypeVar("T")
 
 
-class Observe(Protocol):
-    def __call__(self, stage: str, outcome: str, *, seconds: float = 0, count: int = 1) -> None: ...
-
-
 class Pipeline:
     """The state that outlasts a cancelled or restarted `work`.
 
     Attributes:
         visibility: The seconds for which a receive or a heartbeat hides a message.
         active: The number of handlers that are running.
+        open_polls: The number of receive calls that have not ended.
         poll_error: Why the latest poll failed, if it did.
         aborted_polls_end: Until this time, SQS may still give messages to a poll that was aborted.
     """

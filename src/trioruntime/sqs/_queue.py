@@ -9,7 +9,7 @@ import trio
 
 from .._core.errors import ConfigError
 from ..aws import AwsClient, AwsError
-from ..aws._errors import is_throttle
+from ..aws._errors import NO_QUEUE, Code, is_throttle, reworded
 from ._wire import (
     Accepted,
     BatchReply,
@@ -72,15 +72,13 @@ class Address:
         return Queue(self, found.queue_url, aws)
 
     def explain(self, error: AwsError) -> AwsError:
-        if not error.matches("QueueDoesNotExist", "AWS.SimpleQueueService.NonExistentQueue"):
+        if not error.matches(*NO_QUEUE):
             return error
-        return AwsError(
+        text = (
             f"the queue {self.name!r} does not exist, or these credentials may not see it; create "
-            "it, or check AWS_REGION, the account and the permission sqs:GetQueueUrl",
-            code=error.code,
-            legacy_code=error.legacy_code,
-            status=error.status,
+            "it, or check AWS_REGION, the account and the permission sqs:GetQueueUrl"
         )
+        return reworded(error, text, retryable=False)
 
 
 @dataclass(frozen=True)
@@ -163,7 +161,7 @@ class Queue:
                 )
             finally:
                 self.batches_out.remove(call)
-        raise AwsError(f"sqs {operation} gave no answer in time", code="Timeout", retryable=True)
+        raise AwsError(f"sqs {operation} gave no answer in time", code=Code.TIMEOUT, retryable=True)
 
 
 def _entry_error(operation: str, code: str, retryable: bool) -> AwsError:
