@@ -9,6 +9,7 @@ from .._core.observations import Outcome, Stage
 from .._core.supervision import Backoff
 from ..aws import AwsError
 from ..aws._errors import outcome_of
+from ._dead_letters import Forwarder
 from ._leases import Lease
 from ._message import DELETE, Action
 from ._pipeline import Pipeline, in_batches
@@ -93,17 +94,8 @@ class Acknowledger:
         """Copy *lease* to the dead-letter queue. It is deleted only if that copy is accepted."""
         pipeline, began = self._pipeline, trio.current_time()
         assert pipeline.forwarder and lease.verdict
-        reason, about = (
-            lease.verdict.reason or "",
-            (pipeline.name, lease.received.message_id, pipeline.forwarder.address.name),
-        )
-        for attempt in range(1, FORWARD_ATTEMPTS + 1):
-            result = await pipeline.forwarder.send(lease.received, reason, CALL_TIMEOUT)
-            if not (
-                isinstance(result, AwsError) and result.retryable and attempt < FORWARD_ATTEMPTS
-            ):
-                break
-            await self._pause(attempt)
+        result = await self._copy(pipeline.forwarder, lease, lease.verdict.reason or "")
+        about = (pipeline.name, lease.received.message_id, pipeline.forwarder.address.name)
         if isinstance(result, AwsError):
             logger.error("%s could not move message %s to %s, so it stays: %s", *about, result)
             outcome, verdict = outcome_of(result), pipeline.failures.retry(lease, result)
@@ -112,6 +104,14 @@ class Acknowledger:
             outcome, verdict = Outcome.SUCCESS, DELETE
         pipeline.observe(Stage.FORWARD, outcome, seconds=trio.current_time() - began)
         self._leases.send_on(lease, verdict)
+
+    async def _copy(self, forwarder: Forwarder, lease: Lease, reason: str) -> Accepted | AwsError:
+        for attempt in range(1, FORWARD_ATTEMPTS):
+            result = await forwarder.send(lease.received, reason, CALL_TIMEOUT)
+            if not (isinstance(result, AwsError) and result.retryable):
+                return result
+            await self._pause(attempt)
+        return await forwarder.send(lease.received, reason, CALL_TIMEOUT)
 
     async def _delete(self, leases: list[Lease]) -> list[tuple[Lease, Accepted | AwsError]]:
         entries = [{"ReceiptHandle": lease.received.receipt_handle} for lease in leases]

@@ -78,6 +78,7 @@ class BatchInvoker(Invoker):
             return
         failed = {lease.group for lease in turn if lease.verdict is not DELETE}
         lasts = {lease.group: lease for lease in turn}.values()
-        self._carry_on(
-            sum(self._let_group_go_on(e, succeeded=e.group not in failed) for e in lasts)
-        )
+        freed = 0
+        for last in lasts:
+            freed += self._let_group_go_on(last, succeeded=last.group not in failed)
+        self._carry_on(freed)

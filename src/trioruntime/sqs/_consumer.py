@@ -11,7 +11,7 @@ The first three stages are the `work`. The heartbeat and the ack stage live in `
 import inspect
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 import trio
@@ -224,25 +224,25 @@ class Consumer(AwsComponent):
 
     def statistics(self) -> ConsumerStatistics:
         base, pipeline = super().statistics(), self._pipeline
-        undecided = [lease for lease in pipeline.leases if not lease.verdict] if pipeline else []
-        return ConsumerStatistics(
-            state=base.state,
-            restarts=base.restarts,
-            active_jobs=pipeline.active if pipeline else 0,
+        idle = ConsumerStatistics(
+            state=base.state, restarts=base.restarts, paused=self._gate.paused
+        )
+        if pipeline is None:
+            return idle
+        undecided = [lease for lease in pipeline.leases if lease.verdict is None]
+        return replace(
+            idle,
+            active_jobs=pipeline.active,
             buffered_events=sum(lease.phase is Phase.WAITING for lease in undecided),
-            unsent_verdicts=pipeline.leases.unsent if pipeline else 0,
-            oldest_age=max((pipeline.now() - each.received_at for each in undecided), default=0)
-            if pipeline
-            else 0,
-            paused=self._gate.paused,
+            unsent_verdicts=pipeline.leases.unsent,
+            oldest_age=max((pipeline.now() - lease.received_at for lease in undecided), default=0),
         )
 
     def _set_paused(self, paused: bool) -> None:
         self._gate.paused = paused
         if pipeline := self._pipeline:
-            call_in_trio(
-                pipeline.token, pipeline.release_if_paused if paused else self._gate.on_open
-            )
+            react = pipeline.release_if_paused if paused else self._gate.on_open
+            call_in_trio(pipeline.token, react)
 
     def _choose_route(self, handler: Handler | Router, decode: Decoder | None) -> Route | Router:
         settings, batch = self._settings, self._invoker_type is not Invoker

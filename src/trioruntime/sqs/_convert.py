@@ -23,7 +23,7 @@ async def convert(
     """
     with converted:
         async for leases in received:
-            began, failed = trio.current_time(), 0
+            began, bad = trio.current_time(), 0
             for lease in leases:
                 try:
                     route = lease.route = routing.select(lease.received)
@@ -31,12 +31,10 @@ async def convert(
                     lease.body = route.decode(lease.received.body, lease.received)
                 except Exception as error:
                     lease.error = error
-                    failed += not isinstance(error, NothingToHandle)
+                    bad += not isinstance(error, NothingToHandle)
             each = (trio.current_time() - began) / len(leases)
-            for outcome, count in (
-                (Outcome.SUCCESS, len(leases) - failed),
-                (Outcome.FAILURE, failed),
-            ):
-                if count:
-                    pipeline.observe(Stage.CONVERT, outcome, seconds=each * count, count=count)
+            if good := len(leases) - bad:
+                pipeline.observe(Stage.CONVERT, Outcome.SUCCESS, seconds=each * good, count=good)
+            if bad:
+                pipeline.observe(Stage.CONVERT, Outcome.FAILURE, seconds=each * bad, count=bad)
             converted.send_nowait(leases)

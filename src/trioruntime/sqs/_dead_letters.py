@@ -46,11 +46,14 @@ class Forwarder:
         if dead_letter is None:  # A role that never rejects needs no right to that queue.
             target = policy.get("deadLetterTargetArn")
             return cls(source, Address.parse(name, target)) if target else None
-        if dead_letter.max_receives > int(policy.get("maxReceiveCount", dead_letter.max_receives)):
-            text = (
-                "%s: max_receives=%d can never be reached, as the queue redrives after %s receives"
+        wanted = dead_letter.max_receives
+        if wanted > int(policy.get("maxReceiveCount", wanted)):
+            logger.warning(
+                "%s: max_receives=%d can never be reached, as the queue redrives after %s receives",
+                name,
+                wanted,
+                policy["maxReceiveCount"],
             )
-            logger.warning(text, name, dead_letter.max_receives, policy["maxReceiveCount"])
         forwarder = cls(source, Address.parse(name, dead_letter.queue))
         await forwarder._find_target()
         return forwarder

@@ -41,9 +41,9 @@ class Failures:
             return
         if verdict.action is Action.REJECT:
             self._pipeline.observe(Stage.FAILURE, Outcome.FAILURE)
-        self._pipeline.leases.decide(
-            lease, self.retry(lease, None) if verdict == EXPIRE else verdict
-        )
+        elif verdict == EXPIRE:  # No delay was given, so the `retry` option chooses it.
+            verdict = self.retry(lease, None)
+        self._pipeline.leases.decide(lease, verdict)
 
     def fail_to_decode(self, lease: Lease, error: Exception) -> None:
         if isinstance(error, NothingToHandle):
@@ -58,9 +58,7 @@ class Failures:
         undecided = [lease for lease in turn if lease.verdict is None]
         pipeline.observe(Stage.FAILURE, outcome, count=len(undecided) or 1)
         pipeline.gate.doubt()
-        secret = not isinstance(error, DecodeError) and any(
-            _gives_away(each, error) for each in turn
-        )
+        secret = any(_gives_away(lease, error) for lease in turn)
         self._log(undecided or turn, "failed", error, secret)
         for lease in undecided:
             if dead_letter and Message(lease).receive_count >= dead_letter.max_receives:
@@ -121,6 +119,8 @@ class Failures:
 
 
 def _gives_away(lease: Lease, error: BaseException) -> bool:
+    if isinstance(error, DecodeError):
+        return False
     if error is lease.error:  # It came from the user's own `decode`, which had only the body.
         return True
     inner = lease.body.message if isinstance(lease.body, Sns) else None

@@ -52,9 +52,8 @@ class Gate:
 
     def _log(self, down: list[str]) -> None:
         if down and not self._down:
-            logger.warning(
-                "%s has stopped polling, because %s is not UP", self._name, ", ".join(down)
-            )
+            text = "%s has stopped polling, because %s is not UP"
+            logger.warning(text, self._name, ", ".join(down))
         elif self._down and not down:
             logger.info("%s is polling again, since %s is UP", self._name, ", ".join(self._down))
         self._down = down

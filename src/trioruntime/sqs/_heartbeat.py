@@ -35,9 +35,8 @@ class Heartbeat:
                     for lease in leases:
                         lease.extension = over
                     nursery.start_soon(self._extend, leases, over)
-                await trio.sleep_until(
-                    min([now + self._round, *(each.expires_at for each in kept)])
-                )
+                next_look = min([now + self._round, *(lease.expires_at for lease in kept)])
+                await trio.sleep_until(next_look)
 
     def _keep(self, lease: Lease, now: float) -> bool:
         if lease.expires_at <= now:
@@ -76,7 +75,8 @@ class Heartbeat:
             text = "%s lost its lease on message %s, which may now be delivered again: %s"
             logger.warning(text, pipeline.name, lease.received.message_id, why)
             if lease.scope and pipeline.options.on_lease_lost == OnLeaseLost.CANCEL:
-                lease.phase = Phase.OUSTED if lease.phase is Phase.RUNNING else lease.phase
+                if lease.phase is Phase.RUNNING:
+                    lease.phase = Phase.OUSTED
                 lease.scope.cancel()
 
     def _report(self, extended: int, errors: list[AwsError], seconds: float) -> None:

@@ -118,9 +118,6 @@ class Leases:
     def __iter__(self) -> Iterator[Lease]:
         return iter(list(self._held.values()))
 
-    def __len__(self) -> int:
-        return len(self._held)
-
     @property
     def backed_up(self) -> bool:
         return self.unsent >= self._most_unsent

@@ -37,6 +37,8 @@ class OnInterrupt(enum.StrEnum):
 
 @dataclass(kw_only=True)
 class Options:
+    """The arguments of `Consumer` and `BatchConsumer`, which say what each means."""
+
     concurrency: int
     prefetch: int
     wait_time: int

@@ -14,9 +14,8 @@ async def warn_of_overdue(pipeline: Pipeline, after: float) -> None:
     warned_of, warned_at = None, 0.0
     while True:
         await trio.sleep(after / ROUNDS)
-        running = [
-            each for each in pipeline.leases if each.phase is Phase.RUNNING and not each.verdict
-        ]
+        undecided = (lease for lease in pipeline.leases if lease.verdict is None)
+        running = (lease for lease in undecided if lease.phase is Phase.RUNNING)
         if oldest := min(running, key=lambda lease: lease.received_at, default=None):
             age = pipeline.now() - oldest.received_at
             if age >= (2 * warned_at if oldest is warned_of else after):

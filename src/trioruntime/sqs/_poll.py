@@ -124,9 +124,8 @@ class Poller:
         self._failures, self._pipeline.poll_error = 0, None
         if got:
             self._pipeline.observe(Stage.RECEIVE, Outcome.SUCCESS, count=got)
-            self._allowed = min(
-                self._most_polls, max(1, self._allowed + (1 if got == asked else -1))
-            )
+            change = 1 if got == asked else -1
+            self._allowed = min(self._most_polls, max(1, self._allowed + change))
         else:
             self._allowed = 1
             self._not_before = max(self._not_before, began + LEAST_IDLE_INTERVAL)

@@ -19,10 +19,9 @@ def quotes(body: str, error: BaseException) -> bool:
 
 def traceback_without_texts(error: BaseException) -> str:
     stacks = (traceback.format_tb(each.__traceback__) for each in _family(error, set()))
-    frames, kind = "".join(line for stack in stacks for line in stack), type(error).__name__
-    return (
-        f"Traceback (most recent call last):\n{frames}{kind}: <withheld, as it may quote the body>"
-    )
+    frames = "".join(line for stack in stacks for line in stack)
+    last_line = f"{type(error).__name__}: <withheld, as it may quote the body>"
+    return f"Traceback (most recent call last):\n{frames}{last_line}"
 
 
 def _as_bytes(text: str) -> str:
@@ -33,9 +32,7 @@ def _family(error: BaseException | None, seen: set[int]) -> Iterator[BaseExcepti
     if error is not None and id(error) not in seen:
         seen.add(id(error))
         context = None if error.__suppress_context__ else error.__context__
-        for earlier in (
-            error.__cause__ or context,
-            *(error.exceptions if isinstance(error, BaseExceptionGroup) else ()),
-        ):
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        for earlier in (error.__cause__ or context, *members):
             yield from _family(earlier, seen)
         yield error

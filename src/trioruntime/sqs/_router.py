@@ -56,9 +56,8 @@ class Router:
         if route := self._routes.get(kind or "", self._default):
             return route.select(received)
         refuse_pointer(received.body)
-        problem = (
-            "is missing" if kind is None else f"is none of {', '.join(map(repr, self._routes))}"
-        )
+        known = ", ".join(map(repr, self._routes))
+        problem = "is missing" if kind is None else f"is none of {known}"
         raise DecodeError(f"the {self._place} {self._name!r} {problem}, and there is no default")
 
     def _type_in(self, body: str, attributes: Mapping[str, str | bytes]) -> str | None:

@@ -86,9 +86,9 @@ class EventBridgeEvent(msgspec.Struct, rename="kebab"):
 
 
 _decode_marks = msgspec.json.Decoder(SnsMarks).decode
-_decode_sns, _decode_s3, _decode_event = map(
-    decoder_for, (SnsEnvelope, S3Notification, EventBridgeEvent)
-)
+_decode_sns = decoder_for(SnsEnvelope)
+_decode_s3 = decoder_for(S3Notification)
+_decode_event = decoder_for(EventBridgeEvent)
 
 
 def unwrap(annotation: Any) -> Unwrapper:
@@ -112,11 +112,10 @@ def open_sns(body: str, received: Received) -> Sns[str]:
     if kind != "Notification":
         raise DecodeError(f"the body is SNS's {kind}, which its recipient must act on")
     envelope: SnsEnvelope = _decode_sns(body)
+    attributes = envelope.message_attributes or {}
     return Sns(
         message=envelope.message,
-        attributes={
-            name: each.read() for name, each in (envelope.message_attributes or {}).items()
-        },
+        attributes={name: each.read() for name, each in attributes.items()},
         id=envelope.message_id,
         topic_arn=envelope.topic_arn,
         subject=envelope.subject,
