@@ -38,10 +38,8 @@ class LogBuffer(Buffer[Event]):
         cut = False
         if not (type(text) is str and text.isascii() and len(text) <= MAX_TEXT_BYTES):
             encoded = str.encode(text[: MAX_TEXT_BYTES + 1], errors="backslashreplace")
-            text, cut = (
-                encoded[:MAX_TEXT_BYTES].decode(errors="ignore"),
-                len(encoded) > MAX_TEXT_BYTES,
-            )
+            text = encoded[:MAX_TEXT_BYTES].decode(errors="ignore")
+            cut = len(encoded) > MAX_TEXT_BYTES
         size = size_of(text)
         with self.lock:
             if not text or size > self._max_bytes or self.closed:

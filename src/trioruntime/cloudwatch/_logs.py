@@ -9,7 +9,7 @@ from typing import Unpack
 from .._core.component import ComponentOptions
 from .._core.host import enclosing
 from ..aws import AwsClient, AwsError
-from ._log_buffer import Event, LogBuffer
+from ._log_buffer import OVERHEAD, Event, LogBuffer
 from ._shipper import Shipper
 from ._shutdown import ShutdownObserver, ShutdownPolicy
 
@@ -64,7 +64,7 @@ class CloudWatchLogs(Shipper[Event]):
         settings.matching("stream", stream, STREAM_NAME, "1 to 512 characters, with no ':' or '*'")
         self._names = {"logGroupName": group, "logStreamName": stream}
         self._create = settings.instance("create", create, bool)
-        self._buffer = LogBuffer(settings.whole("max_buffer_bytes", max_buffer_bytes, 27))
+        self._buffer = LogBuffer(settings.whole("max_buffer_bytes", max_buffer_bytes, OVERHEAD + 1))
 
     def append(self, text: str, timestamp: float | None = None) -> None:
         """Buffer one line, from any thread and also before the start. It never waits for I/O.

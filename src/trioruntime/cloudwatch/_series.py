@@ -8,11 +8,8 @@ from typing import Any
 import msgspec
 
 MAX_DIMENSIONS = 30
-SIZES = (
-    "Bytes",
-    "Bits",
-    *(p + u for p in ("Kilo", "Mega", "Giga", "Tera") for u in ("bytes", "bits")),
-)
+PREFIXES = ("Kilo", "Mega", "Giga", "Tera")
+SIZES = ("Bytes", "Bits", *(prefix + unit for prefix in PREFIXES for unit in ("bytes", "bits")))
 UNITS = frozenset(
     {"Seconds", "Milliseconds", "Microseconds", "Percent", "None"}
     | {unit + rate for unit in (*SIZES, "Count") for rate in ("", "/Second")}
@@ -46,12 +43,10 @@ def series_of(name: str, unit: str | None, dimensions: tuple[tuple[str, str], ..
         raise ValueError(f"{name}: unit must be CloudWatch's, such as 'Count', got {unit!r}")
     if len(dimensions) > MAX_DIMENSIONS:
         raise ValueError(f"{name}: {MAX_DIMENSIONS} dimensions are allowed, got {len(dimensions)}")
-    checked = {
-        _text(f"{name}: a dimension's name", key, 255): _text(
-            f"{name}: dimension {key!r}", value, 1024
-        )
-        for key, value in dimensions
-    }
+    checked: dict[str, str] = {}
+    for key, value in dimensions:
+        plain_key = _text(f"{name}: a dimension's name", key, 255)
+        checked[plain_key] = _text(f"{name}: dimension {key!r}", value, 1024)
     if any(key.startswith(":") for key in checked):
         raise ValueError(f"{name}: a dimension's name may not begin with ':'")
     return Series(name, unit and str.__str__(unit), tuple(sorted(checked.items())))

@@ -89,13 +89,10 @@ class Shipper(AwsComponent, abc.ABC, Generic[T]):
             flushed = ShutdownOutcome(courier.last_outcome)
         finally:
             final = self._give_final_account(flushed)
-        if (
-            final.outcome is ShutdownOutcome.TIMEOUT
-            and self._policy is ShutdownPolicy.RAISE_ON_TIMEOUT
-        ):
-            raise ShutdownFlushTimeout(
-                f"{self.name} ran out of time with {final.pending} events unsent"
-            )
+        timed_out = final.outcome is ShutdownOutcome.TIMEOUT
+        if timed_out and self._policy is ShutdownPolicy.RAISE_ON_TIMEOUT:
+            text = f"{self.name} ran out of time with {final.pending} events unsent"
+            raise ShutdownFlushTimeout(text)
 
     async def flush(self) -> None:
         """Send all that is in the buffer now. If this is cancelled, the sending goes on.

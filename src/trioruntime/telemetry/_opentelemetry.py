@@ -51,16 +51,13 @@ class OpenTelemetryMetrics(Component):
         )
         self._durations = histogram("trioruntime.stage.duration", "s", DESCRIPTIONS["duration"])
         self._shutdown = histogram("trioruntime.shutdown.duration", "s", DESCRIPTIONS["shutdown"])
+        level = meter.create_observable_up_down_counter
+        total = meter.create_observable_counter
         for create, name, unit, field in (
-            (meter.create_observable_up_down_counter, "jobs.active", "{job}", "active_jobs"),
-            (
-                meter.create_observable_up_down_counter,
-                "events.buffered",
-                "{event}",
-                "buffered_events",
-            ),
-            (meter.create_observable_counter, "events.dropped", "{event}", "dropped_events"),
-            (meter.create_observable_counter, "restarts", "{restart}", "restarts"),
+            (level, "jobs.active", "{job}", "active_jobs"),
+            (level, "events.buffered", "{event}", "buffered_events"),
+            (total, "events.dropped", "{event}", "dropped_events"),
+            (total, "restarts", "{restart}", "restarts"),
         ):
             read = partial(_read, self._provider, field)
             create(f"trioruntime.{name}", [read], unit, DESCRIPTIONS[field])

@@ -86,9 +86,12 @@ class PrometheusMetrics(Component):
 
         for metric in self._events, self._durations, self._shutdown:
             yield from metric.collect()
-        for field in "active_jobs", "buffered_events", "dropped_events", "restarts":
-            is_level = field in ("active_jobs", "buffered_events")
-            kind = GaugeMetricFamily if is_level else CounterMetricFamily
+        for kind, field in (
+            (GaugeMetricFamily, "active_jobs"),
+            (GaugeMetricFamily, "buffered_events"),
+            (CounterMetricFamily, "dropped_events"),
+            (CounterMetricFamily, "restarts"),
+        ):
             family = kind(f"trioruntime_{field}", DESCRIPTIONS[field], labels=["component"])
             for component, level in levels(self, field).items():
                 family.add_metric([component], level)
