@@ -1,13 +1,11 @@
-"""The `trioruntime` command. Each subcommand has a module, and imports what is heavy as it runs."""
+"""The `trioruntime` command. Each subcommand imports what is heavy only as it runs."""
 
 import click
 
 from ._demo import demo
 from ._local import local
-from ._peek import peek
-from ._redrive import redrive
+from ._queue_commands import peek, redrive, send
 from ._run import run
-from ._send import send
 
 __all__ = ["main"]
 

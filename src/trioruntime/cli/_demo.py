@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 
 import click
+import trio
 
 GENERATED_ORDERS = 2000
 # The embedded queue is in memory, and the demo promises to be over in seconds.
@@ -23,8 +24,6 @@ def demo(file: str | None) -> None:
     generated. The queue is an embedded SQS on loopback, and your AWS credentials and settings are
     never read.
     """
-    import trio
-
     from ._jsonl import name_of, read_bodies
     from ._tour import Tour
 

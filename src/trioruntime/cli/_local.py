@@ -3,6 +3,10 @@
 import signal
 
 import click
+import trio
+
+from ._endpoint import environment, serving_in_thread
+from ._target import Mistake
 
 DEFAULT_PORT = 4566
 PORTS = click.IntRange(0, 65_535)
@@ -19,11 +23,7 @@ def local(port: int, queues: tuple[str, ...]) -> None:
     It prints the variables that point an AWS client at it. A queue is made when it is first looked
     up, and everything is lost at the end.
     """
-    import trio
-
     from ..local import LocalAws
-    from ._endpoint import environment, serving_in_thread
-    from ._target import Mistake
 
     aws = LocalAws(auto_create=True)
     for name in queues:

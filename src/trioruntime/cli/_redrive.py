@@ -1,42 +1,24 @@
 """`trioruntime redrive`: send dead letters back, copying each before deleting it."""
 
-from __future__ import annotations
-
 from collections import Counter
-from functools import partial
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import click
+import trio
 
-from ._queues import Letter, Sweep, escaped, local_options, messages, work_on
-
-if TYPE_CHECKING:
-    import trio
-
-    from ..sqs._outgoing import Rules
-    from ..sqs._queue import Queue
+from .._core.errors import ConfigError
+from ..aws import AwsError
+from ..sqs._dead_letters import copy_of
+from ..sqs._outgoing import Rules
+from ..sqs._queue import Address, Queue
+from ._sweep import Letter, Sweep
+from ._text import escaped, messages
 
 CAME_BACK = "it came back during this run"
 BEHIND = "an earlier message of its group stayed"
 
 
-@click.command(short_help="Send dead letters back to the queues that they came from.")
-@click.argument("dlq")
-@click.option("--to", metavar="QUEUE", help="Send every message here, whatever its source.")
-@click.option("--limit", type=click.IntRange(1), help="The most messages to try.")
-@local_options
-def redrive(dlq: str, to: str | None, limit: int | None, local: bool, port: int | None) -> None:
-    """Move the messages of DLQ (a name, URL or ARN) back to where they came from.
-
-    A message is deleted only after its copy was accepted. One with no known source or a failed copy
-    stays, as does the rest of its FIFO group, and the exit status is then 1. A run tries no more
-    messages than DLQ reported at its start, so it ends even if they keep coming back.
-    """
-    work_on(dlq, local, port, partial(_redrive, to, limit))
-
-
-async def _redrive(to: str | None, limit: int | None, dlq: Queue, stop: trio.Event) -> None:
+async def send_back(to: str | None, limit: int | None, dlq: Queue, stop: trio.Event) -> None:
     run = Redrive(dlq, to)
     if to is not None:
         await run.find(to)
@@ -73,9 +55,6 @@ class Redrive:
         self._stopped_groups: set[str] = set()
 
     async def find(self, name: str) -> tuple[Queue, Rules]:
-        from ..sqs._outgoing import Rules
-        from ..sqs._queue import Address
-
         if name not in self._targets:
             address = Address.parse("the target", name)
             queue = await address.resolve(self._dlq.aws)
@@ -85,8 +64,6 @@ class Redrive:
         return self._targets[name]
 
     async def move(self, most: int, stop: trio.Event) -> None:
-        import trio
-
         while most > 0 and not stop.is_set() and (letters := await self.sweep.take(most)):
             groups: dict[str, list[Letter]] = {}
             for letter in letters:
@@ -104,7 +81,8 @@ class Redrive:
 
     async def _move_in_order(self, group: str, letters: list[Letter]) -> None:
         for letter in letters:
-            if reason := BEHIND if group in self._stopped_groups else await self._move(letter):
+            reason = BEHIND if group in self._stopped_groups else await self._move(letter)
+            if reason:
                 self._stopped_groups.add(group)
                 self.stayed[reason] += 1
             else:
@@ -112,10 +90,6 @@ class Redrive:
 
     async def _move(self, letter: Letter) -> str | None:
         """Copy and delete the message, or return why it stays."""
-        from .._core.errors import ConfigError
-        from ..aws import AwsError
-        from ..sqs._dead_letters import copy_of
-
         received = letter.received
         try:
             name = self._to or letter.source or await self._sole_source()

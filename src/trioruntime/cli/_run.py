@@ -5,7 +5,11 @@ from contextlib import ExitStack
 
 import click
 
+from ._endpoint import environment, serving_in_thread
 from ._local import DEFAULT_PORT, PORTS
+from ._logs import logging_around_import
+from ._serve import serve
+from ._target import load
 
 LEVELS = ["debug", "info", "warning", "error"]
 
@@ -36,11 +40,6 @@ def run(
     APP is a component in MODULE, or a plain function that takes no arguments and returns one.
     MODULE is looked for in the working directory first.
     """
-    from ._endpoint import environment, serving_in_thread
-    from ._logs import logging_around_import
-    from ._serve import serve
-    from ._target import load
-
     if port is not None and not local:
         raise click.UsageError("--port is the port of --local; give both or neither")
     with ExitStack() as stack:

@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 import click
 import trio
 
-ERASE_LINE = "\r\033[K"
+from ._text import ERASE_LINE
+
 REDRAWS = 200
 
 

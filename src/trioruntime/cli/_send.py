@@ -1,39 +1,20 @@
 """`trioruntime send`: stream JSON Lines to a queue."""
 
-from __future__ import annotations
-
 import sys
 import uuid
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import click
+import trio
 
-from ._queues import local_options, messages, work_on
-
-if TYPE_CHECKING:
-    import trio
-
-    from ..sqs import Publisher
-    from ..sqs._queue import Queue
+from ..aws import AwsError
+from ..sqs import Outgoing, Publisher, PublishError
+from ..sqs._queue import Queue
+from ._jsonl import InputError, read_numbered
+from ._text import ERASE_LINE, messages
 
 Line = tuple[int, str]
 LINES_AT_ONCE = 100
-
-
-@click.command(short_help="Send each line of a JSON Lines file as a message.")
-@click.argument("queue")
-@click.argument("file", default="-", type=click.Path(readable=False))
-@click.option("--group", help="The message group, which a FIFO queue needs.")
-@local_options
-def send(queue: str, file: str, group: str | None, local: bool, port: int | None) -> None:
-    """Send each line of FILE, or of standard input, to QUEUE (a name, URL or ARN).
-
-    Each line is one JSON value; blank lines are skipped. Sending stops at a bad line, a failure or
-    Ctrl-C, and the output says which lines were sent. On a FIFO queue every line gets a fresh
-    deduplication id, so equal lines all arrive.
-    """
-    work_on(queue, local, port, Sending(file, group).run)
 
 
 class Sending:
@@ -49,10 +30,6 @@ class Sending:
         self._problem: click.ClickException | None = None
 
     async def run(self, queue: Queue, stop: trio.Event) -> None:
-        import trio
-
-        from ..sqs import Publisher
-
         if queue.address.fifo and self._group is None:
             raise click.ClickException(f"{queue.address.name} is a FIFO queue; give --group")
         publisher = Publisher(queue.url, aws=queue.aws)
@@ -62,10 +39,7 @@ class Sending:
                 nursery.start_soon(self._read, feed)
                 nursery.start_soon(_close_on, stop, feed)
                 async for line in lines:
-                    chunk = [line]
-                    with suppress(trio.WouldBlock, trio.EndOfChannel):
-                        while len(chunk) < LINES_AT_ONCE:
-                            chunk.append(lines.receive_nowait())
+                    chunk = _with_those_waiting(line, lines)
                     if stop.is_set():
                         break
                     await self._send(publisher, chunk, queue.address.fifo)
@@ -78,10 +52,6 @@ class Sending:
             raise self._problem
 
     async def _read(self, feed: trio.MemorySendChannel[Line]) -> None:
-        import trio
-
-        from ._jsonl import InputError, read_numbered
-
         def pump() -> None:
             for line in read_numbered(self._file, in_thread=True):
                 trio.from_thread.run(feed.send, line)
@@ -93,10 +63,6 @@ class Sending:
                 self._problem = error  # Raised once the lines before it have gone.
 
     async def _send(self, publisher: Publisher, chunk: list[Line], fifo: bool) -> None:
-        from ..aws import AwsError
-        from ..sqs import Outgoing, PublishError
-        from ._jsonl import InputError
-
         numbers = [number for number, _ in chunk]
         self._last_line, self._unanswered = numbers[-1], numbers
         try:
@@ -108,11 +74,7 @@ class Sending:
             results = zip(numbers, error.results, strict=True)
             failed = {number: each for number, each in results if isinstance(each, Exception)}
             self._sent += len(chunk) - len(failed)
-            self._unanswered = [
-                number
-                for number, each in failed.items()
-                if isinstance(each, AwsError) and each.retryable and each.status not in (200, 400)
-            ]
+            self._unanswered = [number for number in failed if _may_have_arrived(failed[number])]
             self._refused = [number for number in failed if number not in self._unanswered]
             raise InputError(self._file, str(failed[min(failed)]), line=min(failed)) from None
         self._sent += len(chunk)
@@ -129,6 +91,18 @@ class Sending:
                 click.echo(f"{label}: {noun} {', '.join(map(str, numbers))}.")
 
 
+def _with_those_waiting(first: Line, lines: trio.MemoryReceiveChannel[Line]) -> list[Line]:
+    chunk = [first]
+    with suppress(trio.WouldBlock, trio.EndOfChannel):
+        while len(chunk) < LINES_AT_ONCE:
+            chunk.append(lines.receive_nowait())
+    return chunk
+
+
+def _may_have_arrived(error: Exception) -> bool:
+    return isinstance(error, AwsError) and error.retryable and error.status not in (200, 400)
+
+
 async def _close_on(stop: trio.Event, feed: trio.MemorySendChannel[Line]) -> None:
     await stop.wait()
     feed.close()
@@ -136,4 +110,4 @@ async def _close_on(stop: trio.Event, feed: trio.MemorySendChannel[Line]) -> Non
 
 def _show_progress(text: str) -> None:
     if sys.stderr.isatty():
-        click.echo(f"\r\x1b[K{text}", nl=False, err=True)
+        click.echo(ERASE_LINE + text, nl=False, err=True)

@@ -10,10 +10,11 @@ import trio
 
 from .. import App, Component, Job, Outcome, Stage, Supervision
 from .._core.logs import logger
-from ..local import LocalAws
+from ..local import LocalAws, QueueStatistics
 from ..sqs import Consumer, Message, Publisher
 from ._screen import Screen
 from ._summary import Summary
+from ._text import counted, messages
 
 QUEUE = "demo"
 CONCURRENCY = 100
@@ -65,15 +66,15 @@ class Tour(Component):
             with local.standing_in(url), self._screen.showing(subject, total):
                 await self._app.serve()
         self._show_drain()
-        left = queue.statistics()
-        self._show_summary(left.sent, left.acked, left.visible, left.hidden)
+        self._show_summary(queue.statistics())
 
     async def work(self, stopping: trio.Event) -> None:
         self._screen.say("started", f"a Publisher, and a Consumer of concurrency {CONCURRENCY}")
         await stopping.wait()
         running = len(self._begun) - len(self._handled)
         self._handled_before_stop = self._handled.total()
-        self._screen.say("stopping", f"no new work; {_count(running, 'handler')} running", "yellow")
+        text = f"no new work; {counted(running, 'handler')} running"
+        self._screen.say("stopping", text, "yellow")
         self._stop_shown.set()
 
     async def _publish(self) -> None:
@@ -81,7 +82,7 @@ class Tour(Component):
         for at in range(0, len(self._bodies), SENT_TOGETHER):
             sent += len(await self._publisher.send_many(self._bodies[at : at + SENT_TOGETHER]))
         size = sum(len(body.encode()) for body in self._bodies)
-        self._screen.say("published", f"{_count(sent, 'message')}, {_count(size, 'byte')}")
+        self._screen.say("published", f"{messages(sent)}, {counted(size, 'byte')}")
 
     async def _handle(self, message: Message[str]) -> None:
         if self._failed_id is None:
@@ -105,22 +106,18 @@ class Tour(Component):
         cancelled = self._summary.counts[Stage.INVOKE, Outcome.CANCELLED]
         self._screen.say("stopped", f"{finished:,} finished in the drain, {cancelled:,} cancelled")
 
-    def _show_summary(self, sent: int, deleted: int, visible: int, hidden: int) -> None:
+    def _show_summary(self, queue: QueueStatistics) -> None:
         heading, *rows = self._summary.table()
         click.secho(f"\n  {heading}", bold=True)
         for row in rows:
             click.echo(f"  {row}")
         repeats = self._handled.total() - len(self._handled)
         click.secho(
-            f"\n{sent:,} sent, {deleted:,} acknowledged, {repeats:,} repeated, "
-            f"{visible:,} still queued, {hidden:,} left hidden",
+            f"\n{queue.sent:,} sent, {queue.acked:,} acknowledged, {repeats:,} repeated, "
+            f"{queue.visible:,} still queued, {queue.hidden:,} left hidden",
             bold=True,
         )
 
 
 def _is_unexpected(record: logging.LogRecord) -> bool:
     return not (record.exc_info and record.exc_info[0] is StagedFailure)
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'' if number == 1 else 's'}"
