@@ -42,6 +42,8 @@ class DatabaseStatistics(Statistics):
 
 @dataclass
 class Probe:
+    """One `SELECT 1`. It is *over* only once its connection is back, however late that is."""
+
     answered: trio.Event = field(default_factory=trio.Event)
     error: Exception | None = None
     over: bool = False
@@ -132,8 +134,13 @@ class BaseDatabase(Component, abc.ABC):
             capacity=limiter.total_tokens,
         )
 
+    @property
+    def _is_open(self) -> bool:
+        return self._probes is not None
+
     async def _close(self) -> None:
-        for ticket in (left := list(self._tickets)):
+        left = list(self._tickets)
+        for ticket in left:
             ticket.revoke()
         with trio.move_on_after(self.close_timeout / 4):
             for ticket in left:
@@ -158,9 +165,9 @@ class BaseDatabase(Component, abc.ABC):
 
     async def _admit(self) -> Ticket:
         """Take a ticket for a user's transaction, if the database is open before and after."""
-        if self._probes:
+        if self._is_open:
             ticket = await self._take_ticket()
-            if self._probes:
+            if self._is_open:
                 return ticket
             ticket.give_back()
         raise LifecycleError(f"{self.name} is not open; list it before whatever uses it")
@@ -181,7 +188,8 @@ class BaseDatabase(Component, abc.ABC):
         ticket = None
         with trio.move_on_after(self._query_timeout):
             try:
-                await self._ping(ticket := await self._take_ticket())
+                ticket = await self._take_ticket()
+                await self._ping(ticket)
             except TransactionError as error:
                 probe.error = error
             probe.answered.set()

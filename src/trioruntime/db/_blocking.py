@@ -13,15 +13,13 @@ from .._core.component import ComponentOptions
 from .._core.errors import ConfigError
 from .._core.threads import call_in_trio, fulfil
 from ._base import BaseDatabase, UrlSource
-from ._errors import CommitUnknown
+from ._errors import unanswered_commit
 from ._job import Job
 from ._ticket import Ticket
-from ._unit import SELECT_ONE
+from ._unit import INTERRUPT_EVERY, SELECT_ONE
 
 T = TypeVar("T")
 ArgsT = TypeVarTuple("ArgsT")
-
-INTERRUPT_EVERY = 0.05  # One that comes before its statement is lost.
 
 
 class BlockingDatabase(BaseDatabase):
@@ -100,7 +98,7 @@ class BlockingDatabase(BaseDatabase):
             if forbidden:
                 raise
         if not call.done():
-            raise CommitUnknown(f"{self.name} was cancelled in a commit that gave no answer")
+            raise unanswered_commit(self.name)
         return call.result()
 
     async def _interrupt(self, job: Job[T], ticket: Ticket) -> None:

@@ -40,7 +40,9 @@ def pool_size(engine: Engine) -> int | None:
     """Return how many connections the pool keeps, if it has such a number."""
     if isinstance(engine.pool, pool.StaticPool):
         return 1
-    return engine.pool.size() or None if isinstance(engine.pool, pool.QueuePool) else None
+    if isinstance(engine.pool, pool.QueuePool):
+        return engine.pool.size() or None  # 0 is no limit.
+    return None
 
 
 def pool_wait(engine: Engine) -> float:

@@ -47,6 +47,10 @@ def unavailable(name: str, error: Exception) -> DatabaseUnavailable:
     return DatabaseUnavailable(f"{name} could not connect ({_kind_of(error)})")
 
 
+def unanswered_commit(name: str) -> CommitUnknown:
+    return CommitUnknown(f"{name} was cancelled in a commit that gave no answer")
+
+
 def translate(name: str, error: Exception, *, lost: bool, committing: bool) -> Exception:
     """Return what to raise for *error*: the same, if it is the caller's own.
 
@@ -55,10 +59,9 @@ def translate(name: str, error: Exception, *, lost: bool, committing: bool) -> E
     state, kind = _state_of(error), _kind_of(error)
     if not (isinstance(error, FAILURES) or (lost and (committing or isinstance(error, OSError)))):
         return error
+    failure: TransactionError
     if lost and committing:
-        failure: TransactionError = CommitUnknown(
-            f"{name} lost its connection in the commit ({kind})"
-        )
+        failure = CommitUnknown(f"{name} lost its connection in the commit ({kind})")
     elif lost or state.startswith(OUTAGES):
         failure = DatabaseUnavailable(f"{name} became unavailable ({kind})")
     elif isinstance(error, exc.IntegrityError) or state.startswith(CONFLICTS):

@@ -15,13 +15,11 @@ from sqlalchemy.util import greenlet_spawn
 
 from .._core.errors import LifecycleError
 from ..bridge._call import Call, Loop
-from ._errors import CommitUnknown, TransactionError
+from ._errors import TransactionError, unanswered_commit
 from ._ticket import Ticket
-from ._unit import Unit
+from ._unit import INTERRUPT_EVERY, Unit
 
 T = TypeVar("T")
-
-INTERRUPT_EVERY = 0.05
 
 
 class Lane:
@@ -83,7 +81,7 @@ class Lane:
             with trio.move_on_after(self._patience, shield=True):
                 await call.ended.wait()
         if not call.ended.is_set() or call.was_cancelled:
-            raise CommitUnknown(f"{self._name} was cancelled in a commit that gave no answer")
+            raise unanswered_commit(self._name)
         call.result()
 
     async def roll_back(self) -> None:
@@ -105,7 +103,8 @@ class Lane:
 
     def _check_usable(self) -> None:
         if self._refusal:
-            raise self._refusal[0](self._refusal[1])
+            kind, text = self._refusal
+            raise kind(text)
 
     def _finish(self, *, commit: bool) -> Call[None]:
         self._refuse(TransactionError, "has ended")

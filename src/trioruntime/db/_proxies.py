@@ -54,10 +54,8 @@ class Session:
         self._session.add_all(instances)
 
     async def execute(self, statement: Executable, *args: Any, **options: Any) -> Result[Any]:
-        options["execution_options"] = {
-            **options.get("execution_options", {}),
-            "prebuffer_rows": True,
-        }
+        given = options.get("execution_options", {})
+        options["execution_options"] = {**given, "prebuffer_rows": True}
         return await self._call(self._session.execute, statement, *args, **options)
 
     async def scalar(self, statement: Executable, *args: Any, **options: Any) -> Any:

@@ -11,6 +11,7 @@ class Ticket:
     """Holds a token of *limiter* until the connection is back in the pool.
 
     A caller can give up on a frozen database, but the next must not then add another connection.
+    While it is held, it is a member of *out*.
 
     Attributes:
         revoke: Makes the transaction roll back, unless it is committing.
@@ -18,9 +19,9 @@ class Ticket:
 
     def __init__(self, limiter: trio.CapacityLimiter, out: "set[Ticket]") -> None:
         self.revoke: Callable[[], None] = lambda: None
-        self._out = out
         self.returned = trio.Event()
         self._limiter = limiter
+        self._out = out
 
     async def take(self, name: str, patience: float) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()

@@ -1,5 +1,6 @@
 """The beginning and end of a transaction, in SQLAlchemy's blocking API, which both paths use."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from sqlalchemy import Connection, Engine, Integer, event, literal_column, select
@@ -7,6 +8,7 @@ from sqlalchemy import Connection, Engine, Integer, event, literal_column, selec
 from .._core.logs import logger
 from ._errors import TransactionError, translate, unavailable
 
+INTERRUPT_EVERY = 0.05  # An interrupt that comes before its statement is lost, so it is repeated.
 SELECT_ONE = select(literal_column("1", Integer))
 IN_ERROR = 3  # psycopg's status for a transaction in which a statement has failed.
 
@@ -41,12 +43,7 @@ class Unit:
         """Raise if a COMMIT would silently do nothing, after a failure that the caller caught."""
         if not self._root.is_active:
             raise TransactionError(f"this transaction on {self._name} was rolled back from inside")
-        info = None if self.connection.invalidated else getattr(self.driver, "info", None)
-        if (
-            suspect
-            or self.connection.invalidated
-            or getattr(info, "transaction_status", 0) == IN_ERROR
-        ):
+        if suspect or self.connection.invalidated or self._driver_is_in_error():
             self.connection.execute(SELECT_ONE)
 
     def commit(self) -> None:
@@ -65,16 +62,19 @@ class Unit:
         self._quietly(self.connection.close)
         del self.connection.commit
 
-    def _quietly(self, clean_up: Any) -> None:
+    def _driver_is_in_error(self) -> bool:
+        info = getattr(self.driver, "info", None)
+        return getattr(info, "transaction_status", None) == IN_ERROR
+
+    def _quietly(self, clean_up: Callable[[], object]) -> None:
         try:
             clean_up()
         except Exception as error:  # It must not hide how the transaction ended.
             logger.debug("%s could not clean up a connection: %s", self._name, type(error).__name__)
 
     def _refuse_commit(self) -> NoReturn:
-        raise TransactionError(
-            f"{self._name} commits when the transaction ends; don't commit inside"
-        )
+        text = f"{self._name} commits when the transaction ends; don't commit inside"
+        raise TransactionError(text)
 
     def _begin_on_sqlite(self, connection: Connection, savepoint: object) -> None:
         if not self.driver.in_transaction:  # Or releasing the savepoint would commit.
