@@ -57,7 +57,6 @@ class AsyncioBridge(Component):
 
     async def call_trio(self, trio_fn: Callable[[*ArgsT], Awaitable[T]], *args: *ArgsT) -> T:
         """For asyncio code: await `trio_fn(*args)`, such as a `Publisher`'s `send`, in Trio."""
-        closed = LifecycleError(f"{self.name} is not open; list it before whatever uses it")
         result, scope, context = Future[T](), trio.CancelScope(), contextvars.copy_context()
         result.set_running_or_notify_cancel()
 
@@ -69,15 +68,16 @@ class AsyncioBridge(Component):
                 result.set_exception(error)
             finally:
                 if not result.done():
-                    result.set_exception(closed)
+                    result.set_exception(self._not_open())
 
         def begin() -> None:
             if self._loop is None:
-                result.set_exception(closed)
+                result.set_exception(self._not_open())
             else:
                 context.run(self._nursery.start_soon, perform)
 
-        self._open_loop()
+        if self._loop is None:
+            raise self._not_open()
         self._token.run_sync_soon(begin)
         try:
             return await asyncio.wrap_future(result)
@@ -116,5 +116,8 @@ class AsyncioBridge(Component):
 
     def _open_loop(self) -> Loop:
         if self._loop is None:
-            raise LifecycleError(f"{self.name} is not open; list it before whatever uses it")
+            raise self._not_open()
         return self._loop
+
+    def _not_open(self) -> LifecycleError:
+        return LifecycleError(f"{self.name} is not open; list it before whatever uses it")

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import trio
 
@@ -20,7 +20,7 @@ class Loop:
 
     aio: asyncio.AbstractEventLoop
     soon: Callable[[Callable[[], object]], object]
-    calls: "set[Call[object]]" = field(default_factory=set)
+    calls: "set[Call[Any]]" = field(default_factory=set)
 
 
 class Call(Generic[T]):
@@ -28,14 +28,14 @@ class Call(Generic[T]):
 
     _task: "asyncio.Task[T]"
 
-    def __init__(self: "Call[T]", loop: Loop, fn: Callable[[], Awaitable[T]]) -> None:
+    def __init__(self, loop: Loop, fn: Callable[[], Awaitable[T]]) -> None:
         self.ended = trio.Event()
         self.on_end: Callable[[], object] | None = None
         self._loop = loop
         self._fn = fn
         self._token = trio.lowlevel.current_trio_token()
         self._context = contextvars.copy_context()
-        loop.calls.add(self)  # type: ignore[arg-type]
+        loop.calls.add(self)
         loop.soon(self._begin)
 
     def cancel(self) -> None:

@@ -20,8 +20,9 @@ async def held_on(loop: Loop, factory: Callable[[], Any]) -> AsyncIterator[Any]:
 
     async def hold() -> None:
         made = factory()
-        is_ready = hasattr(made, "__aenter__") or not inspect.isawaitable(made)
-        async with made if is_ready else await made as value:
+        if inspect.isawaitable(made) and not hasattr(made, "__aenter__"):
+            made = await made
+        async with made as value:
             values.append(value)
             call_in_trio(token, entered.set)
             await release.wait()

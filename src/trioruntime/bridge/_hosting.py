@@ -65,9 +65,10 @@ class Guest:
         threading.Thread(target=context.run, args=args, name="trioruntime", daemon=True).start()
 
     def cancel(self) -> None:
-        self._token.add_done_callback(
-            lambda token: call_in_trio(token.result(), self._scope.cancel)
-        )
+        def cancel_in(token: Future[trio.lowlevel.TrioToken]) -> None:
+            call_in_trio(token.result(), self._scope.cancel)
+
+        self._token.add_done_callback(cancel_in)
 
     async def stop(self) -> None:
         """Stop gracefully and wait. A cancellation skips the drain, and is raised afterwards."""

@@ -26,7 +26,8 @@ async def open_loop() -> AsyncIterator[Loop]:
         try:
             yield loop
         finally:
-            for call in (left := list(loop.calls)):
+            left = list(loop.calls)
+            for call in left:
                 call.cancel()
         for call in left:
             await call.ended.wait()
@@ -41,12 +42,17 @@ def _choose_loop() -> AbstractAsyncContextManager[Loop]:
             import trio_asyncio
     except (ImportError, AttributeError):  # The second is how it fails on Python 3.14.
         return _loop_in_thread()
+    _mend_patches(trio_asyncio)
+    return _loop_in_trio(trio_asyncio.open_loop())
+
+
+def _mend_patches(trio_asyncio: Any) -> None:
+    """Keep what trio-asyncio does to asyncio from breaking other code."""
     if waiting := sys.modules.get("psycopg.waiting"):  # It kept the function from before the patch.
         vars(waiting)["get_running_loop"] = asyncio.get_running_loop
-    # Without a policy, it would make every later `asyncio.run` in this thread run on Trio too.
+    # Without a policy, it makes every later `asyncio.run` in this thread run on Trio too.
     patches = trio_asyncio._loop
     patches._faked_policy.policy = patches._faked_policy.policy or patches._original_policy
-    return _loop_in_trio(trio_asyncio.open_loop())
 
 
 @asynccontextmanager
