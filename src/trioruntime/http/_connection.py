@@ -8,6 +8,7 @@ import contextlib
 import math
 import ssl
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 import trio
 from anycorn import events
@@ -112,13 +113,7 @@ class Connection:
         site, socket, alpn, tls = self._site, self._tcp.socket, None, None
         if isinstance(self._stream, trio.SSLStream):
             await self._stream.do_handshake()
-            alpn, certificate = (
-                self._stream.selected_alpn_protocol(),
-                self._stream.getpeercert(True),
-            )
-            chain = [ssl.DER_cert_to_PEM_cert(certificate)] if certificate else []
-            tls = dict.fromkeys(["server_cert", "tls_version", "cipher_suite"])
-            tls["client_cert_chain"] = chain
+            alpn, tls = self._stream.selected_alpn_protocol(), _tls_extension(self._stream)
         ends = socket.getpeername()[:2], socket.getsockname()[:2]
         shared = site.app, site.config, site.context
         return Protocols(*shared, self, site.state, *ends, self._take_event, tls, alpn=alpn)
@@ -146,7 +141,8 @@ class Connection:
     async def _hang_up(self) -> None:
         half_closed = not self._reading.cancelled_caught and self._is_listening()
         if self._protocols:
-            await (protocol := self._protocols.current).handle(events.Closed())
+            protocol = self._protocols.current
+            await protocol.handle(events.Closed())
             if isinstance(protocol, Http2):
                 protocol.connection.close_connection()
                 self._writer.write(protocol.connection.data_to_send())
@@ -168,3 +164,11 @@ class Connection:
             with trio.move_on_after(quiet) as silence:
                 while await self._tcp.receive_some():
                     silence.deadline = trio.current_time() + quiet
+
+
+def _tls_extension(stream: trio.SSLStream[Any]) -> dict[str, Any]:
+    """Return what ASGI's TLS extension puts in a scope."""
+    certificate = stream.getpeercert(True)
+    chain = [ssl.DER_cert_to_PEM_cert(certificate)] if certificate else []
+    unknown = dict.fromkeys(["server_cert", "tls_version", "cipher_suite"])
+    return unknown | {"client_cert_chain": chain}

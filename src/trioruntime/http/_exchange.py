@@ -39,7 +39,7 @@ class Exchange:
     ) -> None:
         self.end: Event | None = None
         self.more_body = scope["type"] == "http"
-        self.is_open_websocket = False
+        self._is_open_websocket = False
         self._site = site
         self._scope = scope
         self._send = send
@@ -85,8 +85,8 @@ class Exchange:
 
     async def send_away(self) -> None:
         """Close a WebSocket, which would otherwise hold up the whole drain."""
-        if self.is_open_websocket and self.end is None:
-            self.is_open_websocket = False
+        if self._is_open_websocket and self.end is None:
+            self._is_open_websocket = False
             await self._send({"type": "websocket.close", "code": SERVICE_RESTART})
             self._end_with({"type": "websocket.disconnect", "code": SERVICE_RESTART})
 
@@ -118,7 +118,7 @@ class Exchange:
         if self._scope["type"] == "http":
             await self._send_response(event)
         elif self.end is None:
-            self.is_open_websocket = kind in ("websocket.accept", "websocket.send")
+            self._is_open_websocket = kind in ("websocket.accept", "websocket.send")
             await self._send(event)
             if self._site.draining:
                 await self.send_away()

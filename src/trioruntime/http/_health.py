@@ -12,7 +12,8 @@ from .._core.settings import Settings
 from .._core.states import State
 from ._asgi import AsgiApp, Receive, Scope, Send, reply
 
-ABSOLUTE_PATH = re.compile(r"(/[^/\s?#]+)+")
+PATH = re.compile(r"(/[^/\s?#]+)+")
+PATH_RULE = "an absolute path, with no '/' at its end"
 ALIVE = (State.STARTING, State.RUNNING, State.STOPPING)
 
 
@@ -31,12 +32,10 @@ class HealthRoutes:
         readiness_path: str = "/readyz",
         timeout: float = 1.0,
     ) -> None:
-        settings, absolute = Settings("HealthRoutes"), "an absolute path, with no '/' at its end"
+        settings = Settings("HealthRoutes")
         self.app = settings.function("asgi_app", asgi_app)
-        self._liveness = settings.matching("liveness_path", liveness_path, ABSOLUTE_PATH, absolute)
-        self._readiness = settings.matching(
-            "readiness_path", readiness_path, ABSOLUTE_PATH, absolute
-        )
+        self._liveness = settings.matching("liveness_path", liveness_path, PATH, PATH_RULE)
+        self._readiness = settings.matching("readiness_path", readiness_path, PATH, PATH_RULE)
         self._timeout = settings.positive("timeout", timeout)
         self._components = [settings.instance("each component", c, Component) for c in components]
         if liveness_path == readiness_path:

@@ -42,9 +42,8 @@ class Lifespan:
             if self._answer is not None:
                 raise
             # By ASGI's rules, this is how an app says that it has no lifespan.
-            logger.info(
-                "The ASGI app is served without a lifespan, since it raised %s", describe(error)
-            )
+            why = describe(error)
+            logger.info("The ASGI app is served without a lifespan, since it raised %s", why)
         if self._answer is not None and self._answer["type"].endswith(".failed"):
             why = self._answer.get("message", "").strip().rpartition("\n")[2]
             raise RuntimeError(f"the ASGI app sent {self._answer['type']}: {why}")

@@ -17,10 +17,9 @@ async def listening(host: str, port: int) -> AsyncIterator[Sequence[trio.SocketL
     try:
         listeners = await trio.open_tcp_listeners(port, host=host)
     except OSError as error:
-        advice = (
-            "; stop what is using it, or choose another" if error.errno == errno.EADDRINUSE else ""
-        )
-        text = f"cannot listen on {host} port {port}: {error.strerror}{advice}"
+        text = f"cannot listen on {host} port {port}: {error.strerror}"
+        if error.errno == errno.EADDRINUSE:
+            text += "; stop what is using it, or choose another"
         raise OSError(error.errno, text) from None
     try:
         yield listeners

@@ -67,9 +67,8 @@ class HttpServer(Component):
         self._port = settings.whole("port", port, 0, 65_535)
         self._cancels = settings.instance("cancel_on_disconnect", cancel_on_disconnect, bool)
         self._drain_delay = settings.between("drain_delay", drain_delay, 0)
-        self._health = (
-            asgi_app is None if health is None else settings.instance("health", health, bool)
-        )
+        health = asgi_app is None if health is None else health
+        self._health = settings.instance("health", health, bool)
         self._tls = ssl_context and settings.instance("ssl_context", ssl_context, ssl.SSLContext)
         self._keep_alive_timeout = settings.positive("keep_alive_timeout", keep_alive_timeout)
         self._site: Site | None = None
