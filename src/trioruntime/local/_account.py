@@ -43,7 +43,6 @@ class Account:
     url: str = IN_PROCESS_URL
     clock: Clock = field(default_factory=Clock)
     serials: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
-
     last_error: logging.LogRecord | None = None
 
     def note_record(self, record: logging.LogRecord) -> bool:

@@ -121,7 +121,8 @@ def _decode(body: bytes) -> Json:
 
 async def _perform(service: Service, operation: str, params: Json, fault: Fault) -> Reply:
     if fault._reply:
-        return Reply(fault._reply[0], {}, fault._reply[1])
+        status, body = fault._reply
+        return Reply(status, {}, body)
     if fault._refusal:
         return refusal_reply(fault._refusal, service)
     try:

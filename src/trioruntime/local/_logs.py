@@ -12,6 +12,7 @@ from ._service import Json, Refusal, parse
 
 MOST_KEPT = 200_000
 HOUR = 3600 * 1000
+EVENT_OVERHEAD = 26  # The bytes that AWS counts for each event, besides its message.
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +88,7 @@ class Logs:
         request = parse(params, Put)
         stream, events = self._stream(request), request.log_events
         times = [event.timestamp for event in events]
-        size = sum(len(event.message.encode(errors="replace")) + 26 for event in events)
+        size = sum(len(event.message.encode(errors="replace")) + EVENT_OVERHEAD for event in events)
         _require(1 <= len(events) <= 10_000, "A batch must have 1 to 10,000 events.")
         _require(all(event.message for event in events), "A message must not be empty.")
         _require(size <= 2**20, "A batch may have 1,048,576 bytes at most.")
@@ -105,12 +106,9 @@ class Logs:
 
     def _get(self, params: Json) -> Json:
         latest = list(self._stream(parse(params, Request)))[-10_000:]
-        events = sorted(latest, key=lambda event: event.timestamp)
-        return {
-            "events": [
-                {"timestamp": round(e.timestamp * 1000), "message": e.message} for e in events
-            ]
-        }
+        latest.sort(key=lambda event: event.timestamp)
+        events = [Event(round(each.timestamp * 1000), each.message) for each in latest]
+        return {"events": msgspec.to_builtins(events)}
 
     def _group(self, request: Request) -> dict[str, deque[LogEvent]]:
         if request.log_group_name not in self.groups:

@@ -61,12 +61,11 @@ class Metrics:
         request = parse(params, Put)
         if len(msgspec.json.encode(params)) > 1_000_000:
             raise Refusal("RequestEntityTooLarge", "A request may have 1 MB at most.", status=413)
-        _require(
-            _is_name(request.namespace) and not request.namespace.startswith("AWS/"), "Namespace"
-        )
+        namespace = request.namespace
+        _require(_is_name(namespace) and not namespace.startswith("AWS/"), "Namespace")
         _require(1 <= len(request.metric_data) <= 1000, "MetricData")
         now = self._clock.in_epoch(self._clock.now())
-        self.data.extend([_checked(request.namespace, each, now) for each in request.metric_data])
+        self.data.extend([_checked(namespace, each, now) for each in request.metric_data])
         return {}
 
     def legacy_code(self, code: str) -> str:
@@ -80,9 +79,8 @@ def _checked(namespace: str, datum: Datum, now: float) -> MetricDatum:
     _require(_is_text(datum.metric_name, 255), "MetricName")
     _require(UNIT.fullmatch(datum.unit), "Unit")
     _require(len(datum.dimensions) <= 30, "Dimensions")
-    _require(
-        all(_is_name(d.name) and _is_text(d.value, 1024) for d in datum.dimensions), "Dimension"
-    )
+    for dimension in datum.dimensions:
+        _require(_is_name(dimension.name) and _is_text(dimension.value, 1024), "Dimension")
     _require(1 <= len(set(values)) <= 150 and all(abs(v) <= 2.0**360 for v in values), "Values")
     _require(len(counts) == len(values), "Counts")
     _require(-14 * 86_400 <= timestamp - now <= 7200, "Timestamp")

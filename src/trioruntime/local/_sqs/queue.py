@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NoReturn
 
 import msgspec
 import trio
@@ -137,14 +138,7 @@ class LocalQueue:
                 await self._store.wait_for_change()
             return
         if not self._has_reached(counts):
-            wanted = ", ".join(f"{name}={count}" for name, count in counts.items())
-            record = self._account.last_error
-            cause = record.exc_info[1] if record and record.exc_info else None
-            why = f"; the last error was: {record.getMessage()}" if record else ""
-            raise WaitTimeout(
-                f"the queue {self.name!r} did not reach {wanted} within {timeout:g} s; "
-                f"it has {self.statistics()}{why}{f': {describe(cause)}' if cause else ''}"
-            ) from cause
+            self._give_up_on(counts, timeout)
 
     def duplicate(self, id: str) -> None:
         """Give a hidden message to the next poll too, as a standard queue can.
@@ -167,6 +161,20 @@ class LocalQueue:
             actual[name] == count if name in LEVELS else actual[name] >= count
             for name, count in counts.items()
         )
+
+    def _give_up_on(self, counts: Mapping[str, int], timeout: float) -> NoReturn:
+        wanted = ", ".join(f"{name}={count}" for name, count in counts.items())
+        text = (
+            f"the queue {self.name!r} did not reach {wanted} within {timeout:g} s; "
+            f"it has {self.statistics()}"
+        )
+        record = self._account.last_error
+        cause = record.exc_info[1] if record and record.exc_info else None
+        if record:
+            text += f"; the last error was: {record.getMessage()}"
+        if cause:
+            text += f": {describe(cause)}"
+        raise WaitTimeout(text) from cause
 
 
 def _attribute(value: object) -> Attribute:

@@ -54,17 +54,19 @@ def _render(queue: LocalQueue, message: Stored, asked: Receive) -> Json:
         "MD5OfBody": md5(content.message_body),
     }
     names = asked.message_system_attribute_names + asked.attribute_names
-    if system := {
+    system = {
         name: value
         for name, value in _system_attributes(message, queue._account.clock).items()
         if value and (name in names or "All" in names)
-    }:
+    }
+    if system:
         rendered["Attributes"] = system
-    if attributes := {
+    attributes = {
         name: attribute
         for name, attribute in content.message_attributes.items()
         if any(_matches(name, pattern) for pattern in asked.message_attribute_names)
-    }:
+    }
+    if attributes:
         rendered["MD5OfMessageAttributes"] = md5_of_attributes(attributes)
         rendered["MessageAttributes"] = {
             name: {key: value for key, value in fields.items() if value}

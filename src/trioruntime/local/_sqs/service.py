@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from .._account import Account
 from .._service import Json, Refusal, Shape, parse
@@ -128,7 +127,7 @@ def _each_entry(
     now: float,
     failing: Mapping[int, Refusal],
 ) -> Json:
-    reply: dict[str, list[dict[str, Any]]] = {"Successful": [], "Failed": []}
+    reply: dict[str, list[Json]] = {"Successful": [], "Failed": []}
     for index, entry in enumerate(entries):
         if index in failing:
             reply["Failed"].append(_failed(entry, failing[index]))
