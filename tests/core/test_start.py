@@ -40,6 +40,7 @@ async def manager():
         (lambda: Component(shutdown_timeout=math.nan), "shutdown_timeout must .*got nan"),
         (lambda: Component(close_timeout="5"), "close_timeout must .*got '5'"),
         (lambda: Component(close_timeout=True), "close_timeout must .*got True"),
+        (lambda: Component(close_timeout=2**1024), "close_timeout must be .*finite"),
         (lambda: Component(name=""), "name must be 1 to 128"),
         (lambda: Component(name="x" * 129), "name must be 1 to 128"),
         (lambda: Component(name="a\nb"), "name must be .*printable"),

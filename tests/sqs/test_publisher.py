@@ -90,6 +90,7 @@ async def test_batches_are_split_by_bytes_with_attributes_included(
         (Outgoing("a", attributes={"a": ""}), "empty"),
         (Outgoing("a", attributes={"a": None}), "text, bytes or a number"),
         (Outgoing("a", attributes={"a": float("inf")}), "38 digits"),
+        (Outgoing("a", attributes={"a": 2**1024}), "38 digits"),
         (Outgoing("a", delay=901), "0 to 900"),
         (Outgoing("a", group="two words"), "group"),
         (Outgoing("a", dedup_id="1"), "FIFO"),

@@ -4,6 +4,7 @@ import enum
 import inspect
 import math
 import re
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn, Self, TypeVar
@@ -18,7 +19,10 @@ ChoiceT = TypeVar("ChoiceT", bound=enum.StrEnum)
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and not math.isnan(value)
+    """Say whether *value* is a float other than NaN, or an int that a float can hold."""
+    if isinstance(value, int) and not isinstance(value, bool):
+        return abs(value) <= sys.float_info.max
+    return isinstance(value, float) and not math.isnan(value)
 
 
 @dataclass(frozen=True)
