@@ -248,6 +248,7 @@ async def test_running_out_of_descriptors_pauses_accepting(shop, caplog):
         {"drain_delay": -1},
         {"drain_delay": 5, "shutdown_timeout": 5},
         {"ssl_context": "cert.pem"},
+        {"ssl_context": ""},
         {"health": "yes"},
         {"asgi_app": "main:app"},
     ],

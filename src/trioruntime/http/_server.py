@@ -69,7 +69,9 @@ class HttpServer(Component):
         self._drain_delay = settings.between("drain_delay", drain_delay, 0)
         health = asgi_app is None if health is None else health
         self._health = settings.instance("health", health, bool)
-        self._tls = ssl_context and settings.instance("ssl_context", ssl_context, ssl.SSLContext)
+        if ssl_context is not None:
+            settings.instance("ssl_context", ssl_context, ssl.SSLContext)
+        self._tls = ssl_context
         self._keep_alive_timeout = settings.positive("keep_alive_timeout", keep_alive_timeout)
         self._site: Site | None = None
         if options.get("shutdown_timeout") is not None:
