@@ -1,5 +1,6 @@
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy
@@ -60,11 +61,22 @@ async def test_a_wrong_password_fails_the_start_and_shows_nowhere(on_postgres, d
     assert len(disposed) == 1
 
 
+async def test_an_in_memory_database_is_shared_by_threads_whatever_its_connect_args():
+    engine_options = {"connect_args": {"timeout": 7}}
+    async with BlockingDatabase("sqlite://", engine_options=engine_options).running() as db:
+
+        def ask_from_a_new_thread(connection):
+            with ThreadPoolExecutor() as threads:
+                query = sqlalchemy.text("PRAGMA busy_timeout")
+                return threads.submit(connection.scalar, query).result()
+
+        assert await db.run(ask_from_a_new_thread) == 7000
+
+
 async def test_work_runs_in_a_thread_on_the_given_limiter():
     def look(connection):
-        return trio.from_thread.run_sync(
-            lambda: limiter.borrowed_tokens
-        ), threading.current_thread() is threading.main_thread()
+        borrowed = trio.from_thread.run_sync(lambda: limiter.borrowed_tokens)
+        return borrowed, threading.current_thread() is threading.main_thread()
 
     limiter = trio.CapacityLimiter(1)
     async with BlockingDatabase("sqlite://", limiter=limiter).running() as db:
@@ -96,6 +108,7 @@ URL = f"postgresql://user:{PASSWORD}@127.0.0.1/shop"
         (BlockingDatabase, URL, {"limiter": trio.CapacityLimiter(6)}, "pool's size of 5, got 6"),
         (BlockingDatabase, URL, {"engine_options": {"poolclass": sqlalchemy.NullPool}}, "no size"),
         (BlockingDatabase, URL, {"limiter": 5}, "CapacityLimiter"),
+        (BlockingDatabase, URL, {"limiter": 0}, "CapacityLimiter"),
         (BlockingDatabase, URL, {"query_timeout": 0}, "query_timeout"),
         (BlockingDatabase, URL.replace(":", "+asyncpg:", 1), {}, "use Database"),
         (BlockingDatabase, create_async_engine(URL), {}, "use Database"),
@@ -104,6 +117,7 @@ URL = f"postgresql://user:{PASSWORD}@127.0.0.1/shop"
         (Database, URL, {"engine_options": {"size": 1}}, "engine_options"),
         (Database, "sqlite+pysqlite://", {}, "use BlockingDatabase"),
         (Database, create_async_engine(URL), {}, "bridge must be given"),
+        (Database, create_async_engine(URL), {"bridge": False}, "AsyncioBridge"),
         (Database, URL.replace("user:", "user:a@"), {}, "percent-encoded"),
         (Database, PASSWORD, {}, "must look like"),
         (Database, URL.replace("postgresql", "postgrez"), {}, "no dialect 'postgrez'"),

@@ -62,8 +62,10 @@ class Database(BaseDatabase):
             cancel_timeout=cancel_timeout,
             **options,
         )
-        self._bridge = bridge and self._settings.instance("bridge", bridge, AsyncioBridge)
-        if bridge is None and not self._owns_engine:
+        self._bridge = bridge
+        if bridge is not None:
+            self._settings.instance("bridge", bridge, AsyncioBridge)
+        elif not self._owns_engine:
             self._settings.refuse("bridge", "given with an engine: its loop owns the pool", bridge)
 
     def transaction(self) -> AbstractAsyncContextManager[Transaction]:

@@ -68,10 +68,10 @@ class BaseDatabase(Component, abc.ABC):
         self._settings = settings = Settings(f"{type(self).__name__} {self.name!r}")
         self._query_timeout = settings.positive("query_timeout", query_timeout)
         self._cancel_timeout = settings.positive("cancel_timeout", cancel_timeout)
-        self._given_limiter = limiter and settings.instance(
-            "limiter", limiter, trio.CapacityLimiter
-        )
-        self._limiter = self._given_limiter or trio.CapacityLimiter(math.inf)
+        if limiter is not None:
+            settings.instance("limiter", limiter, trio.CapacityLimiter)
+        self._given_limiter = limiter
+        self._limiter = limiter or trio.CapacityLimiter(math.inf)
         self._engine_options = engine_options or {}
         self._owns_engine = not isinstance(source, Engine)
         self._get_url = source if callable(source) else None

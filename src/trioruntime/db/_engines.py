@@ -17,8 +17,8 @@ def make_engine(
 ) -> Engine:
     """Return an engine that has not connected yet: for an async one, its `sync_engine`."""
     url = _parse(subject, url, is_async)
-    options = {"hide_parameters": True, **_for_memory(url), **options}
     try:
+        options = {"hide_parameters": True, **_with_memory_shared(url, options)}
         with needing_extra("sqlite" if url.get_backend_name() == "sqlite" else "postgres", subject):
             if is_async:
                 from sqlalchemy.ext.asyncio import create_async_engine
@@ -63,8 +63,9 @@ def _parse(subject: str, text: str | URL, is_async: bool) -> URL:
     return url.set(drivername=known.get(url.drivername, url.drivername))
 
 
-def _for_memory(url: URL) -> dict[str, Any]:
+def _with_memory_shared(url: URL, options: Mapping[str, Any]) -> Mapping[str, Any]:
     """An in-memory SQLite database lives in one connection, which every thread must share."""
     if url.get_backend_name() != "sqlite" or url.database not in (None, "", ":memory:"):
-        return {}
-    return {"poolclass": pool.StaticPool, "connect_args": {"check_same_thread": False}}
+        return options
+    connect_args = {"check_same_thread": False, **options.get("connect_args", {})}
+    return {"poolclass": pool.StaticPool, **options, "connect_args": connect_args}
