@@ -65,7 +65,7 @@ class BaseDatabase(Component, abc.ABC):
         **options: Unpack[ComponentOptions],
     ) -> None:
         super().__init__(**options)
-        self._settings = settings = Settings(f"{type(self).__name__} {self.name!r}")
+        self._settings = settings = Settings.of(self)
         self._query_timeout = settings.positive("query_timeout", query_timeout)
         self._cancel_timeout = settings.positive("cancel_timeout", cancel_timeout)
         if limiter is not None:

@@ -67,7 +67,7 @@ class Forwarder:
             "reason": FORBIDDEN_CHARACTER.sub("?", reason[:LONGEST_REASON]),
             "source": self._source.url,
             "message_id": received.message_id,
-            "receive_count": int(received.attributes.approximate_receive_count),
+            "receive_count": received.attributes.receive_count,
         }
         entry = copy_of(received, rules, note)
         [result] = await target.trying_once(timeout).batch("SendMessageBatch", [entry])

@@ -80,7 +80,7 @@ class Message(Generic[T]):
     @property
     def receive_count(self) -> int:
         """How often the message has been received, this time included."""
-        return int(self._delivery.received.attributes.approximate_receive_count)
+        return self._delivery.received.attributes.receive_count
 
     @property
     def sent_at(self) -> datetime:

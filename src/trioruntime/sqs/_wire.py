@@ -33,6 +33,12 @@ class SystemAttributes(Shape):
     sent_timestamp: str = "0"
     message_group_id: str | None = None
 
+    @property
+    def receive_count(self) -> int:
+        """As with a count that is missing, one that makes no sense is taken for the first."""
+        count = self.approximate_receive_count
+        return int(count) if count.isdecimal() and len(count) < 10 else 1
+
 
 class Received(Shape):
     message_id: str
