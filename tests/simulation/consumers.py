@@ -1,5 +1,6 @@
 """Runs a `Scenario` against LocalAws, and checks the consumers' promises from the outside."""
 
+import math
 from collections import Counter
 from unittest import mock
 
@@ -15,6 +16,8 @@ from trioruntime.testing import Observations
 
 CLOSE_TIMEOUT = 5
 MOST_STEPS = 200_000
+HURRY = 0.1
+TIME_TO_EMPTY = 900
 
 
 def run(seed, end_at_step=None, small=False):
@@ -46,6 +49,8 @@ class World:
         self.sent = []
         self.earned = set()  # Those whose handler has succeeded or acknowledged them.
         self.excused = set()  # Those whose latest delivery may leave them hidden.
+        self.rejected, self.in_hand = set(), set()
+        self.faulted, self.cancelled_at = False, math.inf
         self.closes, self.running, self.observed = Counter(), Counter(), Observations()
         self.scope, self.app, self.ended_at = trio.CancelScope(), None, None
         remove = self.queue._store.remove
@@ -94,11 +99,24 @@ class World:
         events += zip(
             sorted(scenario.pauses), [consumers[0].pause, consumers[0].resume], strict=False
         )
-        events.append((scenario.duration + 1, self.end))
-        events.append((scenario.duration + 2, self.cancel_if_planned))
+        if not scenario.empties:
+            events.append((scenario.duration + 1, self.end))
+            events.append((scenario.duration + 2, self.cancel_if_planned))
         for at, act, *args in sorted(events, key=lambda event: event[0]):
             await trio.sleep_until(at + 1 if act == self.inject else at)
             act(*args)
+        if scenario.empties:
+            await self.wait_until_empty(consumers)
+            self.end()
+
+    async def wait_until_empty(self, consumers):
+        await trio.sleep(5)  # For the last faults to strike.
+        self.local.clear_faults()
+        consumers[0].resume()
+        with trio.move_on_after(TIME_TO_EMPTY):
+            while self.queue.messages():
+                await trio.sleep(1)
+        self.expect(not self.queue.messages(), "the queue empties once the faults are over")
 
     def send(self, item):
         self.sent.append(item)
@@ -106,6 +124,7 @@ class World:
 
     def inject(self, operation, fault, times):
         hidden = [message.id for message in self.queue.messages() if not message.visible]
+        self.faulted = True
         if fault:
             self.local.inject(operation, fault, times=times)
         elif hidden and not self.scenario.suffix:
@@ -115,13 +134,23 @@ class World:
         if self.ended_at is None:
             self.ended_at = trio.current_time()
             if self.scenario.ending == "cancel":
-                self.scope.cancel()
+                self.cancel()
             elif self.app and self.app.state is not State.NEW:
-                self.app.request_stop(timeout=0.1 if self.scenario.ending == "hurry" else None)
+                self.app.request_stop(timeout=HURRY if self.scenario.ending == "hurry" else None)
 
     def cancel_if_planned(self):
         if self.scenario.ending == "stop, then cancel":
-            self.scope.cancel()
+            self.cancel()
+
+    def cancel(self):
+        self.cancelled_at = min(self.cancelled_at, trio.current_time())
+        self.scope.cancel()
+
+    def drain_ends(self, shutdown_timeout):
+        if self.ended_at is None:
+            return math.inf
+        allowed = HURRY if self.scenario.ending == "hurry" else shutdown_timeout
+        return min(self.ended_at + allowed, self.cancelled_at)
 
     async def handle(self, consumer, messages, options):
         self.running[consumer] += 1
@@ -131,6 +160,8 @@ class World:
         acts = [self.scenario.items[m.body].act(m.receive_count) for m in messages]
         bodies = {message.raw for message in messages}
         self.excused -= bodies
+        self.expect(not (self.is_calm and self.in_hand & bodies), "a message has one handler")
+        self.in_hand |= bodies
         try:
             await trio.sleep(acts[0][1])
             for message, (act, _) in zip(messages, acts, strict=True):
@@ -140,11 +171,15 @@ class World:
             self.note_return(messages, [act for act, _ in acts])
         except BaseException as error:
             by_the_stop = isinstance(error, trio.Cancelled) and not options["handler_timeout"]
+            if by_the_stop and self.is_calm:
+                in_time = trio.current_time() >= self.drain_ends(options["shutdown_timeout"]) - 1e-6
+                self.expect(in_time, "a handler has the whole drain to finish in")
             if not (by_the_stop and options["on_interrupt"] == "release"):
                 self.excused |= bodies
             raise
         finally:
             self.running[consumer] -= 1
+            self.in_hand -= bodies
 
     def note_return(self, messages, acts):
         held_up = set()
@@ -160,12 +195,14 @@ class World:
             message.ack()
         elif act in ("retry", "reject"):
             self.excused.add(message.raw)
+            if act == "reject":
+                self.rejected.add(message.raw)
             message.retry() if act == "retry" else message.reject("as planned")
 
     @property
     def is_calm(self):
         """Whether nothing went wrong, and every message was kept hidden for as long as needed."""
-        return not self.scenario.faults and all(o["heartbeat"] for o in self.scenario.consumers)
+        return not self.faulted and all(o["heartbeat"] for o in self.scenario.consumers)
 
     def dead_bodies(self):
         return {message.body for message in self.dead.messages()}
@@ -186,6 +223,10 @@ class World:
         may_be_redriven = policy and stored.receipts >= policy.max_receives
         allowed = body in self.earned or body in self.dead_bodies() or may_be_redriven
         self.expect(allowed, "a message is deleted only after a success or an accepted copy")
+        if body not in self.earned | self.rejected and not may_be_redriven:
+            limits = [o["dead_letter"] for o in self.scenario.consumers if o["dead_letter"]]
+            due = any(stored.receipts >= each.max_receives for each in limits)
+            self.expect(due, "a message is dead-lettered only if rejected or out of receives")
 
     async def note_close(self, client):
         self.closes[client] += 1
@@ -195,13 +236,14 @@ class World:
         accounted = self.earned | self.dead_bodies() | {message.body for message in left}
         self.expect(all(item.body in accounted for item in self.sent), "no message is lost")
         self.expect(not self.app.statistics().restarts, "no consumer crashes")
-        drain = max(consumer.shutdown_timeout for consumer in consumers)
-        drain = {"cancel": 0, "hurry": 0.1}.get(self.scenario.ending, drain)
-        took = trio.current_time() - self.ended_at
-        self.expect(took <= drain + CLOSE_TIMEOUT + 1e-6, "the stop fits its bound")
+        drained = max(self.drain_ends(consumer.shutdown_timeout) for consumer in consumers)
+        in_time = trio.current_time() <= drained + CLOSE_TIMEOUT + 1e-6
+        self.expect(in_time, "the stop fits its bound")
         if not self.is_calm:
             return
         self.expect(not self.earned & {m.body for m in left}, "what finished is deleted")
-        if not self.observed.total("poll", "cancelled"):
+        aborted = self.observed.total("poll", "cancelled")
+        self.expect(not (aborted and self.scenario.lets_polls_finish), "open polls may finish")
+        if not aborted:
             hidden = {m.body for m in left if not m.visible and not m.body.startswith("junk")}
             self.expect(hidden <= self.excused, "a stop leaves nothing hidden")

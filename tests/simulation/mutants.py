@@ -80,6 +80,24 @@ MUTANTS = [
         "pipeline.active <= pipeline.options.concurrency",
     ),
     Mutant(
+        "the stop aborts open polls",
+        "sqs/_poll.py",
+        "if not self._pipeline.options.finish_polls:",
+        "if True:",
+    ),
+    Mutant(
+        "polling ends for good after an error",
+        "sqs/_poll.py",
+        "now + AFTER_ERROR.delay(self._failures)",
+        "math.inf",
+    ),
+    Mutant(
+        "the first failure makes a dead letter",
+        "sqs/_failures.py",
+        ">= dead_letter.max_receives",
+        ">= 1",
+    ),
+    Mutant(
         "an injected client is closed",
         "aws/_component.py",
         "nullcontext(self._borrowed_client)",
@@ -97,6 +115,7 @@ MUTANTS = [
         "for step in (self._opening, self._checking, self._working):",
         "for step in (self._opening, self._checking):",
     ),
+    Mutant("there is no time to drain", "_core/host.py", "limit(now + drain)", "limit(now)"),
     Mutant(
         "a second signal doesn't shorten the drain",
         "_core/host.py",

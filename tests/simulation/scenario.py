@@ -61,25 +61,37 @@ class Scenario:
         self.ending = chance.choice(
             ["stop", "stop", "stop", "hurry", "cancel", "stop, then cancel"]
         )
+        # Some runs go on until the queue is empty, so they hold nothing that could never finish.
+        self.empties = not small and chance.random() < 0.15
         # An end at a random time would never fall between two steps of one moment.
-        self.end_at_step = None if small else chance.choice([None, chance.randint(40, 400)])
+        steps = [None] if small or self.empties else [None, chance.randint(40, 400)]
+        self.end_at_step = chance.choice(steps)
         self.polls_outlive_clients = chance.random() < 0.5
         self.redrives = chance.random() < 0.2
         self.consumers = [self._options() for _ in range(1 if small else chance.randint(1, 3))]
         # Junk that returns at once would go round for ever, in no virtual time.
-        self.junk_share = 0 if any(each["retry"] == 0 for each in self.consumers) else 0.07
-        count = chance.randint(1, 4 if small else 25)
+        no_junk = self.empties or any(each["retry"] == 0 for each in self.consumers)
+        self.junk_share = 0 if no_junk else 0.07
+        count = chance.randint(1, 4 if small else 10 if self.empties else 25)
         times = sorted(chance.choice([0, chance.uniform(0, self.duration)]) for _ in range(count))
         self.items = [self._item(*each) for each in enumerate(times)]
         self.faults = [self._fault() for _ in range(chance.choice([0, 0, 2, 6]))]
         self.pauses = [self._moment() for _ in range(chance.choice([0, 0, 0, 2]))]
+
+    @property
+    def lets_polls_finish(self):
+        return self.ending == "stop" and all(
+            each["finish_polls"] and each["shutdown_timeout"] > each["wait_time"] + 2 * self.latency
+            for each in self.consumers
+        )
 
     def _moment(self):
         return self.chance.uniform(0, self.duration * 1.2)
 
     def _item(self, number, sent_at):
         pick = self.chance.choice
-        plan = [(pick(ACTS), pick(SECONDS)) for _ in range(3)]
+        seconds = SECONDS[:-1] if self.empties else SECONDS
+        plan = [(pick(ACTS), pick(seconds)) for _ in range(3)]
         is_junk = self.chance.random() < self.junk_share
         return Item(number, sent_at, pick("ABC") if self.suffix else None, is_junk, plan)
 

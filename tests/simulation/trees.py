@@ -37,7 +37,7 @@ def simulate(seed, end_at_step=None):
     world = World(seed, end_at_step)
     try:
         world.steps = run_seeded(seed, world.main, world.on_step)
-        for promise in (opens_in_order, work_waits, closes_in_order, ends_cleanly, stops_in_time):
+        for promise in PROMISES:
             promise(world)
     except Exception as error:
         error.add_note(f"Replay with run({seed}, {end_at_step}). The trace:")
@@ -104,6 +104,9 @@ class Part(Component):
                     await trio.sleep(2 * seconds)
                 if comes_round:
                     await trio.lowlevel.checkpoint()
+        except trio.Cancelled:
+            self.note(f"{phase} is cancelled")
+            raise
         except Exception as error:
             # The runtime would take a mistake in this method for one more failure, and hide it.
             if not isinstance(error, PlannedError):
@@ -294,6 +297,16 @@ def work_waits(world):
         assert open_or_excused(world, part, place), f"work began before {part.name} was open"
 
 
+def drains_and_settles(world):
+    for part in world.parts:
+        if not world.every(part, "work begins") or world.every(part, "background fails"):
+            continue
+        deadline = min(world.stop_time[part] + part.shutdown_timeout, world.drain_by)
+        for place in world.every(part, "work is cancelled"):
+            assert world.trace[place][0] >= deadline - ROUNDING, f"{part.name} had no whole drain"
+        assert len(world.every(part, "settle begins")) == 1, f"{part.name} did not settle once"
+
+
 def closes_in_order(world):
     for part in world.parts:
         counts = {len(world.every(part, what)) for what in ("opened", "close begins", "closed")}
@@ -362,3 +375,13 @@ def time_to_close(world, component):
     one_by_one = sum(time_to_close(world, member) for member in component.components)
     shared = world.given[component.name].get("close_timeout", math.inf)
     return min(one_by_one, shared + LAST_CHANCE * len(parts) + stuck)
+
+
+PROMISES = (
+    opens_in_order,
+    work_waits,
+    drains_and_settles,
+    closes_in_order,
+    ends_cleanly,
+    stops_in_time,
+)
