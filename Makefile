@@ -12,7 +12,7 @@ export AWS_SECRET_ACCESS_KEY := testing
 export AWS_DEFAULT_REGION := us-east-1
 export AWS_ENDPOINT_URL := http://127.0.0.1:9
 
-.PHONY: demo test test-install simulate mutants lint docs bench
+.PHONY: demo test test-install simulate mutants lint docs bench chaos soak
 
 demo: $(DEMO)/installed
 	@$(DEMO)/bin/trioruntime demo $(ARGS)
@@ -41,6 +41,9 @@ docs: $(DEV)/installed
 
 bench: $(DEV)/installed
 	$(DEV)/bin/python -m benchmarks $(ARGS)
+
+chaos soak: $(DEV)/installed
+	$(DEV)/bin/python -m benchmarks.$@ $(ARGS)
 
 $(DEV)/installed: EXTRAS := [dev]
 $(DEMO)/installed $(DEV)/installed: pyproject.toml constraints.txt

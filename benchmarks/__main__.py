@@ -27,7 +27,7 @@ def draw(results: dict[str, list[consume.Result]], path: Path) -> None:
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--rounds", type=COUNT, default=7, help="Turns for each; scale and idle take one.")
+@click.option("--rounds", type=COUNT, default=7, help="Turns for each; scale takes up to 3.")
 @click.option(
     "--chart",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
@@ -50,7 +50,7 @@ def main(rounds: int, chart: Path | None, size: float) -> None:
         consume.run([OURS, PEER], Workload(messages=messages, tls=True), rounds)
         consume.run([OURS, PEER], large, rounds)
         publish.run(Workload(messages=messages), rounds)
-        scale.run(scale.SECONDS * size, rounds=1)
+        scale.run(scale.SECONDS * size, min(rounds, 3))
         idle.run(math.ceil(idle.MESSAGES * size), idle.SECONDS * size)
 
 

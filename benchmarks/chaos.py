@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import click
 import trio
@@ -23,7 +22,7 @@ from .chaos_job import CONCURRENCY, HANDLER_TIME, JOURNAL, QUEUE
 from .harness import BenchmarkError, child_environment, markdown_table, peers_python
 
 WORKERS = 3
-RATE = 15  # Messages a second: two boto3 loops can keep up while the third restarts.
+RATE = 15  # Messages a second: half of the fleet's capacity, which two workers can carry.
 VISIBILITY = 6
 SETTLE = 0.5
 DRAIN_TIMEOUT = 30
@@ -34,7 +33,12 @@ FAULTS = [
     Fault.hang(),
     Fault.error("InternalError", status=500),
 ]
-FAULTY_OPERATIONS = ["ReceiveMessage", "DeleteMessage", "DeleteMessageBatch"]
+FAULTY_OPERATIONS = [
+    "ReceiveMessage",
+    "DeleteMessage",
+    "DeleteMessageBatch",
+    "ChangeMessageVisibilityBatch",
+]
 
 Phase = Callable[[LocalAws, Sequence[Slot]], Awaitable[list[float]]]
 
@@ -63,6 +67,7 @@ CONTENDERS = {
         peer=True,
         body=taskiq_body,
     ),
+    "control: acks first": Contender("benchmarks.contenders.chaos_ours --ack-first"),
 }
 
 
@@ -146,15 +151,17 @@ async def measure(contender: Contender, phase: Phase, directory: Path) -> dict[s
             stream.cancel_scope.cancel()
         with trio.move_on_after(DRAIN_TIMEOUT):
             await queue.wait_for(acked=len(numbers), timeout=2 * DRAIN_TIMEOUT)
-        await trio.sleep(SETTLE)  # A handler may still be running a repeat.
+        await trio.sleep(HANDLER_TIME + SETTLE)  # A handler may still be running a repeat.
         fleet.cancel_scope.cancel()
 
-    finished = Counter(map(int, journal.read_text().split()))
+    entries = [line.split() for line in journal.read_text().splitlines()]
+    finished = Counter(int(number) for what, number in entries if what == "done")
     queued = {numbers[message.id] for message in queue.messages()}
     counts = {
         "Sent": len(numbers),
         "Lost": len(set(numbers.values()) - queued - finished.keys()),
         "Repeated": sum(times > 1 for times in finished.values()),
+        "Cut short": sum(what == "begun" for what, _ in entries) - finished.total(),
         "Left hidden": len(expired),
         "Undrained": len(queued),
         "Crashes": sum(slot.crashes for slot in slots),
@@ -167,22 +174,13 @@ async def measure(contender: Contender, phase: Phase, directory: Path) -> dict[s
 
 
 async def compare(names: Sequence[str], phases: dict[str, Phase]) -> list[dict[str, str]]:
-    """Run the contenders side by side, which is fair to counts of messages."""
-    results: dict[tuple[str, str], Any] = {}
-
-    async def run(name: str) -> None:
-        for title, phase in phases.items():
-            with tempfile.TemporaryDirectory() as directory:
-                results[title, name] = await measure(CONTENDERS[name], phase, Path(directory))
-            print(f"Finished {title}: {name}", file=sys.stderr)
-
-    async with trio.open_nursery() as nursery:
-        for name in names:
-            nursery.start_soon(run, name)
-    return [
-        {"Phase": title, "Contender": name, **results[title, name]}
-        for title, name in itertools.product(phases, names)
-    ]
+    rows = []
+    for title, name in itertools.product(phases, names):
+        print(f"{title}: {name}", file=sys.stderr)
+        with tempfile.TemporaryDirectory() as directory:
+            figures = await measure(CONTENDERS[name], phases[title], Path(directory))
+        rows.append({"Phase": title, "Contender": name, **figures})
+    return rows
 
 
 @click.command(context_settings={"show_default": True})
@@ -215,10 +213,13 @@ def main(restarts: int, names: tuple[str, ...]) -> None:
         f"{WORKERS} workers, {RATE} messages a second, {HANDLER_TIME * 1000:g} ms handlers, "
         f"{VISIBILITY} s of visibility, {GRACE} s of grace.\n\n{markdown_table(rows)}\n\n"
         "- Lost: deleted but never finished. Repeated: finished more than once.\n"
+        "- Cut short: handlers that began and did not finish.\n"
         "- Left hidden: came back only when its visibility ran out, as the server saw it.\n"
         f"- Undrained: still queued {DRAIN_TIMEOUT} s after the phase. Crashes: unasked exits.\n"
         f"- The second phase's stops are {WORKERS} SIGTERMs at its end, amid faults."
     )
+    if any(row["Lost"] != "0" for row in rows if row["Contender"] == "trioruntime"):
+        raise click.ClickException("trioruntime lost messages")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """The job that every worker of the chaos benchmark does. It needs only the standard library."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 QUEUE = "jobs"
 CONCURRENCY = 10
-HANDLER_TIME = 0.1
+HANDLER_TIME = 1.0
 JOURNAL = "CHAOS_JOURNAL"
 
 
@@ -12,7 +14,15 @@ def say_ready() -> None:
     print("ready", flush=True)
 
 
-def record(number: int) -> None:
-    """Note that *number* is finished, in one appending write, which a SIGKILL cannot split."""
+@contextmanager
+def recorded(number: int) -> Iterator[None]:
+    """Note that the job *number* has begun and then, unless it is cut short, that it is done."""
+    _note("begun", number)
+    yield
+    _note("done", number)
+
+
+def _note(what: str, number: int) -> None:
+    # One appending write, which a SIGKILL cannot split.
     with open(os.environ[JOURNAL], "ab", buffering=0) as journal:
-        journal.write(b"%d\n" % number)
+        journal.write(f"{what} {number}\n".encode())

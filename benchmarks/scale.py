@@ -7,6 +7,7 @@ A turn is measured as in `consume.py`, so it includes the ramp-up and the last d
 import math
 import statistics
 from functools import partial
+from itertools import pairwise
 
 import click
 
@@ -32,7 +33,7 @@ def workload_for(concurrency: int, seconds: float) -> Workload:
 
 
 def run(seconds: float, rounds: int) -> None:
-    rows, verdicts = [], []
+    rows, verdicts, costs = [], [], []
     for concurrency in CONCURRENCIES:
         workload = workload_for(concurrency, seconds)
         ideal = concurrency / (LATENCY + HANDLER_TIME)
@@ -50,7 +51,13 @@ def run(seconds: float, rounds: int) -> None:
             for name, turns in results.items()
         ]
         share = statistics.median(turn.throughput for turn in results[OURS]) / ideal
-        verdicts.append(verdict(f"Share of ideal at {concurrency:,}", share, at_least=SHARE_TARGET))
+        costs.append(statistics.median(turn.cpu for turn in results[OURS]))
+        line = verdict(f"Share of ideal at {concurrency:,}", share, at_least=SHARE_TARGET)
+        verdicts.append(f"{line}; the ideal would take {costs[-1] * ideal:.0%} of a core")
+    growth = max(after / before for before, after in pairwise(costs))
+    verdicts.append(
+        verdict("CPU per message, over that at the concurrency before", growth, at_most=1)
+    )
     title = (
         f"Scaling with {LATENCY * 1000:g} ms latency and {HANDLER_TIME * 1000:g} ms handlers, "
         f"{seconds:g} s of messages at the ideal rate. Median and range; rounds: {rounds}."
@@ -60,7 +67,7 @@ def run(seconds: float, rounds: int) -> None:
 
 @click.command(context_settings={"show_default": True})
 @click.option("--seconds", type=SOME_SECONDS, default=SECONDS, help="A turn at the ideal rate.")
-@click.option("--rounds", type=COUNT, default=1, help="Turns for each contender and concurrency.")
+@click.option("--rounds", type=COUNT, default=3, help="Turns for each contender and concurrency.")
 def main(seconds: float, rounds: int) -> None:
     """Compare SQS consumers with the ideal throughput, at concurrency 10, 100 and 1,000."""
     with plain_errors():

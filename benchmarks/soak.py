@@ -61,11 +61,16 @@ def main(messages: int) -> None:
         raise click.ClickException(str(error)) from error
 
     print(f"{workload}.\n\n{markdown_table([row(sample) for sample in samples])}\n")
+    grown = []
     for key, allowed in ALLOWED.items():
         values = [sample[key] for sample in samples]
         growth = max(values[SLICES // 2 :]) / max(values[: SLICES // 2])
         what = f"{HEADINGS[key]}, the second half's peak over the first's"
         print(f"- {verdict(what, growth, at_most=allowed)}")
+        if growth > allowed:
+            grown.append(HEADINGS[key])
+    if grown:
+        raise click.ClickException(f"These grew: {', '.join(grown)}")
 
 
 if __name__ == "__main__":

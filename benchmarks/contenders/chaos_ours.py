@@ -1,16 +1,20 @@
 """trioruntime, with default settings apart from its concurrency."""
 
+import sys
+
 import trio
 
 from trioruntime import App
-from trioruntime.sqs import Consumer
+from trioruntime.sqs import Consumer, Message
 
-from ..chaos_job import CONCURRENCY, HANDLER_TIME, QUEUE, record, say_ready
+from ..chaos_job import CONCURRENCY, HANDLER_TIME, QUEUE, recorded, say_ready
 
 
-async def handle(body: str) -> None:
-    await trio.sleep(HANDLER_TIME)
-    record(int(body))
+async def handle(message: Message[int]) -> None:
+    if "--ack-first" in sys.argv:  # The control, which must lose messages.
+        message.ack()
+    with recorded(message.body):
+        await trio.sleep(HANDLER_TIME)
 
 
 class SayReady:

@@ -6,7 +6,7 @@ import os
 from taskiq import TaskiqEvents, TaskiqState
 from taskiq_aio_sqs import SQSBroker
 
-from ..chaos_job import HANDLER_TIME, QUEUE, record, say_ready
+from ..chaos_job import HANDLER_TIME, QUEUE, recorded, say_ready
 
 broker = SQSBroker(sqs_queue_name=QUEUE, endpoint_url=os.environ["AWS_ENDPOINT_URL"])
 
@@ -18,5 +18,5 @@ async def started(state: TaskiqState) -> None:
 
 @broker.task(task_name="handle")
 async def handle(number: int) -> None:
-    await asyncio.sleep(HANDLER_TIME)
-    record(number)
+    with recorded(number):
+        await asyncio.sleep(HANDLER_TIME)
