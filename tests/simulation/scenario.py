@@ -97,7 +97,7 @@ class Scenario:
 
     def _options(self):
         pick = self.chance.choice
-        batches = {"batch_size": pick([2, 5, 12]), "batch_wait": pick([0, 0.2, 3])}
+        batches = {"batch_size": pick([2, 5, 12]), "batch_wait": pick([0, 0.2, 2])}
         return pick([{}, {}, batches]) | {
             "concurrency": pick([1, 2, 5, 15]),
             "prefetch": pick([0, 0, 3, 12]),

@@ -2,7 +2,7 @@ import pytest
 import trio
 
 from tests.sqs.helpers import counts, fill
-from trioruntime import ConfigError
+from trioruntime import ConfigError, StartError
 from trioruntime.sqs import BatchConsumer, Message
 
 
@@ -23,6 +23,13 @@ async def test_a_batch_goes_when_it_is_full_or_has_waited(queue, autojump_clock)
     async with BatchConsumer("orders", batches, batch_size=25, batch_wait=3).running():
         await queue.wait_for(acked=55)
     assert ([len(batch) for batch in batches], batches.times) == ([25, 25, 5], [0, 0, 3])
+
+
+async def test_a_wait_that_no_message_could_outlast_fails_the_start(queue, autojump_clock):
+    consumer = BatchConsumer("orders", Batches(), batch_wait=30, heartbeat=False)
+    with pytest.raises(StartError, match="batch_wait is not below the visibility of 30 s"):
+        async with consumer.running():
+            pass
 
 
 async def test_concurrency_counts_batches(queue, autojump_clock):

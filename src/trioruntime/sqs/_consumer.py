@@ -259,4 +259,11 @@ class Consumer(AwsComponent):
         if not visibility:
             text = "%s: the queue's visibility timeout is 0, which hides nothing; using %d s"
             logger.warning(text, self.name, FALLBACK_VISIBILITY)
-        return visibility or FALLBACK_VISIBILITY
+            visibility = FALLBACK_VISIBILITY
+        if not self._options.heartbeat and self._options.batch_wait >= visibility:
+            raise ConfigError(
+                f"{self._settings.subject}: a part-filled batch would always expire, because "
+                f"batch_wait is not below the visibility of {visibility} s; lower it, or turn the "
+                "heartbeat on"
+            )
+        return visibility
