@@ -125,12 +125,15 @@ class Leases:
     def admit(self, messages: list[Received], asked_at: float) -> list[Lease]:
         """Record a receive, and return the leases that need a handler."""
         now, fresh = self._pipeline.now(), []
+        under_way: set[str | None] = set()  # FIFO groups with a message that came again.
         for received in messages:
             earlier = self._held.get(received.message_id)
             if earlier is not None and earlier.verdict is None:
                 # One run of the handler serves both deliveries, but only the newest handle deletes.
                 earlier.received, earlier.lost = received, False
                 earlier.asked_at, earlier.expires_at = asked_at, now + self._pipeline.visibility
+                if self._pipeline.fifo:
+                    under_way.add(earlier.group)
                 continue
             lease = Lease(self._pipeline, received, asked_at, now)
             self._held[received.message_id] = lease
@@ -138,6 +141,9 @@ class Leases:
                 self._count_undecided(lease, +1)
             if earlier is not None and earlier.verdict is DELETE:
                 self.decide(lease, DELETE)
+            elif under_way and lease.group in under_way:
+                # The one ahead may fail before this is in line, and would then be overtaken.
+                self.decide(lease, RELEASE)
             else:
                 fresh.append(lease)
         return fresh
