@@ -16,6 +16,7 @@ nav:
   - cli.md
   - deployment.md
   - architecture.md
+  - guarantees.md
   - benchmarks.md
   - api.md
 validation:
