@@ -30,10 +30,6 @@ def test_a_small_scenario_can_be_ended_at_every_scheduler_step(kind, ending):
         run(seed, end_at_step=step, small=True)
 
 
-def test_a_fifo_message_that_fails_just_as_it_comes_again_is_not_overtaken():
-    run(22727)
-
-
 def test_a_seed_takes_the_same_number_of_steps_each_time():
     assert [run(seed) for seed in range(10)] == [run(seed) for seed in range(10)]
 

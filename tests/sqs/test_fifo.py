@@ -63,3 +63,24 @@ async def test_groups_on_a_standard_queue_impose_no_order(queue, autojump_clock)
     async with Consumer("orders", handler).running():
         await queue.wait_for(acked=2)
     assert handler.most_running == 2
+
+
+async def test_a_message_that_fails_just_as_it_comes_again_is_not_overtaken(fifo, autojump_clock):
+    started, came_again = [], trio.Event()
+
+    def observer(seen):
+        if seen.stage == "receive" and started:
+            came_again.set()
+
+    async def handler(body: str):
+        started.append(body)
+        if started == ["A1"]:
+            fill_groups(fifo, "A2")
+            await came_again.wait()  # Its visibility runs out, and it arrives with A2 behind it.
+            raise RuntimeError("too late")
+
+    fill_groups(fifo, "A1")
+    options = {"heartbeat": False, "on_lease_lost": "continue", "retry": 1}
+    async with Consumer("orders.fifo", handler, observers=[observer], **options).running():
+        await fifo.wait_for(acked=2, timeout=120)
+    assert started == ["A1", "A1", "A2"]
