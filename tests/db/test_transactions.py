@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import random
 import sqlite3
 
@@ -94,6 +95,21 @@ async def test_cancelling_a_query_or_a_checkout_leaves_nothing_behind(target, ob
         await transact(db, insert(3))
     assert target.ids() == [3]
     assert observations.total("transaction", "cancelled") == 2
+
+
+@pytest.mark.parametrize("target", ["async asyncpg", "async psycopg"], indirect=True)
+async def test_a_connect_that_is_cancelled_at_any_step_logs_nothing(target, caplog):
+    async with target.database().running() as db:
+        for steps in range(40):
+            await db._dispose()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(transact, db, target.endless)
+                for _ in range(steps):
+                    await trio.lowlevel.checkpoint()
+                nursery.cancel_scope.cancel()
+        await target.assert_nothing_is_held(db)
+    gc.collect()  # asyncio reports an abandoned future only when it is collected.
+    assert caplog.text == ""
 
 
 async def test_a_cancellation_does_not_cut_the_rollback_short(target):

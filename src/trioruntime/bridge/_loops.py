@@ -63,7 +63,18 @@ async def _loop_in_trio(opening: Any) -> AsyncIterator[Loop]:
 
 
 def _log_stray_error(loop: object, context: dict[str, Any]) -> None:
-    logger.warning("asyncio: %s", context["message"], exc_info=context.get("exception"))
+    error = context.get("exception")
+    if not _is_from_a_cancelled_connect(error):
+        logger.warning("asyncio: %s", context["message"], exc_info=error)
+
+
+def _is_from_a_cancelled_connect(error: BaseException | None) -> bool:
+    """asyncpg leaves this error, never raised, in a future that it has stopped waiting for."""
+    return (
+        isinstance(error, ConnectionError)
+        and error.args == ("unexpected connection_lost() call",)
+        and error.__traceback__ is None
+    )
 
 
 @asynccontextmanager
