@@ -17,6 +17,7 @@ from h2.exceptions import ProtocolError
 
 from .._core.waiting import Changes
 from ._exchange import Exchange
+from ._stalls import Stalls
 
 CONNECTION_WINDOW = 2**24  # So that only its own window holds back a stream that isn't read.
 
@@ -51,6 +52,7 @@ class Http2(H2Protocol):
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         self._sent = Changes()
+        self._stalls = Stalls(self.task_group.spawn, self._is_stalled, self._drop)
 
     async def initiate(self, *upgrade: Any) -> None:
         await super().initiate(*upgrade)
@@ -66,22 +68,38 @@ class Http2(H2Protocol):
     async def stream_send(self, event: events.Event) -> None:
         stream_id = event.stream_id
         if isinstance(event, events.StreamClosed) and stream_id in self.stream_buffers:
-            with contextlib.suppress(ProtocolError):  # The app broke off its response.
-                self.connection.reset_stream(stream_id, ErrorCodes.INTERNAL_ERROR)
-            await self._discard_send_state(stream_id)
-            await self._flush()
+            await self._reset(stream_id, ErrorCodes.INTERNAL_ERROR)  # The app broke off its reply.
         await super().stream_send(event)
         if isinstance(event, events.EndBody | events.EndData):
             # anycorn returns before END_STREAM has gone, which a GOAWAY could then overtake.
             await self._sent.wait_until(lambda: stream_id not in self.stream_buffers)
 
     async def _send_data(self, stream_id: int) -> None:
+        self._stalls.review(stream_id)
         await super()._send_data(stream_id)
         self._sent.notify()
 
     async def _discard_send_state(self, stream_id: int) -> None:
         await super()._discard_send_state(stream_id)
+        self._stalls.review(stream_id)
         self._sent.notify()
+
+    def _is_stalled(self, stream_id: int) -> bool:
+        unsent = self.stream_buffers.get(stream_id)
+        with contextlib.suppress(ProtocolError):
+            if unsent and unsent.buffer:
+                return self.connection.local_flow_control_window(stream_id) <= 0
+        return False
+
+    async def _drop(self, stream_id: int) -> None:
+        await self._close_stream(stream_id)
+        await self._reset(stream_id, ErrorCodes.CANCEL)
+
+    async def _reset(self, stream_id: int, code: ErrorCodes) -> None:
+        with contextlib.suppress(ProtocolError):
+            self.connection.reset_stream(stream_id, code)
+        await self._discard_send_state(stream_id)
+        await self._flush()
 
     async def _handle_events(self, received: list[h2.events.Event]) -> None:
         for event in received:

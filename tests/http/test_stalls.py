@@ -1,0 +1,58 @@
+import h2.events
+import pytest
+import trio
+from trio.testing import wait_all_tasks_blocked
+
+from tests.http.clients import Http2, request
+from trioruntime.http import HttpServer
+
+
+@pytest.fixture
+async def server(shop, start):
+    return await start(HttpServer(shop.app(), port=0, keep_alive_timeout=10_000))
+
+
+async def let_pass(clock, seconds):
+    await wait_all_tasks_blocked(0.05)
+    clock.jump(seconds)
+    await wait_all_tasks_blocked(0.05)
+
+
+async def test_a_client_that_stops_reading_its_socket_is_dropped(mock_clock, server, shop):
+    async with await request(server, "GET /endless"):
+        await shop.noted("stream began")
+        await let_pass(mock_clock, 119)
+        assert server.statistics().active_jobs == 1
+        while server.statistics().active_jobs:  # The kernel may have taken more meanwhile.
+            assert mock_clock.current_time() < 1200
+            await let_pass(mock_clock, 120)
+
+
+async def test_an_http2_stream_with_no_window_is_reset_alone(mock_clock, server, caplog):
+    client = await Http2.connect(server)
+    client.h2.increment_flow_control_window(2**24)
+    async with client.stream:
+        stalled, slow = await client.ask("/endless"), await client.ask("/endless")
+        for stream_id in stalled, slow:
+            await client.wait_for(h2.events.DataReceived, stream_id)
+        for _ in range(3):
+            await let_pass(mock_clock, 100)
+            client.h2.increment_flow_control_window(1000, slow)
+            await client.flush()
+        assert await client.body(await client.ask("/")) == b"hello"
+        resets = [e.stream_id for e in client.events if isinstance(e, h2.events.StreamReset)]
+        assert resets == [stalled]
+        await wait_all_tasks_blocked(0.05)
+        assert server.statistics().active_jobs == 1
+    assert caplog.text == ""
+
+
+async def test_a_stalled_stream_leaves_no_task_when_its_client_goes(server):
+    await wait_all_tasks_blocked()
+    tasks = trio.lowlevel.current_statistics().tasks_living
+    client = await Http2.connect(server)
+    async with client.stream:
+        await client.wait_for(h2.events.DataReceived, await client.ask("/endless"))
+        await wait_all_tasks_blocked(0.05)
+    await wait_all_tasks_blocked(0.2)
+    assert trio.lowlevel.current_statistics().tasks_living == tasks
