@@ -61,6 +61,21 @@ async def test_a_database_failure_is_wrapped_and_says_no_sql(target, step, kind)
     assert target.ids() == []
 
 
+@pytest.mark.parametrize(
+    "first",
+    [
+        "DROP TABLE orders",
+        "-- Not yet.\n/* Now: */ alter table orders rename to others",
+        "WITH new(id) AS (SELECT 1) INSERT INTO orders SELECT id, 'A' FROM new",
+    ],
+)
+async def test_whatever_writes_first_is_rolled_back(target, first):
+    async with target.database().running() as db:
+        with pytest.raises(ZeroDivisionError):
+            await transact(db, first, lambda _: 1 / 0)
+    assert target.ids() == []
+
+
 async def test_a_caught_failure_does_not_pass_for_a_commit(on_postgres):
     def shrug(connection, savepoint=contextlib.nullcontext):
         with contextlib.suppress(sqlalchemy.exc.IntegrityError), savepoint():
@@ -95,6 +110,18 @@ async def test_cancelling_a_query_or_a_checkout_leaves_nothing_behind(target, ob
         await transact(db, insert(3))
     assert target.ids() == [3]
     assert observations.total("transaction", "cancelled") == 2
+
+
+async def test_a_cancel_that_the_server_missed_is_repeated(on_postgres):
+    # It really misses one that comes just before the statement. This statement acts that out.
+    stubborn = """DO 'BEGIN PERFORM pg_sleep(30);
+    EXCEPTION WHEN query_canceled THEN PERFORM pg_sleep(30); END'"""
+    async with on_postgres.database().running() as db:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(transact, db, stubborn)
+            await on_postgres.until(SLEEPING, 1)
+            nursery.cancel_scope.cancel()
+        await on_postgres.assert_nothing_is_held(db)
 
 
 @pytest.mark.parametrize("target", ["async asyncpg", "async psycopg"], indirect=True)

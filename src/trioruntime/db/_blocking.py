@@ -14,9 +14,10 @@ from .._core.errors import ConfigError
 from .._core.threads import call_in_trio, fulfil
 from ._base import BaseDatabase, UrlSource
 from ._errors import unanswered_commit
+from ._interrupts import INTERRUPT_EVERY
 from ._job import Job
 from ._ticket import Ticket
-from ._unit import INTERRUPT_EVERY, SELECT_ONE
+from ._unit import SELECT_ONE
 
 T = TypeVar("T")
 ArgsT = TypeVarTuple("ArgsT")

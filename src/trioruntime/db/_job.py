@@ -8,11 +8,10 @@ from typing import Any, Generic, TypeVar
 from sqlalchemy import Connection, Engine
 
 from .._core.errors import LifecycleError
+from ._interrupts import interrupt
 from ._unit import Unit
 
 T = TypeVar("T")
-
-INTERRUPT_TIMEOUT = 1
 
 
 class Job(Generic[T]):
@@ -39,11 +38,8 @@ class Job(Generic[T]):
 
     def interrupt(self) -> None:
         """Stop the running statement, if the driver can. This may block, so use another thread."""
-        with self._driver_lock, contextlib.suppress(Exception):
-            if hasattr(self._driver, "cancel_safe"):
-                self._driver.cancel_safe(timeout=INTERRUPT_TIMEOUT)
-            elif stop := getattr(self._driver, "interrupt", getattr(self._driver, "cancel", None)):
-                stop()
+        with self._driver_lock:
+            interrupt(self._driver)
 
     def _call(self, unit: Unit) -> T:
         self._go_on_if(not self._forbidden)

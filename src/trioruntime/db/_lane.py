@@ -16,8 +16,9 @@ from sqlalchemy.util import greenlet_spawn
 from .._core.errors import LifecycleError
 from ..bridge._call import Call, Loop
 from ._errors import TransactionError, unanswered_commit
+from ._interrupts import INTERRUPT_EVERY, interrupt_async
 from ._ticket import Ticket
-from ._unit import INTERRUPT_EVERY, Unit
+from ._unit import Unit
 
 T = TypeVar("T")
 
@@ -41,6 +42,7 @@ class Lane:
         self._ticket = ticket
         self._patience = patience
         self._turn = asyncio.Lock()
+        self._interrupting = asyncio.Lock()  # So that no late interrupt hits the next user.
         self._connected = False
         self._steps: set[Call[Any]] = set()
         self._refusal: tuple[type[Exception], str] | None = None
@@ -114,10 +116,10 @@ class Lane:
 
     def _stop(self, call: Call[T]) -> None:
         # Cancelled, an aiosqlite call would run on, and cost what may be the only connection.
-        if self._engine.dialect.driver == "aiosqlite":
-            Call(self._loop, lambda: self._interrupt(call))
-        else:
-            call.cancel()
+        cancels = self._engine.dialect.driver != "aiosqlite"
+        if cancels:
+            call.cancel()  # The driver then interrupts the statement itself, but only once.
+        Call(self._loop, lambda: self._interrupt(call, after=INTERRUPT_EVERY if cancels else 0))
 
     # The rest runs on the asyncio loop.
 
@@ -134,11 +136,12 @@ class Lane:
                     self.unit.fail(error)
                 raise
 
-    async def _interrupt(self, call: Call[T]) -> None:
+    async def _interrupt(self, call: Call[T], after: float) -> None:
+        await asyncio.sleep(after)
         while not call.ended.is_set():
-            if self._connected:
-                with contextlib.suppress(Exception):
-                    await self.unit.driver.interrupt()
+            async with self._interrupting:
+                if self._connected:
+                    await interrupt_async(self._engine.dialect.driver, self.unit.driver)
             await asyncio.sleep(INTERRUPT_EVERY)
 
     async def _end(self, commit: bool) -> None:
@@ -147,7 +150,7 @@ class Lane:
                 if commit:
                     self.unit.commit()
 
-        async with self._turn:
+        async with self._turn, self._interrupting:
             if self._connected:
                 self._connected = False
                 await greenlet_spawn(end)
