@@ -67,6 +67,21 @@ async def test_send_names_the_line_that_sqs_refused(aws):
     assert "Not sent: line 1.\n" in out
 
 
+async def test_send_names_the_lines_whose_replies_were_lost(aws):
+    queue = aws.create_queue("q.fifo")
+    aws.inject("SendMessageBatch", Fault.lose_reply(), times=100)
+    status, out, _ = await aws.cli("send", "q.fifo", "--group", "g", stdin=b"\n1\n")
+    assert (status, bodies(queue)) == (1, ["1"])
+    assert out == "Sent 0 messages to q.fifo.\nUnconfirmed, may have arrived: line 2.\n"
+
+
+async def test_without_local_the_environment_says_where_sqs_is(aws, monkeypatch):
+    queue = aws.create_queue("q")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{aws.served_port}")
+    await trio.run_process([PROGRAM, "send", "q"], stdin=b"1\n", capture_stdout=True)
+    assert bodies(queue) == ["1"]
+
+
 async def test_send_keeps_up_with_a_slow_pipe_and_reports_after_ctrl_c(aws, nursery, tmp_path):
     queue = aws.create_queue("q")
     with (tmp_path / "out").open("wb") as out:
@@ -118,6 +133,26 @@ async def test_redrive_moves_what_has_a_source_and_gives_back_the_rest(aws):
     assert "Moved 1 message" in out
     assert "1 message left" in out
     assert dlq.statistics().visible == 1
+
+
+async def test_a_limit_leaves_the_other_messages_untouched(aws):
+    source, dlq = aws.create_queue("q"), aws.create_queue("dlq")
+    for number in range(30):
+        dlq.send(number, attributes=note(source))
+    status, out, _ = await aws.cli("redrive", "dlq", "--limit", "12")
+    assert (status, len(bodies(source)), len(bodies(dlq))) == (0, 12, 18)
+    status, out, _ = await aws.cli("peek", "dlq", "--limit", "11")
+    assert (status, out.count("no stock"), dlq.statistics().visible) == (0, 11, 18)
+    assert sum(each.receive_count for each in dlq.messages()) == 11
+
+
+async def test_redrive_says_when_a_message_is_in_both_queues(aws):
+    source, dlq = aws.create_queue("q"), aws.create_queue("dlq")
+    dlq.send(1, attributes=note(source))
+    aws.inject("DeleteMessageBatch", Fault.error("AccessDenied"))
+    status, out, _ = await aws.cli("redrive", "dlq")
+    assert (status, bodies(source), bodies(dlq)) == (1, ["1"], ["1"])
+    assert "1 stayed: it was copied but not deleted" in out
 
 
 async def test_redrive_stops_a_group_at_its_first_failure(aws):
