@@ -124,7 +124,7 @@ class World:
 
     def inject(self, operation, fault, times):
         hidden = [message.id for message in self.queue.messages() if not message.visible]
-        self.faulted = True
+        self.faulted = not self.scenario.only_deletes_stumble
         if fault:
             self.local.inject(operation, fault, times=times)
         elif hidden and not self.scenario.suffix:

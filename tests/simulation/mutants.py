@@ -44,6 +44,12 @@ MUTANTS = [
         "lambda: True",
     ),
     Mutant(
+        "a failed delete is not tried again",
+        "sqs/_ack.py",
+        "result.retryable and seconds < GIVE_UP_AFTER",
+        "result.retryable and seconds < GIVE_UP_AFTER and stage is Stage.RELEASE",
+    ),
+    Mutant(
         "messages that never began are left hidden",
         "sqs/_leases.py",
         "Phase.WAITING:\n                self.decide(lease, RELEASE)",

@@ -28,6 +28,13 @@ ENTRY_FAULTS = [
     Fault.entries({0: "InternalError"}),
     Fault.entries({0: "Bad", 1: "Bad"}, sender_fault=True),
 ]
+PASSING_FAULTS = [
+    Fault.throttle(),
+    Fault.reply(500),
+    Fault.refuse(),
+    Fault.lose_reply(),
+    Fault.entries({0: "InternalError"}),
+]
 ACTS = ["return"] * 8 + ["raise", "raise", "ack", "retry", "reject"]
 SECONDS = [0, 0, 0, 0.01, 0.3, 0.3, 2, 8, math.inf]
 
@@ -77,6 +84,10 @@ class Scenario:
         self.items = [self._item(*each) for each in enumerate(times)]
         self.faults = [self._fault() for _ in range(chance.choice([0, 0, 2, 6]))]
         self.pauses = [self._moment() for _ in range(chance.choice([0, 0, 0, 2]))]
+        # A delete that fails only for a while is tried again, so it excuses nothing.
+        self.only_deletes_stumble = not self.faults and chance.random() < 0.3
+        if self.only_deletes_stumble:
+            self.faults = [self._stumble() for _ in range(2)]
 
     @property
     def lets_polls_finish(self):
@@ -115,6 +126,10 @@ class Scenario:
             "rate_limit": pick([None, None, None, 4]),
             "shutdown_timeout": pick([1, 6, 15]),
         }
+
+    def _stumble(self):
+        pick = self.chance.choice
+        return self._moment() - 1, "DeleteMessageBatch", pick(PASSING_FAULTS), pick([1, 3])
 
     def _fault(self):
         """Return when, the operation, the fault and how often. No fault means a duplicate."""
