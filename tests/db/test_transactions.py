@@ -76,6 +76,34 @@ async def test_whatever_writes_first_is_rolled_back(target, first):
     assert target.ids() == []
 
 
+@pytest.mark.parametrize("target", ["blocking pysqlite", "async aiosqlite"], indirect=True)
+async def test_on_sqlite_ddl_takes_the_write_lock_and_a_read_takes_none(target, tmp_path):
+    def is_locked(connection):
+        with contextlib.closing(sqlite3.connect(tmp_path / "db", timeout=0)) as other:
+            try:
+                other.execute(f"BEGIN {mode}")
+            except sqlite3.OperationalError:
+                return True
+            return False
+
+    async with target.database().running() as db:
+        mode = "IMMEDIATE"
+        assert await transact(db, "CREATE TABLE IF NOT EXISTS orders (id)", is_locked)
+        mode, read = (
+            "EXCLUSIVE",
+            "WITH a AS (SELECT replace(sku, 1, 2) FROM orders) SELECT * FROM a",
+        )
+        assert not await transact(db, read, is_locked)
+
+
+@pytest.mark.parametrize("target", ["blocking pysqlite", "async aiosqlite"], indirect=True)
+async def test_an_sqlite_engine_that_autocommits_is_left_to(target):
+    async with target.database(engine_options={"isolation_level": "AUTOCOMMIT"}).running() as db:
+        with pytest.raises(ZeroDivisionError):
+            await transact(db, "CREATE TABLE others (id)", "VACUUM", insert(1), lambda _: 1 / 0)
+    assert target.ids() == [1]
+
+
 async def test_a_caught_failure_does_not_pass_for_a_commit(on_postgres):
     def shrug(connection, savepoint=contextlib.nullcontext):
         with contextlib.suppress(sqlalchemy.exc.IntegrityError), savepoint():

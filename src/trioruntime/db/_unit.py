@@ -1,21 +1,16 @@
 """The beginning and end of a transaction, in SQLAlchemy's blocking API, which both paths use."""
 
-import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from sqlalchemy import Connection, Engine, Integer, event, literal_column, select
+from sqlalchemy import Engine, Integer, literal_column, select
 
 from .._core.logs import logger
 from ._errors import TransactionError, translate, unavailable
+from ._sqlite import begin_before_writes
 
 SELECT_ONE = select(literal_column("1", Integer))
 IN_ERROR = 3  # psycopg's status for a transaction in which a statement has failed.
-# SQLite's driver begins a transaction only for INSERT, UPDATE, DELETE and REPLACE. Beginning it for
-# a SELECT too would make a later write fail at once, not wait, when another writer is at work.
-SQLITE_WOULD_COMMIT = re.compile(
-    r"(?:\s|--[^\n]*|/\*.*?\*/)*+(?:ALTER|CREATE|DROP|SAVEPOINT|WITH)\b", re.IGNORECASE | re.DOTALL
-)
 
 
 class Unit:
@@ -36,7 +31,7 @@ class Unit:
         self._root = self.connection.begin()
         vars(self.connection)["commit"] = self._refuse_commit
         if engine.dialect.name == "sqlite":
-            event.listen(self.connection, "before_cursor_execute", self._begin_on_sqlite)
+            begin_before_writes(self.connection, self.driver)
 
     def fail(self, error: Exception, *, committing: bool = False) -> NoReturn:
         """Raise *error* as a `TransactionError`, or as it is if it is the caller's own."""
@@ -80,9 +75,3 @@ class Unit:
     def _refuse_commit(self) -> NoReturn:
         text = f"{self._name} commits when the transaction ends; don't commit inside"
         raise TransactionError(text)
-
-    def _begin_on_sqlite(
-        self, connection: Connection, cursor: object, statement: str, *rest: object
-    ) -> None:
-        if not self.driver.in_transaction and SQLITE_WOULD_COMMIT.match(statement):
-            connection.exec_driver_sql("BEGIN")
