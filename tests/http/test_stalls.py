@@ -47,6 +47,19 @@ async def test_an_http2_stream_with_no_window_is_reset_alone(mock_clock, server,
     assert caplog.text == ""
 
 
+async def test_a_stream_that_got_its_window_may_wait_for_the_socket(mock_clock, server):
+    client = await Http2.connect(server)
+    client.h2.increment_flow_control_window(2**30)
+    async with client.stream:
+        await client.wait_for(h2.events.DataReceived, first := await client.ask("/endless"))
+        await let_pass(mock_clock, 100)
+        for stream_id in await client.ask("/endless"), first:  # The new one fills the socket.
+            client.h2.increment_flow_control_window(2**30, stream_id)
+            await client.flush()
+            await let_pass(mock_clock, 15)
+        assert server.statistics().active_jobs == 2
+
+
 async def test_a_stalled_stream_leaves_no_task_when_its_client_goes(server):
     await wait_all_tasks_blocked()
     tasks = trio.lowlevel.current_statistics().tasks_living

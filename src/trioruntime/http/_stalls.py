@@ -32,5 +32,6 @@ class Stalls:
     async def _drop_in_time(self, stream_id: int, timer: trio.CancelScope) -> None:
         with timer:
             await trio.sleep(STALL_TIMEOUT)
+            self.review(stream_id)  # It may have room by now, and only be waiting for the socket.
         if not timer.cancel_called:
             await self._drop(stream_id)
