@@ -116,8 +116,12 @@ async def test_a_restart_under_a_consumer_loses_and_dead_letters_nothing(
     async with App(db, consumer).running():
         await queue.wait_for(acked=20, timeout=20)
         await trio.to_thread.run_sync(postgres.stop)
-        await trio.to_thread.run_sync(postgres.start)
+        try:
+            with trio.fail_after(20):  # A restart can be over before the consumer has noticed.
+                while "orders has stopped polling, because db" not in caplog.text:
+                    await db.health()
+        finally:
+            postgres.start()
         await queue.wait_for(acked=300, timeout=60)
     assert (on_postgres.ids(), dead.statistics().sent) == (list(range(300)), 0)
-    assert "orders has stopped polling, because db" in caplog.text
     assert "orders is polling again" in caplog.text
