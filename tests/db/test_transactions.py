@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import gc
 import random
@@ -97,7 +98,7 @@ async def test_on_sqlite_ddl_takes_the_write_lock_and_a_read_takes_none(target, 
 
 
 @pytest.mark.parametrize("target", ["blocking pysqlite", "async aiosqlite"], indirect=True)
-async def test_an_sqlite_engine_that_autocommits_is_left_to(target):
+async def test_an_sqlite_engine_that_autocommits_gets_no_begin(target):
     async with target.database(engine_options={"isolation_level": "AUTOCOMMIT"}).running() as db:
         with pytest.raises(ZeroDivisionError):
             await transact(db, "CREATE TABLE others (id)", "VACUUM", insert(1), lambda _: 1 / 0)
@@ -150,6 +151,27 @@ async def test_a_cancel_that_the_server_missed_is_repeated(on_postgres):
             await on_postgres.until(SLEEPING, 1)
             nursery.cancel_scope.cancel()
         await on_postgres.assert_nothing_is_held(db)
+
+
+@pytest.mark.parametrize("target", ["async aiosqlite"], indirect=True)
+async def test_a_connection_is_kept_while_an_interrupt_is_on_its_way(target, monkeypatch):
+    async def slow_interrupt(driver, connection):
+        await connection.interrupt()
+        try:
+            await asyncio.sleep(0.2)
+        finally:
+            checked_out.add(db._engine.pool.checkedout())
+
+    def cancel_and_go_on(connection):
+        token.run_sync_soon(scope.cancel)
+        connection.execute(text(target.endless))
+
+    token, checked_out = trio.lowlevel.current_trio_token(), set()
+    monkeypatch.setattr("trioruntime.db._lane.interrupt_async", slow_interrupt)
+    async with target.database(cancel_timeout=30).running() as db:
+        with trio.CancelScope() as scope:
+            await transact(db, cancel_and_go_on)
+    assert checked_out == {1}
 
 
 @pytest.mark.parametrize("target", ["async asyncpg", "async psycopg"], indirect=True)
