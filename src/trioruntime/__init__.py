@@ -1,6 +1,7 @@
 """Run a service on Trio so that it starts within a deadline and stops without losing work."""
 
 from ._core.app import App
+from ._core.capacity import Capacity
 from ._core.component import Component, ComponentOptions
 from ._core.errors import (
     ComponentError,
@@ -23,6 +24,7 @@ from ._core.supervision import Backoff, Supervision
 __all__ = [
     "App",
     "Backoff",
+    "Capacity",
     "Component",
     "ComponentError",
     "ComponentFailed",

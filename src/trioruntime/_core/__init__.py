@@ -1,1 +1,1 @@
-"""The lifecycle: states, hosting, supervision, signals, health and observations."""
+"""The lifecycle: states, running hooks, supervision, signals, health and observations."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -10,35 +11,27 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, cast
 
 import trio
 
-from .conductor import conducting
+from .context import running_components
 from .errors import LifecycleError, StartError
-from .health import Health, Statistics, Status, worst
-from .host import enclosing
-from .lifecycle import Lifecycle, leaving_new
-from .logs import logger, worth_logging
+from .health import Health, Statistics, Status
+from .hooks import observe_safely
+from .lifecycle import Lifecycle
 from .observations import OUTCOMES, STAGES, Observation, Observer, Outcome, Stage
-from .settings import Settings
+from .run_options import RunOptions, grace_period_from_environment
+from .runner import open_runner
 from .signals import in_main_task, in_main_thread
 from .states import State, StopReason
 from .supervision import Supervision
-from .threads import call_in_trio
+from .validation import MAX_NAME, NAME_RULE, Validator, is_name
 
 if TYPE_CHECKING:
     from .app import App
 
-MAX_NAME = 128
-NAME_RULE = f"1 to {MAX_NAME} printable characters, with no '/'"
 PROBE_OUTCOMES = {
     Status.UP: Outcome.SUCCESS,
     Status.DOWN: Outcome.FAILURE,
     Status.TIMEOUT: Outcome.TIMEOUT,
 }
-
-
-def is_name(name: object) -> bool:
-    if not isinstance(name, str):
-        return False
-    return 0 < len(name) <= MAX_NAME and name.isprintable() and "/" not in name
 
 
 class ComponentOptions(TypedDict, total=False):
@@ -56,13 +49,15 @@ class ComponentOptions(TypedDict, total=False):
 class Component:
     """Something that opens, works, drains and closes, once.
 
-    A subclass overrides any of `open`, `work`, `settle`, `check` and `statistics`. A timeout or
-    *supervision* left at `None` takes the enclosing App's, or else the default.
+    A subclass overrides any of `open`, `work`, `settle`, `check`, `check_timeouts`, `statistics`
+    and `describe_work`. A timeout or *supervision* left at `None` takes the enclosing App's, or
+    else the default.
 
     Args:
         name: The label for logs, metrics and health. It must not vary with the data.
         start_timeout: Seconds for `open` to reach its `yield`; 30 by default.
-        shutdown_timeout: Seconds for `work` to drain before it is cancelled; 15 by default.
+        shutdown_timeout: Seconds for `work` to drain before it is cancelled; 15 by default,
+            or all that the App's `grace_period` leaves.
         close_timeout: Seconds for `settle`, and again for closing; 5 by default.
         supervision: What happens when `work` raises.
         readiness: Whether this component's health counts towards its App's.
@@ -74,6 +69,7 @@ class Component:
         backend: For subclasses: the constant `backend` tag of their observations.
         drains: For subclasses: if false, `work` is cancelled as soon as the stop begins.
         flush_timeout: For subclasses: seconds for a last flush, which add to `close_timeout`.
+            Set on the class, it is a default, which shrinks to fit a `grace_period`.
         app_observers: For subclasses: observers to add to the App that this component joins.
     """
 
@@ -98,22 +94,21 @@ class Component:
         default_name = re.sub(r"[^\w.-]", "", self.default_name) or type(self).__name__.lower()
         self.name = default_name[:MAX_NAME] if name is None else name
         self.readiness = self.default_readiness if readiness is None else readiness
-        settings = Settings.of(self)
         if not is_name(self.name):
-            settings.refuse("name", NAME_RULE, name)
-        settings.instance("readiness", self.readiness, bool)
+            Validator(type(self).__name__).refuse("name", NAME_RULE, name)
+        validator = Validator(self)
+        validator.instance("readiness", self.readiness, bool)
         given: dict[str, Any] = {}
         if start_timeout is not None:
-            given["start_timeout"] = settings.positive("start_timeout", start_timeout)
+            given["start_timeout"] = validator.positive("start_timeout", start_timeout)
         if shutdown_timeout is not None:
-            given["shutdown_timeout"] = settings.between("shutdown_timeout", shutdown_timeout, 0)
+            given["shutdown_timeout"] = validator.between("shutdown_timeout", shutdown_timeout, 0)
         if close_timeout is not None:
-            given["close_timeout"] = settings.positive("close_timeout", close_timeout)
+            given["close_timeout"] = validator.positive("close_timeout", close_timeout)
         if supervision is not None:
-            given["supervision"] = settings.instance("supervision", supervision, Supervision)
-        observers = settings.observers("observers", observers)
+            given["supervision"] = validator.instance("supervision", supervision, Supervision)
+        observers = validator.observers("observers", observers)
         self._lifecycle = Lifecycle(self, given, observers, name_is_given=name is not None)
-        self._lifecycle.gather_observers()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} {self.state}>"
@@ -130,7 +125,8 @@ class Component:
     @property
     def app(self) -> App | None:
         """The App of which this is a member."""
-        return self._lifecycle.app
+        parent = self._lifecycle.parent
+        return None if parent is None else cast("App", parent.component)
 
     @property
     def start_timeout(self) -> float:
@@ -159,18 +155,20 @@ class Component:
             ComponentFailed: A critical component failed for good.
             ShutdownError: Something failed to stop cleanly.
             LifecycleError: The component has already stopped.
+            ConfigError: A setting or a subclass's attribute is not allowed. Nothing has opened.
         """
         lifecycle = self._lifecycle
 
         async def report_start() -> None:
-            await lifecycle.start_ended.wait()
+            await lifecycle.wait_start_ended()
             if lifecycle.has_run:
                 task_status.started(self)
 
-        if self.state in (State.NEW, State.STOPPED):  # `_conducting` refuses the latter.
-            async with self._conducting(may_take_signals=True):
+        # `_open_runner` refuses a component that is STOPPED.
+        if self.state in (State.NEW, State.STOPPED):
+            async with self._open_runner(may_take_signals=True):
                 await report_start()
-                await lifecycle.stopped.wait()
+                await lifecycle.wait_stopped()
         else:
             await report_start()
         if task_status is not trio.TASK_STATUS_IGNORED or self.stop_reason is StopReason.FAILED:
@@ -183,8 +181,8 @@ class Component:
         An exception from the block passes through unchanged. If the component fails, the block
         is cancelled.
         """
-        async with self._conducting(may_take_signals=False):
-            await self._lifecycle.start_ended.wait()
+        async with self._open_runner(may_take_signals=False):
+            await self._lifecycle.wait_start_ended()
             if self._lifecycle.has_run:
                 yield self
         self._require_started()
@@ -192,31 +190,27 @@ class Component:
     def request_stop(self, *, timeout: float | None = None) -> None:
         """Begin a graceful stop, from any thread. *timeout* shortens the drain."""
         if timeout is not None:
-            Settings(f"{self.name}.request_stop").between("timeout", timeout, 0)
-        with leaving_new:
-            for each in self._lifecycle.downward():
-                if each.state is State.NEW:
-                    each.stop_reason = StopReason.REQUESTED
-                    each.move_to(State.STOPPED)
-        if host := self._lifecycle.host:
-            conductor = host.conductor
-            call_in_trio(conductor.token, conductor.stop, self, StopReason.REQUESTED, timeout)
+            Validator(f"{self.name}.request_stop").between("timeout", timeout, 0)
+        self._lifecycle.request_stop(timeout)
 
     async def stop(self) -> None:
         """Request a stop and wait until the component is STOPPED. Errors go to `serve`."""
-        inside = any(self._lifecycle in each._lifecycle.upward() for each in enclosing.get())
+        inside = any(
+            self._lifecycle in each._lifecycle.upward() for each in running_components.get()
+        )
         if inside and self.state is not State.STOPPED:
             raise LifecycleError(
                 f"{self.name} cannot wait for its own stop from inside; call request_stop() instead"
             )
         self.request_stop()
-        await self._lifecycle.stopped.wait()
+        await self._lifecycle.wait_stopped()
 
     async def health(self, *, timeout: float = 1.0) -> Health:
         """Join the state with `check`, waiting up to *timeout*. Only RUNNING can be UP."""
-        Settings(f"{self.name}.health").positive("timeout", timeout)
+        Validator(f"{self.name}.health").positive("timeout", timeout)
         await trio.lowlevel.checkpoint_if_cancelled()
-        began, host, members = trio.current_time(), self._lifecycle.host, self._lifecycle.members
+        began = trio.current_time()
+        members = members_of(self)
         found: dict[str, Health] = {}
 
         async def probe(member: Component) -> None:
@@ -225,39 +219,32 @@ class Component:
         async with trio.open_nursery() as nursery:
             for member in members:
                 nursery.start_soon(probe, member)
-            own = await host.check(timeout) if host else Status.DOWN
+            own = await self._lifecycle.check(timeout)
+        # The stop may have begun while the members were being probed.
         if self.state is not State.RUNNING:
             own = Status.DOWN
-        status = worst([own, *(found[each.name].status for each in members if each.readiness)])
-        self.observe(Stage.READINESS, PROBE_OUTCOMES[status], seconds=trio.current_time() - began)
+        status = Status.worst(
+            [own, *(found[each.name].status for each in members if each.readiness)]
+        )
+        observe_safely(self, Stage.READINESS, PROBE_OUTCOMES[status], trio.current_time() - began)
         components = {member.name: found[member.name] for member in members}
         return Health(status=status, state=self.state, components=components)
 
     def statistics(self) -> Statistics:
         """Return a snapshot of what the component holds."""
-        host = self._lifecycle.host
-        return Statistics(state=self.state, restarts=host.restarts if host else 0)
+        return Statistics(state=self.state, restarts=self._lifecycle.restarts)
 
     def observe(self, stage: str, outcome: str, *, seconds: float = 0.0, count: int = 1) -> None:
         """Tell the observers. *stage* must be a `Stage`, and *outcome* an `Outcome`."""
-        lifecycle = self._lifecycle
-        if not lifecycle.observers:
-            return
-        observation = Observation(
-            self.name,
-            self.backend,
-            STAGES.get(stage) or Settings(self.name).choice("stage", stage, Stage),
-            OUTCOMES.get(outcome) or Settings(self.name).choice("outcome", outcome, Outcome),
-            seconds,
-            count,
+        # The tags are checked even with no observer, or a mistake would show only in production.
+        known_stage = STAGES.get(stage) or Validator(self.name).choice("stage", stage, Stage)
+        known_outcome = OUTCOMES.get(outcome) or Validator(self.name).choice(
+            "outcome", outcome, Outcome
         )
-        for observer in lifecycle.observers:
-            try:
-                observer(observation)
-            except Exception:
-                lifecycle.observer_errors += 1
-                if worth_logging(lifecycle.observer_errors):
-                    logger.exception("An observer of %s failed", self.name)
+        if self._lifecycle.observers:
+            self._lifecycle.notify_observers(
+                Observation(self.name, self.backend, known_stage, known_outcome, seconds, count)
+            )
 
     def open(self) -> AbstractAsyncContextManager[None]:
         """Hold this component's resources. The exit is shielded, within `close_timeout`."""
@@ -272,7 +259,20 @@ class Component:
     async def check(self) -> None:
         """Raise if the component is not fit for work."""
 
-    def _conducting(self, *, may_take_signals: bool) -> AbstractAsyncContextManager[None]:
+    def check_timeouts(self) -> None:
+        """Raise `ConfigError` if a setting does not fit the timeouts that a `grace_period` leaves.
+
+        This is called only under a grace period, before anything opens.
+        """
+
+    def describe_work(self) -> Iterable[str]:
+        """Return a line for each piece of work in progress, for the report that SIGUSR1 logs.
+
+        The lines go into the log, so they must hold no secret and no message body.
+        """
+        return ()
+
+    def _open_runner(self, *, may_take_signals: bool) -> AbstractAsyncContextManager[None]:
         if not trio.lowlevel.in_trio_task():
             raise LifecycleError(
                 f"{self.name} runs on Trio; from asyncio, use trioruntime.bridge.running_in_asyncio"
@@ -281,12 +281,27 @@ class Component:
             raise LifecycleError(f"{self.name} is {self.state}, and runs only once; make a new one")
         if self.app is not None:
             raise LifecycleError(f"{self.name} is a member of {self.app.name}; run that instead")
-        signals = self._lifecycle.signals
-        if signals and not in_main_thread():
+        options = self._run_options()
+        if options.signals and not in_main_thread():
             raise LifecycleError(f"{self.name} has signals=True, which needs the main thread")
-        if signals is None:
+        if options.signals is None:
             signals = may_take_signals and in_main_thread() and in_main_task()
-        return conducting(self, signals=signals)
+            options = dataclasses.replace(options, signals=signals)
+        # The operator knows what the platform was given, so the variable outranks the argument.
+        # It is not meant for an App that another component runs by itself.
+        if not running_components.get() and (seconds := grace_period_from_environment()):
+            options = dataclasses.replace(options, grace_period=seconds)
+        return open_runner(self._lifecycle, options)
+
+    def _run_options(self) -> RunOptions:
+        return RunOptions()
+
+    def _forget_backend(self) -> None:
+        """Keep a `backend` that was refused out of the observations of the failed start."""
+        self.backend = Component.backend
+
+    def _take_name(self, name: str) -> None:
+        self.name = name
 
     def _require_started(self) -> None:
         if not self._lifecycle.has_run:
@@ -299,3 +314,28 @@ def require_component(subject: str, given: object) -> None:
         raise TypeError(
             f"{subject} takes an App or a Component, not a {type(given).__name__}{hint}"
         )
+
+
+def current_component() -> Component | None:
+    """Return the component whose hook, or a task or thread under it, is running this code."""
+    components: tuple[Component, ...] = running_components.get()
+    return components[-1] if components else None
+
+
+def members_of(component: Component) -> tuple[Component, ...]:
+    return tuple(cast(Component, member.component) for member in component._lifecycle.members)
+
+
+def lifecycle_of(component: Component) -> Lifecycle:
+    """Return the lifecycle of *component*, for the command line, the fixtures and the bridge."""
+    return component._lifecycle
+
+
+def has_grace_period(component: Component) -> bool:
+    """Say whether *component* would run under a grace period, as the whole program."""
+    return bool(grace_period_from_environment() or component._run_options().grace_period)
+
+
+def is_initialized(component: Component) -> bool:
+    """Say whether the constructor of *component* has called `super().__init__()`."""
+    return hasattr(component, "_lifecycle")

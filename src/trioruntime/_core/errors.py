@@ -4,7 +4,10 @@ from collections.abc import Sequence
 
 import trio
 
-PASSING = (trio.Cancelled, KeyboardInterrupt, SystemExit, GeneratorExit)
+# The exceptions that are no failure of the code that met them, and must go on upward.
+PROPAGATED_EXCEPTIONS = (trio.Cancelled, KeyboardInterrupt, SystemExit, GeneratorExit)
+
+BRIDGE_HINT = "This code needs asyncio, but ran on Trio; run it on trioruntime.bridge.AsyncioBridge"
 
 
 class ConfigError(ValueError):
@@ -13,6 +16,10 @@ class ConfigError(ValueError):
 
 class LifecycleError(RuntimeError):
     """Something was used in a state that doesn't allow it, such as after it had stopped."""
+
+
+class NotAsync(TypeError):
+    """A function that has to be async returned nothing to await. A restart would not help."""
 
 
 class ComponentError(Exception):
@@ -27,6 +34,18 @@ class ComponentError(Exception):
         super().__init__(message)
         self.component = component
         self.errors: Sequence[BaseException] = ()
+
+    def _add_causes(self, causes: Sequence[BaseException]) -> None:
+        """Chain the first of *causes*, and keep the others in `errors`."""
+        self.__cause__ = causes[0]
+        self.errors = list(causes[1:])
+
+    def _add_errors(self, errors: Sequence[BaseException]) -> None:
+        self.errors = (*self.errors, *errors)
+
+    def _attribute_to(self, component: str) -> None:
+        """Name the component at fault, unless whoever raised this has done so."""
+        self.component = self.component or component
 
 
 class StartError(ComponentError):
@@ -63,19 +82,33 @@ class ServiceError(Exception):
 def split_failure(raised: BaseException) -> tuple[BaseException | None, BaseException | None]:
     """Return the part of what a user's code *raised* that must pass, and the part that failed."""
     if isinstance(raised, BaseExceptionGroup):
-        return raised.split(PASSING)
-    return (raised, None) if isinstance(raised, PASSING) else (None, raised)
+        return raised.split(PROPAGATED_EXCEPTIONS)
+    return (raised, None) if isinstance(raised, PROPAGATED_EXCEPTIONS) else (None, raised)
 
 
-def leaves(error: BaseException) -> list[BaseException]:
+def flatten_group(error: BaseException) -> list[BaseException]:
     """Return the exceptions inside *error* if it is a group, or else *error* itself."""
     if isinstance(error, BaseExceptionGroup):
-        return [leaf for member in error.exceptions for leaf in leaves(member)]
+        return [leaf for member in error.exceptions for leaf in flatten_group(member)]
     return [error]
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Return one line that says what *error* is."""
-    first = leaves(error)[0]
+    first = flatten_group(error)[0]
     text = str(first)
-    return f"{type(first).__name__}: {text}" if text else type(first).__name__
+    line = f"{type(first).__name__}: {text}" if text else type(first).__name__
+    return f"{line}. {BRIDGE_HINT}" if needs_bridge(first) else line
+
+
+def needs_bridge(error: BaseException) -> bool:
+    """Say whether *error* is what asyncio raises when its code is called from Trio."""
+    # asyncio has no class for this error, so its text is all there is to go by.
+    return type(error) is RuntimeError and error.args == ("no running event loop",)
+
+
+def add_bridge_hint(error: BaseException) -> None:
+    """If *error* comes from asyncio code that ran on Trio, add the cure to its traceback."""
+    for leaf in filter(needs_bridge, flatten_group(error)):
+        if BRIDGE_HINT not in getattr(leaf, "__notes__", ()):
+            leaf.add_note(BRIDGE_HINT)

@@ -14,9 +14,10 @@ class Status(enum.StrEnum):
     DOWN = "DOWN"
     TIMEOUT = "TIMEOUT"
 
-
-def worst(statuses: Iterable[Status]) -> Status:
-    return max(statuses, key=[Status.UP, Status.TIMEOUT, Status.DOWN].index, default=Status.UP)
+    @classmethod
+    def worst(cls, statuses: Iterable["Status"]) -> "Status":
+        """Return DOWN if any of *statuses* is, or else TIMEOUT if any is, or else UP."""
+        return max(statuses, key=[cls.UP, cls.TIMEOUT, cls.DOWN].index, default=cls.UP)
 
 
 @dataclass(frozen=True, kw_only=True)

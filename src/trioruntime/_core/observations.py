@@ -18,14 +18,27 @@ class Stage(enum.StrEnum):
     HEARTBEAT = "heartbeat"
     RELEASE = "release"
     FORWARD = "forward"
+    DEFER = "defer"
     SEND = "send"
     FLUSH = "flush"
     START = "start"
     RESTART = "restart"
     SHUTDOWN = "shutdown"
     REQUEST = "request"
+    CHECKOUT = "checkout"
     TRANSACTION = "transaction"
     READINESS = "readiness"
+    DUPLICATE = "duplicate"
+    PURGE = "purge"
+    TICK = "tick"
+
+    @property
+    def timed(self) -> bool:
+        """Whether observations of this stage carry a duration. The others are only counted."""
+        return self not in _COUNTED_ONLY
+
+
+_COUNTED_ONLY = frozenset({Stage.RECEIVE, Stage.FAILURE, Stage.DUPLICATE})
 
 
 class Outcome(enum.StrEnum):
@@ -39,7 +52,6 @@ class Outcome(enum.StrEnum):
 
 STAGES: dict[str, Stage] = {stage.value: stage for stage in Stage}
 OUTCOMES: dict[str, Outcome] = {outcome.value: outcome for outcome in Outcome}
-UNTIMED = frozenset({Stage.RECEIVE, Stage.FAILURE})  # These are only counted.
 
 
 @dataclass(slots=True)  # One is made for each message, and a frozen one costs six times as much.

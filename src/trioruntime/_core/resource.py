@@ -1,6 +1,7 @@
 """Any context manager as a component."""
 
 import inspect
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import (
     AbstractAsyncContextManager,
@@ -8,11 +9,14 @@ from contextlib import (
     AsyncExitStack,
     asynccontextmanager,
 )
+from functools import partial
 from typing import Generic, TypeVar, Unpack
+
+import trio
 
 from .component import Component, ComponentOptions
 from .errors import LifecycleError
-from .settings import Settings
+from .validation import Validator
 
 T = TypeVar("T")
 Manager = AbstractAsyncContextManager[T] | AbstractContextManager[T]
@@ -38,11 +42,12 @@ class Resource(Component, Generic[T]):
     ) -> None:
         self.default_name = self.default_name or name_of(factory).lower()
         super().__init__(**options)
-        settings = Settings(f"Resource {self.name!r}")
+        validator = Validator(f"Resource {self.name!r}")
         if isinstance(factory, AbstractAsyncContextManager | AbstractContextManager):
             # Only its type is shown: the repr of a client may hold a secret.
-            settings.refuse("factory", "a function that makes a context manager", type(factory))
-        self._factory = settings.async_function("factory", factory)
+            validator.refuse("factory", "a function that makes a context manager", type(factory))
+        self._factory = validator.async_function("factory", factory)
+        # This holds the value while it is open. It is a list because the value may be `None`.
         self._held: list[T] = []
 
     @property
@@ -70,10 +75,35 @@ class Resource(Component, Generic[T]):
             yield
 
 
-class Owned(Resource[T]):
+class ContextManagerResource(Resource[T]):
     """A context manager that was handed to an App ready made."""
 
-    def __init__(self, manager: AbstractAsyncContextManager[T]) -> None:
-        made_by = getattr(manager, "gen", type(manager))  # The generator, if it came from one.
+    def __init__(self, manager: Manager[T]) -> None:
+        # A context manager from `contextlib` is named after its generator.
+        made_by = getattr(manager, "gen", type(manager))
         self.default_name = name_of(made_by).lower()
-        super().__init__(lambda: manager)
+        if isinstance(manager, AbstractAsyncContextManager):
+            super().__init__(lambda: manager)
+        else:
+            super().__init__(lambda: _hold_in_thread(manager))
+
+
+@asynccontextmanager
+async def _hold_in_thread(manager: AbstractContextManager[T]) -> AsyncIterator[T]:
+    """Enter and leave *manager* in one thread, since a lock, say, belongs to its thread."""
+    send_value, receive_value = trio.open_memory_channel[T](1)
+    may_leave = threading.Event()
+
+    def hold() -> None:
+        with manager as value:
+            trio.from_thread.run_sync(send_value.send_nowait, value)
+            may_leave.wait()
+
+    # The thread lasts as long as the App, so it must not take one of Trio's 40 shared tokens.
+    run_in_thread = partial(trio.to_thread.run_sync, limiter=trio.CapacityLimiter(1))
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(run_in_thread, hold)
+        try:
+            yield await receive_value.receive()
+        finally:
+            may_leave.set()

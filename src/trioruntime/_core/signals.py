@@ -1,4 +1,4 @@
-"""SIGTERM and SIGINT as requests to stop."""
+"""SIGTERM and SIGINT as requests to stop, and SIGUSR1 as a request for a report."""
 
 import signal
 import threading
@@ -8,6 +8,8 @@ from contextlib import asynccontextmanager
 import trio
 
 from .logs import logger
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def in_main_thread() -> bool:
@@ -22,18 +24,30 @@ def in_main_task() -> bool:
 
 
 @asynccontextmanager
-async def stopping_on_signals(stop: Callable[[float | None], None]) -> AsyncIterator[None]:
-    """Call `stop(None)` at the first signal and `stop(0)` at any later one."""
+async def handling_signals(
+    stop: Callable[[float | None], None], describe: Callable[[], str]
+) -> AsyncIterator[None]:
+    """Call `stop(None)` at the first stop signal and `stop(0)` at any later one.
+
+    At SIGUSR1, log what *describe* returns, unless the program has its own use for that signal.
+    """
 
     async def listen(signals: AsyncIterator[int]) -> None:
         timeout = None
         async for number in signals:
+            if number == signal.SIGUSR1:
+                # The operator has asked for this, so it must show at the default level too.
+                logger.warning("Received SIGUSR1; this is what is running:\n%s", describe())
+                continue
             plan = "stopping gracefully" if timeout is None else "cutting the drain short"
             logger.info("Received %s: %s", signal.Signals(number).name, plan)
             stop(timeout)
             timeout = 0
 
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+    numbers = list(STOP_SIGNALS)
+    if signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL:
+        numbers.append(signal.SIGUSR1)
+    with trio.open_signal_receiver(*numbers) as signals:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(listen, signals)
             yield

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 
 from trio.lowlevel import Task
 
-PLUMBING = ("trio.", "anyio.", "contextlib.", "trioruntime._core.")
-MOST_STACKS = 20
+# Frames of these modules are left out when a line is named, since the user cannot change them.
+LIBRARY_MODULES = ("trio.", "anyio.", "contextlib.", "trioruntime._core.")
+# The most tasks whose stacks go into one log record.
+MAX_STACKS = 20
 
 
 def waiting_line(task: Task) -> str:
@@ -15,10 +17,12 @@ def waiting_line(task: Task) -> str:
     frames = traceback.StackSummary.extract(
         (frame, number)
         for frame, number in task.iter_await_frames()
-        if not f"{frame.f_globals.get('__name__')}.".startswith(PLUMBING)
+        if not f"{frame.f_globals.get('__name__')}.".startswith(LIBRARY_MODULES)
     )
     lines = [f"{at.filename}:{at.lineno} in {at.name} ({at.line})" for at in frames]
-    return ", and within that at ".join(lines[:1] + lines[1:][-1:]) or "an unknown line"
+    if len(lines) > 1:
+        return f"{lines[0]}, and within that at {lines[-1]}"
+    return lines[0] if lines else "an unknown line"
 
 
 def format_stacks(task: Task) -> str:
@@ -26,12 +30,13 @@ def format_stacks(task: Task) -> str:
     return "".join(
         f"Task {each.name!r}:\n"
         + "".join(traceback.StackSummary.extract(each.iter_await_frames()).format())
-        for each in itertools.islice(family(task), MOST_STACKS)
+        for each in itertools.islice(walk_tasks(task), MAX_STACKS)
     )
 
 
-def family(task: Task) -> Iterator[Task]:
+def walk_tasks(task: Task) -> Iterator[Task]:
+    """Yield *task*, and every task under it."""
     yield task
     for nursery in task.child_nurseries:
         for child in nursery.child_tasks:
-            yield from family(child)
+            yield from walk_tasks(child)

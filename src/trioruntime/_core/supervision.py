@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import KW_ONLY, dataclass
 
-from .settings import Settings
+from .validation import Validator
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,11 @@ class Backoff:
     jitter: float = 0.2
 
     def __post_init__(self) -> None:
-        settings = Settings("Backoff")
-        settings.between("first", self.first, 0)
-        settings.between("factor", self.factor, 1, 1000, unit="")
-        settings.between("limit", self.limit, self.first)
-        settings.between("jitter", self.jitter, 0, 1, unit="")
+        validator = Validator("Backoff")
+        validator.between("first", self.first, 0)
+        validator.between("factor", self.factor, 1, 1000, unit="")
+        validator.between("limit", self.limit, self.first)
+        validator.between("jitter", self.jitter, 0, 1, unit="")
 
     def delay(self, attempt: int, chance: float | None = None) -> float:
         """Return the wait after failure number *attempt*, counted from 1.
@@ -36,7 +36,7 @@ class Backoff:
             chance = random.random()
         try:
             delay = min(self.limit, self.first * math.pow(self.factor, attempt - 1))
-        except OverflowError:  # A long outage.
+        except OverflowError:  # The power overflows a float after a very long outage.
             delay = self.limit if self.first else 0
         return delay * (1 - self.jitter * chance)
 
@@ -58,8 +58,8 @@ class Supervision:
     critical: bool = True
 
     def __post_init__(self) -> None:
-        settings = Settings("Supervision")
-        settings.whole("restarts", self.restarts, 0)
-        settings.positive("reset_after", self.reset_after)
-        settings.instance("backoff", self.backoff, Backoff)
-        settings.instance("critical", self.critical, bool)
+        validator = Validator("Supervision")
+        validator.whole("restarts", self.restarts, 0)
+        validator.positive("reset_after", self.reset_after)
+        validator.instance("backoff", self.backoff, Backoff)
+        validator.instance("critical", self.critical, bool)

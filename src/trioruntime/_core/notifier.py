@@ -5,7 +5,7 @@ from collections.abc import Callable
 import trio
 
 
-class Changes:
+class Notifier:
     """Like `trio.Condition`, without a lock: `notify` is a plain call that costs very little."""
 
     def __init__(self) -> None:

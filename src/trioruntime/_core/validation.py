@@ -6,16 +6,21 @@ import math
 import re
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NoReturn, Self, TypeVar
+from typing import NoReturn, Protocol, TypeVar
 
 from .errors import ConfigError
 
-if TYPE_CHECKING:
-    from .component import Component
-
 T = TypeVar("T")
 ChoiceT = TypeVar("ChoiceT", bound=enum.StrEnum)
+
+MAX_NAME = 128
+NAME_RULE = f"1 to {MAX_NAME} printable characters, with no '/'"
+
+
+def is_name(name: object) -> bool:
+    if not isinstance(name, str):
+        return False
+    return 0 < len(name) <= MAX_NAME and name.isprintable() and "/" not in name
 
 
 def is_number(value: object) -> bool:
@@ -25,18 +30,25 @@ def is_number(value: object) -> bool:
     return isinstance(value, float) and not math.isnan(value)
 
 
-@dataclass(frozen=True)
-class Settings:
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+class Validator:
     """Checks the options of *subject*. Each method returns the value, or raises `ConfigError`."""
 
-    subject: str
-
-    @classmethod
-    def of(cls, component: "Component") -> Self:
-        return cls(f"{type(component).__name__} {component.name!r}")
+    def __init__(self, subject: str | Named) -> None:
+        if not isinstance(subject, str):
+            subject = f"{type(subject).__name__} {subject.name!r}"
+        self.subject = subject
 
     def refuse(self, option: str, allowed: str, value: object) -> NoReturn:
-        raise ConfigError(f"{self.subject}: {option} must be {allowed}, got {value!r}")
+        """Raise the error for *value*. A URL is not quoted, since it may hold a password."""
+        shown = repr(value)
+        if "://" in shown:
+            shown = "a URL" if isinstance(value, str) else f"a {type(value).__name__} with a URL"
+        raise ConfigError(f"{self.subject}: {option} must be {allowed}, got {shown}")
 
     def positive(self, option: str, value: float, unit: str = "seconds") -> float:
         if not (is_number(value) and 0 < value < math.inf):

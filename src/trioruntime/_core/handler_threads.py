@@ -1,0 +1,211 @@
+"""Runs blocking handlers in threads, and crosses to those threads once for many calls.
+
+`trio.to_thread.run_sync` wakes a thread for each call, and then wakes Trio for each result. That
+costs several times as much as the rest of a message. Here, calls wait in a queue. A worker runs one
+after another until the queue is empty, and hands their results to Trio together.
+
+A handler may block, so a worker never begins one while other calls or results depend on it. It
+first makes sure that a spare worker is on its way. The spare gets the GIL as soon as the handler
+blocks. It hands over the results, takes the next call, and starts another spare if it has to.
+
+Workers come from Trio's thread cache, which keeps an idle thread for some seconds. To serve
+`trio.from_thread` and `trio.testing` as `run_sync` does, this module uses two private names of
+Trio, which `tests/sqs/test_threads.py` checks.
+"""
+
+import contextlib
+import contextvars
+import inspect
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import outcome
+import sniffio
+import trio
+from trio._threads import PARENT_TASK_DATA, _track_active_thread
+from trio.lowlevel import Abort, RaiseCancelT, Task
+
+from .threads import Stack, thread_stack
+
+
+class _Call:
+    """One call of a handler, and the task that waits for it.
+
+    Attributes:
+        cancel_register: Once the task is cancelled, this holds the function that raises that.
+        thread_id: The thread that is running the handler, while one is.
+    """
+
+    __slots__ = ("_argument", "_context", "_handler", "cancel_register", "task", "thread_id")
+
+    def __init__(self, task: Task, handler: Callable[[Any], Any], argument: Any) -> None:
+        self.task = task
+        self.cancel_register: list[RaiseCancelT | None] = [None]
+        self.thread_id: int | None = None
+        self._handler = handler
+        self._argument = argument
+        self._context = contextvars.copy_context()
+
+    def run(self) -> outcome.Outcome[Any]:
+        # This is what `trio.from_thread.check_cancelled` reads.
+        PARENT_TASK_DATA.cancel_register = self.cancel_register
+        self.thread_id = threading.get_ident()
+        try:
+            return outcome.capture(self._context.run, self._call_handler)
+        finally:
+            self.thread_id = None
+
+    def _call_handler(self) -> Any:
+        if sniffio.current_async_library_cvar.get() is not None:
+            # Libraries would otherwise take this thread to be running an event loop.
+            sniffio.current_async_library_cvar.set(None)
+        return self._handler(self._argument)
+
+
+_Results = list[tuple[_Call, outcome.Outcome[Any]]]
+
+
+class HandlerThreads:
+    """Runs handlers in threads. If there is a `limiter`, the caller of `run` holds a token."""
+
+    def __init__(self, limiter: trio.CapacityLimiter | None) -> None:
+        self.limiter = limiter
+        # Only Trio's thread uses these two. A task is a key until it has been rescheduled.
+        self._calls: dict[Task, _Call] = {}
+        self._counted_as_active = contextlib.ExitStack()
+        # The lock guards the three fields below it. Invariant: while there are queued calls or
+        # results, a spare is on its way, or some worker is between two handlers.
+        self._lock = threading.Lock()
+        self._queued: deque[_Call] = deque()
+        self._results: _Results = []
+        self._has_spare = False
+
+    async def run(self, handler: Callable[[Any], Any], argument: Any) -> None:
+        """Call *handler*. If cancelled, wait for the thread all the same and give its result.
+
+        The thread sees the cancellation at `trio.from_thread.check_cancelled()`.
+        """
+        await trio.lowlevel.checkpoint_if_cancelled()
+        call = _Call(trio.lowlevel.current_task(), handler, argument)
+        self._submit(call)
+
+        def abort(raise_cancel: RaiseCancelT) -> Abort:
+            call.cancel_register[0] = raise_cancel
+            # A call that has begun is waited for until `abandon`.
+            return Abort.SUCCEEDED if self._withdraw(call) else Abort.FAILED
+
+        result = await trio.lowlevel.wait_task_rescheduled(abort)
+        # A lambda around an async function has done nothing yet, and must not be acknowledged.
+        if result is not None and inspect.isawaitable(result):
+            await result
+
+    def stack(self, task: Task) -> Stack:
+        """Return the frames of the handler for which *task* waits in `run`, if there is one."""
+        if (call := self._calls.get(task)) is None:
+            return []
+        frames = thread_stack(call.thread_id)
+        if call.thread_id is None:
+            # The thread may be running another call by now.
+            return []
+        # The frames before this one belong to the worker.
+        outermost = _Call._call_handler.__code__
+        return list(itertools.dropwhile(lambda each: each[0].f_code is not outermost, frames))
+
+    def abandon(self) -> None:
+        """Stop waiting for cancelled threads. Call this once the stop has given them up."""
+        for call in list(self._calls.values()):
+            if raise_cancel := call.cancel_register[0]:
+                self._forget(call)
+                trio.lowlevel.reschedule(call.task, outcome.capture(raise_cancel))
+
+    def _submit(self, call: _Call) -> None:
+        if not self._calls:
+            # This makes `trio.testing.wait_all_threads_completed` wait for the handlers.
+            self._counted_as_active.enter_context(_track_active_thread())
+        self._calls[call.task] = call
+        with self._lock:
+            self._queued.append(call)
+            if self._has_spare:
+                return
+            self._has_spare = True
+        self._start_spare(trio.lowlevel.current_trio_token())
+
+    def _withdraw(self, call: _Call) -> bool:
+        """Take *call* back unless a worker has it, and say whether it was taken back."""
+        with self._lock:
+            if call not in self._queued:
+                return False
+            self._queued.remove(call)
+        self._forget(call)
+        return True
+
+    def _forget(self, call: _Call) -> None:
+        del self._calls[call.task]
+        if not self._calls:
+            self._counted_as_active.close()
+
+    def _wake_tasks(self, results: _Results) -> None:
+        for call, result in results:
+            # The task of an abandoned call has moved on.
+            if self._calls.get(call.task) is call:
+                self._forget(call)
+                trio.lowlevel.reschedule(call.task, result)
+
+    # The methods from here on run in the workers. Trio's thread also calls `_start_spare`.
+
+    def _start_spare(self, token: trio.lowlevel.TrioToken) -> None:
+        """Start a worker. The caller has set `_has_spare`."""
+        try:
+            trio.lowlevel.start_thread_soon(lambda: self._work(token), lambda ended: ended.unwrap())
+        except RuntimeError as error:
+            # The system has no more threads. The queued calls fail, and do not wait without end.
+            with self._lock:
+                self._has_spare = False
+                while self._queued:
+                    failure = outcome.Error(RuntimeError(*error.args))
+                    self._results.append((self._queued.popleft(), failure))
+            self._hand_over_results(token)
+
+    def _work(self, token: trio.lowlevel.TrioToken) -> None:
+        # With these, `trio.from_thread.run` finds Trio, and runs its function in a system task.
+        PARENT_TASK_DATA.token = token
+        PARENT_TASK_DATA.abandon_on_cancel = True
+        try:
+            with self._lock:
+                self._has_spare = False
+            self._hand_over_results(token)
+            while call := self._take_call(token):
+                result = call.run()
+                with self._lock:
+                    self._results.append((call, result))
+                # A later handler may block for long, and must not keep this message in memory.
+                del result
+            self._hand_over_results(token)
+        finally:
+            vars(PARENT_TASK_DATA).clear()
+
+    def _take_call(self, token: trio.lowlevel.TrioToken) -> _Call | None:
+        """Return the next call, once nothing else depends on this worker."""
+        with self._lock:
+            if not self._queued:
+                return None
+            call = self._queued.popleft()
+            if self._has_spare:
+                return call
+            needs_spare = self._has_spare = bool(self._queued)
+        if needs_spare:
+            self._start_spare(token)
+        else:
+            self._hand_over_results(token)
+        return call
+
+    def _hand_over_results(self, token: trio.lowlevel.TrioToken) -> None:
+        with self._lock:
+            results, self._results = self._results, []
+        if results:
+            with contextlib.suppress(trio.RunFinishedError):
+                # These calls run in order, so any verdict that a handler gave arrives first.
+                token.run_sync_soon(self._wake_tasks, results)

@@ -1,0 +1,109 @@
+"""A component's place among its Apps, and the settings and observers that it inherits there."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from .hooks import Hooks
+from .logs import logger, should_log
+from .observations import Observation, Observer
+from .supervision import Supervision
+
+DEFAULT_TIMEOUTS = {"start_timeout": 30.0, "shutdown_timeout": 15.0, "close_timeout": 5.0}
+DEFAULTS = {**DEFAULT_TIMEOUTS, "supervision": Supervision()}
+
+
+class TreeNode:
+    """One component in a tree of Apps. The tree does not change once it has started.
+
+    Attributes:
+        component: The component that this node stands for.
+        given: The settings that the user passed to this very component.
+        name_is_given: Whether the user chose the name, which an App may then not change.
+        parent: The node of the App of which the component is a member.
+        members: The nodes of an App's members, in the order of opening.
+        observers: The component's own observers, and those of each enclosing App.
+    """
+
+    def __init__(
+        self,
+        component: Hooks,
+        given: Mapping[str, Any],
+        observers: tuple[Observer, ...],
+        *,
+        name_is_given: bool,
+    ) -> None:
+        self.component = component
+        self.given = given
+        self.name_is_given = name_is_given
+        self.parent: Self | None = None
+        self.members: list[Self] = []
+        self.observers: tuple[Observer, ...] = ()
+        self._own_observers = observers
+        self._observer_errors = 0
+        self._defaults = DEFAULTS
+        self._gather_observers()
+
+    def join(self, parent: Self) -> None:
+        """Become the last member of *parent*."""
+        self.parent = parent
+        parent._add_child(self)
+
+    def upward(self) -> Iterator[Self]:
+        """Yield this node, then that of each enclosing App."""
+        yield self
+        if self.parent is not None:
+            yield from self.parent.upward()
+
+    def downward(self) -> Iterator[Self]:
+        """Yield this node, then every node under it, in the order of opening."""
+        yield self
+        for member in self.members:
+            yield from member.downward()
+
+    def setting(self, option: str) -> Any:
+        """Return the value given to this component, or to the nearest App, or else the default."""
+        for node in self.upward():
+            if option in node.given:
+                return node.given[option]
+        return self._defaults[option]
+
+    def is_given(self, option: str) -> bool:
+        """Say whether the user gave *option* to this component or to an App around it."""
+        return any(option in node.given for node in self.upward())
+
+    def replace_defaults(self, defaults: Mapping[str, Any]) -> None:
+        """Use *defaults* here and in every node below, for the options that were not given."""
+        self._defaults = {**DEFAULTS, **defaults}
+        for member in self.members:
+            member.replace_defaults(defaults)
+
+    def add_observer(self, observer: Observer) -> None:
+        """Let *observer* see this component and everything under it."""
+        self._own_observers += (observer,)
+        self._gather_observers()
+
+    def notify_observers(self, observation: Observation) -> None:
+        """Call each observer. One that raises is logged, and the others are still called."""
+        for observer in self.observers:
+            try:
+                observer(observation)
+            except Exception:
+                self._observer_errors += 1
+                if should_log(self._observer_errors):
+                    logger.exception("An observer of %s failed", self.component.name)
+
+    def _add_child(self, child: Self) -> None:
+        self.members.append(child)
+        self._gather_observers()
+
+    def _gather_observers(self) -> None:
+        """Work out `observers` here and in every node below, so that `observe` need not."""
+        inherited = self.parent.observers if self.parent is not None else ()
+        from_members = [each for member in self.members for each in member.component.app_observers]
+        everyone = [*inherited, *self._own_observers, *from_members]
+        # A bound method is a new object each time, while two equal objects are still two observers.
+        distinct = {each if inspect.isroutine(each) else id(each): each for each in everyone}
+        self.observers = tuple(distinct.values())
+        for member in self.members:
+            member._gather_observers()

@@ -1,0 +1,24 @@
+"""Tools for the authors of components. The built-in components are written with these."""
+
+from ._core.component import current_component
+from ._core.context import current_deadline
+from ._core.errors import describe_error, flatten_group, split_failure
+from ._core.logs import get_logger, should_log
+from ._core.notifier import Notifier
+from ._core.observations import Observe
+from ._core.threads import call_in_trio
+from ._core.validation import Validator
+
+__all__ = [
+    "Notifier",
+    "Observe",
+    "Validator",
+    "call_in_trio",
+    "current_component",
+    "current_deadline",
+    "describe_error",
+    "flatten_group",
+    "get_logger",
+    "should_log",
+    "split_failure",
+]
