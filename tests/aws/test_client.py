@@ -16,10 +16,10 @@ import trio
 from tests.aws.servers import failure_of
 from trioruntime import ConfigError, LifecycleError
 from trioruntime.aws import AwsClient
-from trioruntime.aws._environment import dialect_of
+from trioruntime.aws._environment import metadata_of
 from trioruntime.aws._errors import is_throttle
-from trioruntime.aws._services import DIALECTS
-from trioruntime.aws._stand_in import StandIn
+from trioruntime.aws._override import EndpointOverride
+from trioruntime.aws._services import LOCAL_SERVICES
 
 
 class Scripted(httpx.AsyncBaseTransport):
@@ -50,7 +50,7 @@ def refused(code, status=400, message="No.", headers=None):
 
 
 def stand_in(transport=None, url="http://127.0.0.1:9"):
-    return StandIn(region="eu-north-1", endpoint_url=url, transport=transport).installed()
+    return EndpointOverride(region="eu-north-1", endpoint_url=url, transport=transport).installed()
 
 
 @pytest.fixture
@@ -324,9 +324,9 @@ async def test_a_stand_in_refuses_what_it_cannot_serve(aws):
     assert (await failure_of(aws, "sqs", "List\r\nQueues")).code == "UnknownOperation"
 
 
-@pytest.mark.parametrize("name", DIALECTS)
+@pytest.mark.parametrize("name", LOCAL_SERVICES)
 def test_the_stand_ins_dialects_equal_botocores_models(name):
-    assert DIALECTS[name] == dialect_of(botocore.session.Session().get_service_model(name))
+    assert LOCAL_SERVICES[name] == metadata_of(botocore.session.Session().get_service_model(name))
 
 
 def test_making_a_client_does_not_import_botocore():

@@ -21,7 +21,7 @@ from botocore.credentials import (
 
 from tests.aws.servers import failure_of, refusal, reply
 from trioruntime.aws import AwsClient
-from trioruntime.aws._signing import Keys
+from trioruntime.aws._signing import AccessKeys
 
 EXPIRED = refusal("ExpiredToken", 403)
 
@@ -90,7 +90,7 @@ async def test_no_repr_in_a_traceback_shows_a_key(keys_in_environment, server, a
     report = traceback.TracebackException.from_exception(error, capture_locals=True)
     shown = "".join(report.format()) + repr(error)
     assert "failure = AwsError(" in shown and "private" not in shown
-    assert "private" not in repr(Keys("ENV", "private-key", "private-token"))
+    assert "private" not in repr(AccessKeys("ENV", "private-key", "private-token"))
 
 
 async def test_a_profile_is_read_again_after_its_keys_expire(server, once, monkeypatch, tmp_path):

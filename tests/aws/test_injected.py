@@ -4,7 +4,8 @@ import httpx
 import pytest
 
 from tests.aws.servers import failure_of, hang_up, reply, silence, then_hang_up
-from trioruntime.aws import AwsClient, _http, _httpx
+from trioruntime.aws import AwsClient
+from trioruntime.aws._transport import common
 
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 
@@ -46,7 +47,6 @@ async def test_the_deadline_ends_a_reply_that_stalls(mock_clock, server, aws):
 
 
 async def test_an_oversize_reply_is_refused(server, aws, monkeypatch):
-    for module in _http, _httpx:
-        monkeypatch.setattr(module, "MAX_REPLY_BYTES", 2**16)
+    monkeypatch.setattr(common, "MAX_REPLY_BYTES", 2**16)
     server.will(reply(bytes(2**20)))
     assert (await failure_of(aws)).code == "ReplyTooLarge"

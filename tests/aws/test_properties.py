@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from tests.aws.servers import refusal, reply, then_hang_up
 from trioruntime.aws import AwsError
-from trioruntime.aws._json import encode_params
-from trioruntime.aws._parser import ReplyParser
-from trioruntime.aws._services import DIALECTS, Endpoint, Service
-from trioruntime.aws._signing import Keys, Signer
+from trioruntime.aws._services import LOCAL_SERVICES, Endpoint, Service
+from trioruntime.aws._signing import AccessKeys, Signer
+from trioruntime.aws._transport.parser import ReplyParser
+from trioruntime.aws._wire_format import encode_params
 
 words = st.text(st.characters(min_codepoint=0x21, max_codepoint=0x7E), min_size=1, max_size=40)
 urls = st.builds(
@@ -29,19 +29,19 @@ urls = st.builds(
 
 
 @given(
-    name=st.sampled_from(list(DIALECTS)),
+    name=st.sampled_from(["sqs", "logs", "cloudwatch"]),
     region=st.sampled_from(["us-east-1", "cn-north-1", "eusc-de-east-1"]),
     url=urls,
-    keys=st.builds(Keys, words, words, st.none() | words),
+    keys=st.builds(AccessKeys, words, words, st.none() | words),
     second=st.integers(0, 2**32),
     bodies=st.lists(st.binary(), min_size=1, max_size=3),
 )
 def test_signatures_equal_botocores(name, region, url, keys, second, bodies):
-    dialect = DIALECTS[name]
-    service = Service(name=name, dialect=dialect, region=region, endpoint=Endpoint.parse(url))
+    metadata = LOCAL_SERVICES[name]
+    service = Service(name=name, metadata=metadata, region=region, endpoint=Endpoint.parse(url))
     ours = Signer(service, "Operation", keys, second)
     credentials = Credentials(keys.access_key, keys.secret_key, keys.token)
-    theirs = SigV4Auth(credentials, dialect.signing_name, region)
+    theirs = SigV4Auth(credentials, metadata.signing_name, region)
     headers = service.headers("Operation")
     del headers["host"]  # botocore works that one out from the URL.
 

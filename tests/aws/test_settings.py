@@ -10,6 +10,7 @@ import httpx
 import pytest
 import trio
 import trio.testing
+from botocore.config import Config
 
 from tests.aws.servers import failure_of, reply, tunnel_to
 from trioruntime import LifecycleError
@@ -97,7 +98,7 @@ async def test_a_request_is_addressed_as_its_service_expects(server, aws):
 @pytest.mark.parametrize(
     ("service", "operation", "code", "advice"),
     [
-        ("s3", "GetObject", "UnsupportedService", "use aiobotocore or boto3"),
+        ("sdb", "ListDomains", "UnsupportedService", "use aiobotocore or boto3"),
         ("sqz", "ListQueues", "UnsupportedService", "no service named 'sqz'"),
         ("sqs", "list_queues", "UnknownOperation", "'GetQueueUrl'"),
         ("logs", "StartLiveTail", "UnknownOperation", "no plain JSON operation"),
@@ -114,6 +115,26 @@ async def test_aws_max_attempts_sets_the_default(server, aws, monkeypatch):
     server.will(reply(b"", 503))
     await failure_of(aws)
     assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize(
+    ("retries", "attempts"),
+    [({"total_max_attempts": 1}, 1), ({"max_attempts": 1}, 2), ({"mode": "standard"}, 3)],
+)
+async def test_a_sessions_retries_come_before_the_variable(server, monkeypatch, retries, attempts):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "3")
+    session = botocore.session.Session()
+    session.set_default_client_config(Config(retries=retries))
+    server.will(reply(b"", 503))
+    async with AwsClient(session=session) as aws:
+        await failure_of(aws)
+    assert len(server.requests) == attempts
+
+
+async def test_a_configured_endpoint_comes_before_the_fips_setting(server, aws, monkeypatch):
+    monkeypatch.setenv("AWS_USE_FIPS_ENDPOINT", "true")
+    await aws.call("sqs", "ListQueues")
+    assert len(server.requests) == 1
 
 
 @pytest.mark.parametrize(

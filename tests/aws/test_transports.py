@@ -10,7 +10,8 @@ import trio
 
 from tests.aws.servers import failure_of, hang_up, refusal, reply, silence, then_hang_up
 from trioruntime import LifecycleError
-from trioruntime.aws import _http, _httpx, _link, _pool
+from trioruntime.aws import _service_client
+from trioruntime.aws._transport import common, pool
 
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 
@@ -136,7 +137,7 @@ async def test_a_request_is_not_replayed_once_its_reply_has_begun(peer, once):
 
 async def test_a_long_idle_connection_is_not_trusted(mock_clock, peer, once):
     await once.call("sqs", "ListQueues")
-    mock_clock.jump(_pool.MAX_IDLE_SECONDS)
+    mock_clock.jump(pool.MAX_IDLE_SECONDS)
     await once.call("sqs", "ListQueues")
     await peer.until(lambda: len(peer.connections) == 1)
     assert peer.accepted == 2
@@ -160,8 +161,7 @@ async def test_an_endless_reply_is_cut_off(peer, aws, monkeypatch):
         while True:
             await request.stream.send_all(b"10000\r\n%s\r\n" % bytes(2**16))
 
-    for module in _http, _httpx:
-        monkeypatch.setattr(module, "MAX_REPLY_BYTES", 2**20)
+    monkeypatch.setattr(common, "MAX_REPLY_BYTES", 2**20)
     peer.will(flood)
     error = await failure_of(aws)
     assert (error.code, error.retryable) == ("ReplyTooLarge", False)
@@ -181,25 +181,25 @@ async def test_endless_headers_are_cut_off(peer, once, piece):
 
 
 async def test_oversize_headers_are_refused(peer, once):
-    peer.will(reply(headers={"x-pad": "x" * _http.MAX_HEADER_BYTES}))
+    peer.will(reply(headers={"x-pad": "x" * common.MAX_HEADER_BYTES}))
     assert (await failure_of(once)).code == "ReplyTooLarge"
 
 
 async def test_long_polls_cannot_starve_other_calls(mock_clock, peer, once):
     peer.will(silence)
     async with trio.open_nursery() as nursery:
-        for _ in range(_link.MAX_POLLS + 10):
+        for _ in range(_service_client.MAX_POLLS + 10):
             nursery.start_soon(once.call, "sqs", "ReceiveMessage")
-        await peer.until_requests(_link.MAX_POLLS)
+        await peer.until_requests(_service_client.MAX_POLLS)
         peer.will(reply())
         assert await once.call("sqs", "DeleteMessageBatch") == {}
-        assert peer.accepted == _link.MAX_POLLS + 1
+        assert peer.accepted == _service_client.MAX_POLLS + 1
         nursery.cancel_scope.cancel()
     await peer.until(lambda: len(peer.connections) == 1)
 
 
 async def test_calls_cancelled_while_waiting_for_a_connection_cost_none(peer, once, monkeypatch):
-    monkeypatch.setattr(_link, "MAX_OTHER_CALLS", 2)
+    monkeypatch.setattr(_service_client, "MAX_OTHER_CALLS", 2)
     peer.will(silence)
     for round_ in range(1, 4):
         async with trio.open_nursery() as nursery:
@@ -227,7 +227,7 @@ class CancelAtStep(trio.abc.Instrument):
 
 
 async def test_cancellation_at_any_step_leaks_nothing(peer, once, monkeypatch):
-    monkeypatch.setattr(_link, "MAX_OTHER_CALLS", 1)
+    monkeypatch.setattr(_service_client, "MAX_OTHER_CALLS", 1)
     peer.will(reply(headers={"Connection": "close"}))
     await once.call("sqs", "ListQueues")
     for steps in range(1, 200):

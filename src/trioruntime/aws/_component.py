@@ -3,8 +3,8 @@
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Unpack
 
-from .._core.component import Component, ComponentOptions
-from .._core.settings import Settings
+from .. import Component, ComponentOptions
+from ..lowlevel import Validator
 from ._client import AwsClient
 
 
@@ -22,11 +22,14 @@ class AwsComponent(Component):
     ) -> None:
         super().__init__(**options)
         if aws is not None:
-            Settings.of(self).instance("aws", aws, AwsClient)
+            Validator(self).instance("aws", aws, AwsClient)
         self._borrowed_client = aws
 
     def open_client(self, *, region: str | None = None) -> AbstractAsyncContextManager[AwsClient]:
-        """Give the client, for use in `open`. One made here, for *region*, closes on exit."""
+        """Return a context manager that yields the client, for use in `open`.
+
+        A borrowed client is left open. Otherwise one is made for *region*, and closed on exit.
+        """
         if self._borrowed_client is None:
             return AwsClient(region=region)
         return nullcontext(self._borrowed_client)

@@ -3,10 +3,13 @@
 Everything here blocks, importing this module included, so only threads use it.
 """
 
-import functools
 import importlib
 import os
 import ssl
+import threading
+import weakref
+from dataclasses import replace
+from typing import TypeAlias
 
 import botocore
 import botocore.exceptions
@@ -14,35 +17,93 @@ import botocore.session
 import httpx
 from botocore.client import BaseClient
 from botocore.config import Config
-from botocore.httpsession import get_cert_path
-from botocore.model import ServiceModel
-from botocore.utils import get_environ_proxies
+from botocore.model import OperationModel, ServiceModel
 
-from ._direct import direct_pool
+from ._botocore_private import (
+    default_ca_bundle,
+    environment_proxies,
+    ruled_endpoint,
+    signing_region,
+)
+from ._credential_providers import CredentialProviders
 from ._errors import AwsError, Code
-from ._http import Transport
-from ._httpx import proxy_pool
-from ._providers import Providers
-from ._services import ENDPOINT_RULE, Dialect, Endpoint, Service
+from ._services import ENDPOINT_RULE, Endpoint, Service, ServiceMetadata
+from ._transport.common import Transport, tls_context
+from ._transport.direct import direct_pool
+from ._transport.via_httpx import proxy_pool
+
+# The files from which botocore reads settings and keys: the variable that names each, and its
+# path when that variable is not set.
+SETTINGS_FILES = (
+    ("AWS_CONFIG_FILE", "~/.aws/config"),
+    ("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
+    ("AWS_CREDENTIAL_FILE", ""),
+    ("BOTO_CONFIG", "/etc/boto.cfg"),
+    ("BOTO_CONFIG", "~/.boto"),
+)
+
+# The protocols that can be called. botocore writes and reads all but the first.
+PROTOCOLS = ("json", "query", "ec2", "rest-xml", "rest-json")
+
+# botocore's names for Signature Version 4. S3's model says "s3", and is signed with it too.
+SIGNATURE_VERSIONS = ("v4", "s3", "s3v4")
+
+# A service, and the botocore client that writes its requests unless it speaks JSON.
+FoundService: TypeAlias = tuple[Service, BaseClient | None]
+
+# The environments that open clients use, by the variables and files that they were made from.
+_shared: "weakref.WeakValueDictionary[object, Environment]" = weakref.WeakValueDictionary()
+_shared_lock = threading.Lock()
+
+
+def default_environment() -> "Environment":
+    """Return the environment for a client that was given no session.
+
+    A botocore session takes several megabytes and a tenth of a second to load. Clients therefore
+    share one for as long as the environment variables and the settings files stay the same.
+    """
+    paths = (os.environ.get(variable, default) for variable, default in SETTINGS_FILES)
+    versions = [_file_version(os.path.expanduser(os.path.expandvars(path))) for path in paths]
+    key = (_variables(), *versions)
+    with _shared_lock:
+        environment = _shared.get(key)
+        if environment is None:
+            environment = _shared[key] = Environment(botocore.session.Session())
+        return environment
 
 
 class Environment:
-    """What a botocore session says, where *region* and *endpoint_url* don't say otherwise."""
+    """The settings of a botocore session. Any number of threads may use it."""
 
-    def __init__(
-        self, session: botocore.session.Session | None, region: str | None, endpoint_url: str | None
-    ) -> None:
-        self._session = session or botocore.session.Session()
-        self._region = region
-        self._endpoint_url = endpoint_url
-        self.providers = Providers(self._session)
+    def __init__(self, session: botocore.session.Session) -> None:
+        self._session = session
+        self.providers = CredentialProviders(session)
+        # A botocore session is not thread-safe. This lock guards it, and the fields below.
+        self._lock = threading.Lock()
+        self._services: dict[tuple[str, str | None, str | None], FoundService] = {}
+        self._variables = _variables()  # The variables under which `_services` were looked up.
+        self._loaded_tls: tuple[object, ssl.SSLContext] | None = None
 
-    def service(self, name: str) -> Service:
+    def service(self, name: str, region: str | None, endpoint_url: str | None) -> FoundService:
+        """Look up the service that boto3 calls *name*. Raise `AwsError` if it can't be used.
+
+        *region* and *endpoint_url* take precedence over the session's settings.
+        """
+        key = (name, region, endpoint_url)
+        with self._lock:
+            if (variables := _variables()) != self._variables:
+                self._variables = variables
+                self._services.clear()
+            if key not in self._services:
+                self._services[key] = self._look_up(*key)
+            return self._services[key]
+
+    def _look_up(self, name: str, region: str | None, endpoint_url: str | None) -> FoundService:
         try:
             model = self._session.get_service_model(name)
-            dialect = dialect_of(model)
-            client = self._client(name)
-            attempts = self._session.get_config_variable("max_attempts")
+            metadata = metadata_of(model)
+            client = self._client(name, region, endpoint_url)
+            url, signing = ruled_endpoint(client, _typical_operation(model))
         except botocore.exceptions.UnknownServiceError:
             raise AwsError(
                 f"botocore knows no service named {name!r}; use boto3's name, such as 'logs'",
@@ -50,34 +111,48 @@ class Environment:
             ) from None
         except botocore.exceptions.BotoCoreError as error:
             raise _misconfigured(str(error)) from None
-        except ValueError:  # Its text can quote a URL, and so a password.
+        except ValueError:  # Its text is left out, because it can quote a URL with a password.
             raise _misconfigured(
                 "botocore refused a value; check AWS_ENDPOINT_URL, AWS_MAX_ATTEMPTS and the profile"
             ) from None
-        return Service(
+        # botocore has merged `Config(retries=...)`, AWS_MAX_ATTEMPTS and the profile into this.
+        retries = getattr(client.meta.config, "retries", None) or {}
+        signing_name = signing.get("signingName", metadata.signing_name)
+        service = Service(
             name=name,
-            dialect=dialect,
-            # Only the signer knows where a global service, such as Organizations, signs.
-            region=client._request_signer.region_name,  # type: ignore[attr-defined]
-            endpoint=_endpoint_of(client),
+            metadata=replace(metadata, signing_name=signing_name),
+            region=signing.get("signingRegion") or signing_region(client),
+            endpoint=_parse_endpoint(url),
             operations=_plain_operations(model),
-            attempts=attempts,
+            attempts=retries.get("total_max_attempts"),
         )
+        if metadata.protocol == "json":
+            return service, None
+
+        from ._botocore_requests import capture_requests
+
+        capture_requests(client)
+        return service, client
 
     def transport(self, endpoint: Endpoint) -> Transport:
+        """Return a new connection pool for *endpoint*, through a proxy if one is configured."""
         config = self._session.get_default_client_config()
         proxies = getattr(config, "proxies", None)
         if proxies is None:
-            proxies = get_environ_proxies(str(endpoint.url))
+            proxies = environment_proxies(str(endpoint.url))
         if address := proxies.get(endpoint.url.scheme):
-            importlib.import_module("httpcore")  # Else httpx would, on the event loop.
-            return proxy_pool(endpoint, self._proxy(address), self._tls)
-        return direct_pool(endpoint, self._tls if endpoint.tls else None)
+            # httpx imports httpcore on first use, which would block the event loop.
+            importlib.import_module("httpcore")
+            return proxy_pool(endpoint, self._proxy(address), self._tls())
+        return direct_pool(endpoint, self._tls() if endpoint.tls else None)
 
-    def _client(self, name: str) -> BaseClient:
-        """Make a client only to see what it resolves. Being unsigned, it fetches no credentials."""
+    def _client(self, name: str, region: str | None, endpoint_url: str | None) -> BaseClient:
+        """Make a botocore client, which resolves the settings and never sends anything.
+
+        The client is unsigned, so making it fetches no credentials.
+        """
         region = (
-            self._region
+            region
             or self._session.instance_variables().get("region")
             or os.environ.get("AWS_REGION")  # botocore ignores this one, which ECS and EKS set.
             or getattr(self._session.get_default_client_config(), "region_name", None)
@@ -90,7 +165,7 @@ class Environment:
             )
         config = Config(signature_version=botocore.UNSIGNED)
         client = self._session.create_client(
-            name, region_name=region, endpoint_url=self._endpoint_url, config=config
+            name, region_name=region, endpoint_url=endpoint_url, config=config
         )
         client.close()
         return client
@@ -98,38 +173,66 @@ class Environment:
     def _proxy(self, address: str) -> httpx.Proxy:
         url = address if "://" in address else f"http://{address}"
         try:
-            proxy = httpx.Proxy(url, ssl_context=self._tls if url.startswith("https:") else None)
+            proxy = httpx.Proxy(url, ssl_context=self._tls() if url.startswith("https:") else None)
             if proxy.url.scheme in ("http", "https") and 0 < (proxy.url.port or 80) < 2**16:
                 return proxy
         except (httpx.InvalidURL, ValueError):
-            pass  # Their text can quote the password.
+            pass  # The error below replaces these, whose text can quote the proxy's password.
         raise _misconfigured("the proxy (HTTPS_PROXY or HTTP_PROXY) must be an http or https URL")
 
-    @functools.cached_property
     def _tls(self) -> ssl.SSLContext:
-        bundle = str(
-            self._session.get_config_variable("ca_bundle")
-            or os.environ.get("REQUESTS_CA_BUNDLE")
-            or get_cert_path(True)
-        )
-        try:
-            if os.path.isdir(bundle):
-                return ssl.create_default_context(capath=bundle)
-            return ssl.create_default_context(cafile=bundle)
-        except OSError as error:
-            raise _misconfigured(
-                f"the CA bundle {bundle!r} can't be loaded ({error.strerror}); check AWS_CA_BUNDLE"
-            ) from None
+        """Return the TLS context. The CA bundle is loaded again only if it has changed."""
+        with self._lock:
+            bundle = str(
+                self._session.get_config_variable("ca_bundle")
+                or os.environ.get("REQUESTS_CA_BUNDLE")
+                or default_ca_bundle()
+                or ""
+            )
+            version = (bundle, _file_version(bundle))
+            if self._loaded_tls is None or self._loaded_tls[0] != version:
+                self._loaded_tls = (version, _load_bundle(bundle))
+            return self._loaded_tls[1]
 
 
-def dialect_of(model: ServiceModel) -> Dialect:
-    if model.resolved_protocol != "json":
+def _load_bundle(bundle: str) -> ssl.SSLContext:
+    """Trust the file or directory *bundle*, or the system's certificates if it is empty."""
+    try:
+        if os.path.isdir(bundle):
+            return tls_context(capath=bundle)
+        return tls_context(cafile=bundle or None)
+    except OSError as error:
+        raise _misconfigured(
+            f"the CA bundle {bundle!r} can't be loaded ({error.strerror}); check AWS_CA_BUNDLE"
+        ) from None
+
+
+def _variables() -> frozenset[tuple[str, str | None]]:
+    # Another thread may delete a variable meanwhile, for which `items` would raise `KeyError`.
+    return frozenset((name, os.environ.get(name)) for name in os.environ)
+
+
+def _file_version(path: str) -> tuple[int, ...] | None:
+    """Return a value that changes when the file at *path* is written or replaced."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def metadata_of(model: ServiceModel) -> ServiceMetadata:
+    protocol = model.resolved_protocol
+    signature = model.metadata.get("signatureVersion")
+    if protocol not in PROTOCOLS or (protocol != "json" and signature not in SIGNATURE_VERSIONS):
         raise AwsError(
-            f"{model.service_name} speaks {model.resolved_protocol}, and AwsClient only AWS's "
-            "JSON protocol; use aiobotocore or boto3 for it",
+            f"{model.service_name} speaks {protocol} with {signature} signatures, which AwsClient "
+            "does not; use aiobotocore or boto3 for it",
             code=Code.UNSUPPORTED_SERVICE,
         )
-    return Dialect(
+    if protocol != "json":
+        return ServiceMetadata(signing_name=model.signing_name, protocol=protocol)
+    return ServiceMetadata(
         signing_name=model.signing_name,
         target_prefix=model.metadata["targetPrefix"],
         json_version=model.metadata["jsonVersion"],
@@ -138,16 +241,22 @@ def dialect_of(model: ServiceModel) -> Dialect:
 
 
 def _plain_operations(model: ServiceModel) -> frozenset[str]:
-    """Leave out the few operations that stream, or that have a host of their own."""
+    """Return the operations' names, without those that stream or have a host of their own."""
     operations = map(model.operation_model, model.operation_names)
     return frozenset(
         op.name for op in operations if not (op.has_event_stream_output or op.endpoint)
     )
 
 
-def _endpoint_of(client: BaseClient) -> Endpoint:
+def _typical_operation(model: ServiceModel) -> OperationModel:
+    """Return an operation that passes nothing of its own to the endpoint rules, if there is one."""
+    operations = map(model.operation_model, model.operation_names)
+    return min(operations, key=lambda operation: len(operation.static_context_parameters))
+
+
+def _parse_endpoint(url: str) -> Endpoint:
     try:
-        return Endpoint.parse(client.meta.endpoint_url)
+        return Endpoint.parse(url)
     except ValueError:
         raise _misconfigured(f"the endpoint (AWS_ENDPOINT_URL) must be {ENDPOINT_RULE}") from None
 

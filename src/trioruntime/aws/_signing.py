@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from urllib.parse import quote
 
-from ._http import Headers
 from ._services import Service
+from ._transport.common import Headers
 
 ALGORITHM = "AWS4-HMAC-SHA256"
 
 
 @dataclass(frozen=True)
-class Keys:
+class AccessKeys:
     """One set of credentials."""
 
     access_key: str
@@ -22,13 +22,20 @@ class Keys:
     token: str | None = field(default=None, repr=False)
 
 
+def signing_key(keys: AccessKeys, scope: str) -> bytes:
+    key = f"AWS4{keys.secret_key}".encode()
+    for part in scope.split("/"):
+        key = hmac.digest(key, part.encode(), "sha256")
+    return key
+
+
 class Signer:
     """Signs any body for one operation, with one set of keys, during one *second*.
 
-    All that doesn't depend on the body, the signing key included, is worked out once here.
+    Everything that does not depend on the body, the signing key included, is computed once.
     """
 
-    def __init__(self, service: Service, operation: str, keys: Keys, second: int) -> None:
+    def __init__(self, service: Service, operation: str, keys: AccessKeys, second: int) -> None:
         self.keys = keys
         self.second = second
 
@@ -41,13 +48,12 @@ class Signer:
         names = ";".join(name for name, _ in self._headers)
         lines = "".join(f"{name}:{value}\n" for name, value in self._headers)
         path = quote(re.sub("/+", "/", service.endpoint.path), safe="/~")
-        scope = f"{stamp[:8]}/{service.region}/{service.dialect.signing_name}/aws4_request"
+        scope = f"{stamp[:8]}/{service.region}/{service.metadata.signing_name}/aws4_request"
 
-        key = f"AWS4{keys.secret_key}".encode()
-        for part in scope.split("/"):
-            key = hmac.digest(key, part.encode(), "sha256")
+        key = signing_key(keys, scope)
 
-        # Both of these stop short of their last line, which depends on the body.
+        # These hash the canonical request and the string to sign. Each lacks its last line, which
+        # depends on the body. `sign` adds that line to a copy, so the originals never change.
         self._request = sha256(f"POST\n{path}\n\n{lines}\n{names}\n".encode())
         self._signature = hmac.new(key, f"{ALGORITHM}\n{stamp}\n{scope}\n".encode(), "sha256")
         self._authorization = (

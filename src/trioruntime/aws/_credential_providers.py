@@ -1,21 +1,28 @@
-"""Keys from botocore's chain of credential providers. Everything here blocks."""
+"""Fetches access keys from botocore's chain of credential providers.
+
+Everything here blocks, importing this module included, so only threads use it. That is why it is
+apart from `_credentials`, which runs on the event loop.
+"""
 
 import math
 import re
+import threading
 
-import botocore.credentials
 import botocore.session
 from botocore import exceptions
 from botocore.credentials import Credentials, RefreshableCredentials
 
+from ._botocore_private import invalidate_credentials
 from ._errors import AwsError, Code, is_throttle
-from ._signing import Keys
+from ._signing import AccessKeys
 
-# botocore reads these sources once, or by the clock alone. After a rejection we read them again.
-REREADABLE = frozenset({"env", "shared-credentials-file", "config-file", "custom-process"})
+# botocore reads these sources only once, or again only when their stated expiry is near. When AWS
+# rejects keys that came from one of them, we load the source again ourselves.
+RELOADABLE_SOURCES = frozenset({"env", "shared-credentials-file", "config-file", "custom-process"})
 
-# Faults in the setup, whose text says what to do and quotes nothing that a provider returned.
-EXPLAINED = (
+# These errors are not retried. Their text is safe to quote: it says what to correct, and holds
+# nothing that a provider returned.
+CONFIGURATION_ERRORS = (
     exceptions.InfiniteLoopConfigError,
     exceptions.InvalidConfigError,
     exceptions.LoginError,
@@ -29,15 +36,30 @@ EXPLAINED = (
 )
 
 
-class Providers:
-    """The credentials of *session*, for one thread at a time."""
+# The lifetimes, in seconds and longest first, that `_lifetime` tries for temporary keys.
+LIFETIMES = (900, 300, 60)
+
+# The lifetime given to keys that are about to expire, so that they are soon fetched again.
+MIN_LIFETIME = 1
+
+# How many seconds keys must outlast their lifetime, to allow for a request that is under way.
+EXPIRY_MARGIN = 30
+
+
+class CredentialProviders:
+    """The credentials of *session*. Several clients may share them, so fetches take turns."""
 
     def __init__(self, session: botocore.session.Session) -> None:
         self._session = session
         self._credentials: Credentials | None = None
+        self._lock = threading.Lock()
 
-    def fetch(self, rejected: Keys | None) -> tuple[Keys, float]:
+    def fetch(self, rejected: AccessKeys | None) -> tuple[AccessKeys, float]:
         """Return keys, and a number of seconds that they are sure to last."""
+        with self._lock:
+            return self._fetch(rejected)
+
+    def _fetch(self, rejected: AccessKeys | None) -> tuple[AccessKeys, float]:
         try:
             credentials = self._credentials or self._session.get_credentials()
             if credentials is None:
@@ -46,24 +68,24 @@ class Providers:
                 credentials = self._replace(credentials, rejected)
             self._credentials = credentials
             frozen = credentials.get_frozen_credentials()
-        except Exception as error:  # A provider can be anyone's code.
+        except Exception as error:  # A provider may be the user's code, and raise anything.
             raise _explain(error) from None
-        keys = Keys(frozen.access_key or "", frozen.secret_key or "", frozen.token)
-        _check(keys)
+        keys = AccessKeys(frozen.access_key or "", frozen.secret_key or "", frozen.token)
+        _check_keys(keys)
         return keys, _lifetime(credentials)
 
-    def _replace(self, credentials: Credentials, rejected: Keys) -> Credentials:
-        if credentials.method in REREADABLE:
+    def _replace(self, credentials: Credentials, rejected: AccessKeys) -> Credentials:
+        """Return credentials that will give other keys than *rejected*, if the source has any."""
+        if credentials.method in RELOADABLE_SOURCES:
             chain = self._session.get_component("credential_provider")
             return chain.get_provider(credentials.method).load() or credentials
-        botocore.credentials.invalidate_rejected_credentials(  # type: ignore[attr-defined]
-            credentials, "ExpiredToken", None, rejected.access_key
-        )
+        invalidate_credentials(credentials, rejected.access_key)
         return credentials
 
 
-def _check(keys: Keys) -> None:
+def _check_keys(keys: AccessKeys) -> None:
     """Refuse keys that would break a header, such as ones read from a file with their newline."""
+    # "[!-~]" is any printable ASCII character other than the space.
     if not (
         re.fullmatch("[!-~]+", keys.access_key)
         and re.fullmatch("[!-~]*", keys.token or "")
@@ -79,12 +101,15 @@ def _check(keys: Keys) -> None:
 def _lifetime(credentials: Credentials) -> float:
     if not isinstance(credentials, RefreshableCredentials):
         return math.inf
-    # botocore keeps the expiry private, but will say whether it is near.
-    return next((span for span in (900, 300, 60) if not credentials.refresh_needed(span + 30)), 1)
+    # botocore keeps the expiry time private, but says whether it is within a given time from now.
+    for lifetime in LIFETIMES:
+        if not credentials.refresh_needed(lifetime + EXPIRY_MARGIN):
+            return lifetime
+    return MIN_LIFETIME
 
 
 def _explain(error: Exception) -> AwsError:
-    """Say why there are no keys, without quoting a provider's output: it may hold some."""
+    """Say why there are no keys. A provider's output is never quoted, as it may hold secrets."""
     if isinstance(error, exceptions.NoCredentialsError):
         return AwsError(
             "no credentials were found; set AWS_PROFILE, or AWS_ACCESS_KEY_ID and "
@@ -92,8 +117,9 @@ def _explain(error: Exception) -> AwsError:
             code=Code.NO_CREDENTIALS,
         )
     retryable = True
-    if isinstance(error, EXPLAINED):
-        problem, retryable = str(error), False
+    if isinstance(error, CONFIGURATION_ERRORS):
+        problem = str(error)
+        retryable = False
     elif isinstance(error, exceptions.ClientError):
         code = error.response.get("Error", {}).get("Code", "")
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)

@@ -1,4 +1,4 @@
-"""Blocking work that several tasks can wait for, and that any of them can walk away from."""
+"""Blocking work that several tasks can wait for, and that goes on if they are cancelled."""
 
 import contextvars
 from collections.abc import Callable
@@ -11,13 +11,14 @@ import trio
 T = TypeVar("T")
 
 
-class Errand(Generic[T]):
+class SharedThreadCall(Generic[T]):
     """Runs *fn* in a thread, starting now, and hands its result to *on_success* in Trio's thread.
 
     Unlike `trio.to_thread.run_sync`, it belongs to no task. So its result outlives a cancelled
     caller, and a function that hangs costs one thread however many callers give up on it.
     """
 
+    # The thread sets either this or `_error`. Trio's thread reads them only after it has ended.
     _value: T
 
     def __init__(self, fn: Callable[[], T], *, on_success: Callable[[T], None]) -> None:
@@ -26,9 +27,10 @@ class Errand(Generic[T]):
         self._token = trio.lowlevel.current_trio_token()
         self._finished = trio.Event()
         self._error: Exception | None = None
-        # In the caller's context, a log shipper can tell which of botocore's lines it has caused.
+        # The function runs in a copy of the caller's context. A log handler that calls AWS can
+        # then recognise the botocore log lines that its own calls cause.
         run = partial(contextvars.copy_context().run, self._run)
-        trio.lowlevel.start_thread_soon(run, self._report, name="trioruntime.aws")
+        trio.lowlevel.start_thread_soon(run, self._notify_trio, name="trioruntime.aws")
 
     @property
     def done(self) -> bool:
@@ -47,11 +49,13 @@ class Errand(Generic[T]):
         except Exception as error:
             self._error = error
 
-    def _report(self, _: object) -> None:
+    def _notify_trio(self, _: object) -> None:
+        # This runs in the thread, which may outlive `trio.run`. Nobody is waiting in that case.
         with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(self._finish)
 
     def _finish(self) -> None:
+        # The result is stored before the event is set, so a waiter that wakes up finds it stored.
         if self._error is None:
             self._on_success(self._value)
         self._finished.set()

@@ -1,4 +1,4 @@
-"""The switch that points every client at something other than AWS."""
+"""Points every client at something other than AWS, such as `LocalAws`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +9,11 @@ import httpx
 
 
 @dataclass(frozen=True, kw_only=True)
-class StandIn:
+class EndpointOverride:
     """Where clients go instead of AWS: through *transport* if given, else to *endpoint_url*.
 
-    Such a client signs with dummy keys, reads none of the user's settings and starts no thread.
+    Such a client signs with fake keys, reads none of the user's settings and starts no thread.
+    Work that would go to a thread blocks instead, so that a virtual clock can't jump over it.
     """
 
     region: str
@@ -22,11 +23,11 @@ class StandIn:
     @contextmanager
     def installed(self) -> Iterator[None]:
         """Apply to every client that is made, or first used, inside this block."""
-        token = current_stand_in.set(self)
+        token = current_override.set(self)
         try:
             yield
         finally:
-            current_stand_in.reset(token)
+            current_override.reset(token)
 
 
-current_stand_in: ContextVar[StandIn | None] = ContextVar("current_stand_in", default=None)
+current_override: ContextVar[EndpointOverride | None] = ContextVar("current_override", default=None)
