@@ -1,6 +1,6 @@
-"""asyncio code, called from Trio; and an App, hosted by asyncio."""
+"""Call asyncio code from Trio, or run an App inside an asyncio program."""
 
 from ._bridge import AsyncioBridge
-from ._hosting import running_in_asyncio
+from ._guest import running_in_asyncio
 
 __all__ = ["AsyncioBridge", "running_in_asyncio"]

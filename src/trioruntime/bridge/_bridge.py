@@ -11,15 +11,12 @@ from typing import Any, ParamSpec, TypeVar, TypeVarTuple, Unpack
 
 import trio
 
-from .._core.component import Component, ComponentOptions
-from .._core.errors import LifecycleError
-from .._core.health import Statistics
-from .._core.resource import Resource, name_of
-from .._core.settings import Settings
-from .._core.threads import call_in_trio
-from ._call import Call, Loop
-from ._held import held_on
+from .. import Component, ComponentOptions, LifecycleError, Resource, Statistics
+from .._core.resource import name_of
+from ..lowlevel import Validator, call_in_trio
 from ._loops import open_loop
+from ._resource import open_asyncio_resource
+from ._task import AsyncioTask, LoopHandle
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -37,7 +34,8 @@ class AsyncioBridge(Component):
 
     def __init__(self, **options: Unpack[ComponentOptions]) -> None:
         super().__init__(**options)
-        self._loop: Loop | None = None
+        # This is `None` unless the bridge is open. Only Trio's thread assigns it.
+        self._loop: LoopHandle | None = None
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
@@ -46,52 +44,63 @@ class AsyncioBridge(Component):
             try:
                 yield
             finally:
+                # New calls are refused from here on, so none can reach the closed nursery.
                 self._loop = None
                 self._nursery.cancel_scope.cancel()
 
     async def run(self, asyncio_fn: Callable[[*ArgsT], Awaitable[T]], *args: *ArgsT) -> T:
         """Await `asyncio_fn(*args)` in an asyncio task of its own."""
-        Settings(f"{self.name}.run").async_function("asyncio_fn", asyncio_fn)
+        Validator(f"{self.name}.run").async_function("asyncio_fn", asyncio_fn)
         await trio.lowlevel.checkpoint_if_cancelled()
-        return await Call(self._open_loop(), lambda: asyncio_fn(*args)).join()
+        return await AsyncioTask(self._require_loop(), lambda: asyncio_fn(*args)).join()
 
     async def call_trio(self, trio_fn: Callable[[*ArgsT], Awaitable[T]], *args: *ArgsT) -> T:
-        """For asyncio code: await `trio_fn(*args)`, such as a `Publisher`'s `send`, in Trio."""
-        result, scope, context = Future[T](), trio.CancelScope(), contextvars.copy_context()
+        """For asyncio code: await `trio_fn(*args)` in Trio. A publisher's sends need no help."""
+        scope = trio.CancelScope()
+        context = contextvars.copy_context()
+        result = Future[T]()
+        # A running future cannot be cancelled. Otherwise, cancelling the asyncio caller would
+        # cancel this future too, and Trio's thread would fail when it set the result.
         result.set_running_or_notify_cancel()
 
-        async def perform() -> None:
+        async def run_trio_fn() -> None:
             try:
                 with scope:
                     result.set_result(await trio_fn(*args))
             except Exception as error:
                 result.set_exception(error)
             finally:
+                # The call was cancelled. If the close did that, the caller is still waiting.
                 if not result.done():
-                    result.set_exception(self._not_open())
+                    result.set_exception(self._not_open_error())
 
-        def begin() -> None:
+        def start_in_trio() -> None:
+            # The bridge may have closed since the check below, which ran on the caller's loop.
             if self._loop is None:
-                result.set_exception(self._not_open())
+                result.set_exception(self._not_open_error())
             else:
-                context.run(self._nursery.start_soon, perform)
+                context.run(self._nursery.start_soon, run_trio_fn)
 
         if self._loop is None:
-            raise self._not_open()
-        self._token.run_sync_soon(begin)
+            raise self._not_open_error()
+        self._token.run_sync_soon(start_in_trio)
         try:
             return await asyncio.wrap_future(result)
         finally:
+            # The caller was cancelled, so cancel the Trio side too. That is not waited for.
             if not result.done():
                 call_in_trio(self._token, scope.cancel)
 
     def wrap(self, asyncio_fn: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
         """Return a Trio function with the same signature, such as a handler for a `Consumer`."""
-        Settings(f"{self.name}.wrap").async_function("asyncio_fn", asyncio_fn)
+        Validator(f"{self.name}.wrap").async_function("asyncio_fn", asyncio_fn)
 
         @functools.wraps(asyncio_fn, updated=())
         async def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-            return await self.run(functools.partial(asyncio_fn, *args, **kwargs))
+            # This is `run` without its check of the function, which was made above.
+            await trio.lowlevel.checkpoint_if_cancelled()
+            call = functools.partial(asyncio_fn, *args, **kwargs)
+            return await AsyncioTask(self._require_loop(), call).join()
 
         return wrapper
 
@@ -101,23 +110,25 @@ class AsyncioBridge(Component):
         **options: Unpack[ComponentOptions],
     ) -> Resource[T]:
         """Return a `Resource` for an asyncio context manager. List it after this bridge."""
-        Settings(f"{self.name}.resource").async_function("factory", factory)
+        Validator(f"{self.name}.resource").async_function("factory", factory)
 
-        def hold() -> AbstractAsyncContextManager[T]:
-            return held_on(self._open_loop(), factory)
+        def open_resource() -> AbstractAsyncContextManager[T]:
+            return open_asyncio_resource(self._require_loop(), factory)
 
-        hold.__name__ = name_of(factory)
-        return Resource(hold, **options)
+        # `Resource` takes its default name from the function that it is given.
+        open_resource.__name__ = name_of(factory)
+        return Resource(open_resource, **options)
 
     def statistics(self) -> Statistics:
         """`active_jobs` counts the calls and resources on the loop."""
-        active = len(self._loop.calls) if self._loop else 0
+        active = len(self._loop.unfinished_tasks()) if self._loop else 0
         return dataclasses.replace(super().statistics(), active_jobs=active)
 
-    def _open_loop(self) -> Loop:
+    def _require_loop(self) -> LoopHandle:
+        """Return the loop, or raise if it is not open. `Database` and `HttpServer` call this."""
         if self._loop is None:
-            raise self._not_open()
+            raise self._not_open_error()
         return self._loop
 
-    def _not_open(self) -> LifecycleError:
+    def _not_open_error(self) -> LifecycleError:
         return LifecycleError(f"{self.name} is not open; list it before whatever uses it")

@@ -12,57 +12,96 @@ from typing import Any
 
 import trio
 
-from .._core.logs import logger
-from .._core.threads import call_in_trio
-from ._call import Loop
+from ..lowlevel import call_in_trio, get_logger
+from ._batching import ReadyQueue
+from ._task import LoopHandle
 
+logger = get_logger("trioruntime")
+
+# The loop of the asyncio program that called `running_in_asyncio`, if there is one.
 host_loop: ContextVar[asyncio.AbstractEventLoop | None] = ContextVar("host_loop", default=None)
 
 
 @asynccontextmanager
-async def open_loop() -> AsyncIterator[Loop]:
-    """Yield a loop. On exit, cancel and wait for whatever still runs on it."""
+async def open_loop() -> AsyncIterator[LoopHandle]:
+    """Yield a loop. On exit, cancel the tasks that Trio code still has on it.
+
+    They are also waited for, unless the block raised or was cancelled.
+    """
     async with _choose_loop() as loop:
         try:
             yield loop
         finally:
-            left = list(loop.calls)
-            for call in left:
-                call.cancel()
-        for call in left:
-            await call.ended.wait()
+            unfinished = loop.unfinished_tasks()
+            for task in unfinished:
+                task.cancel()
+        for task in unfinished:
+            await task.ended.wait()
 
 
-def _choose_loop() -> AbstractAsyncContextManager[Loop]:
+def _choose_loop() -> AbstractAsyncContextManager[LoopHandle]:
     if host := host_loop.get():
-        return nullcontext(Loop(host, host.call_soon_threadsafe))
-    # Importing it patches asyncio for the whole process, so that waits until now.
+        return nullcontext(LoopHandle(host, host.call_soon_threadsafe))
+    # Importing trio-asyncio patches asyncio for the whole process, so it is imported only when a
+    # loop is needed.
     try:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             import trio_asyncio
-    except (ImportError, AttributeError):  # The second is how it fails on Python 3.14.
+    except (ImportError, AttributeError):  # On Python 3.14 the import raises AttributeError.
         return _loop_in_thread()
-    _mend_patches(trio_asyncio)
+    _patch_psycopg()
+    _patch_anyio()
+    _restore_default_policy(trio_asyncio)
     return _loop_in_trio(trio_asyncio.open_loop())
 
 
-def _mend_patches(trio_asyncio: Any) -> None:
-    """Keep what trio-asyncio does to asyncio from breaking other code."""
-    if waiting := sys.modules.get("psycopg.waiting"):  # It kept the function from before the patch.
+def _patch_psycopg() -> None:
+    """Let psycopg find trio-asyncio's loop. This uses a private name of psycopg.
+
+    trio-asyncio replaces `asyncio.get_running_loop`. If psycopg was imported before that, it still
+    holds the original function, which does not know of trio-asyncio's loop.
+    """
+    if sys.modules.get("psycopg") is None:
+        return
+    waiting = sys.modules.get("psycopg.waiting")
+    if hasattr(waiting, "get_running_loop"):
         vars(waiting)["get_running_loop"] = asyncio.get_running_loop
-    # Without a policy, it makes every later `asyncio.run` in this thread run on Trio too.
+    else:
+        logger.warning(
+            "This version of psycopg has no psycopg.waiting.get_running_loop, so its async "
+            "connections may not find the asyncio loop. If they fail, install an earlier psycopg."
+        )
+
+
+def _patch_anyio() -> None:
+    """Do the same for anyio, on which Starlette is built. This uses a private module of anyio."""
+    if backend := sys.modules.get("anyio._backends._asyncio"):
+        for name in ("get_running_loop", "current_task"):
+            vars(backend)[name] = getattr(asyncio, name)
+
+
+def _restore_default_policy(trio_asyncio: Any) -> None:
+    """Keep `asyncio.run` working as usual. This uses private names of trio-asyncio.
+
+    While no event loop policy is set, trio-asyncio makes every later `asyncio.run` in this thread
+    run on Trio too.
+    """
     patches = trio_asyncio._loop
-    patches._faked_policy.policy = patches._faked_policy.policy or patches._original_policy
+    if patches._faked_policy.policy is None:
+        patches._faked_policy.policy = patches._original_policy
 
 
 @asynccontextmanager
-async def _loop_in_trio(opening: Any) -> AsyncIterator[Loop]:
-    async with opening as aio:
-        aio.set_exception_handler(_log_stray_error)  # Its own handler ends the program.
-        yield Loop(aio, aio.call_soon)
+async def _loop_in_trio(loop_manager: Any) -> AsyncIterator[LoopHandle]:
+    """Yield the loop of trio-asyncio, which runs on Trio's own thread."""
+    async with loop_manager as asyncio_loop:
+        # trio-asyncio's own handler would end the program for an error in any callback.
+        asyncio_loop.set_exception_handler(_log_unhandled_error)
+        asyncio_loop.call_soon = ReadyQueue(asyncio_loop).call_soon
+        yield LoopHandle(asyncio_loop, asyncio_loop.call_soon)
 
 
-def _log_stray_error(loop: object, context: dict[str, Any]) -> None:
+def _log_unhandled_error(loop: object, context: dict[str, Any]) -> None:
     error = context.get("exception")
     if not _is_from_a_cancelled_connect(error):
         logger.warning("asyncio: %s", context["message"], exc_info=error)
@@ -78,21 +117,26 @@ def _is_from_a_cancelled_connect(error: BaseException | None) -> bool:
 
 
 @asynccontextmanager
-async def _loop_in_thread() -> AsyncIterator[Loop]:
-    token, ended, stop = trio.lowlevel.current_trio_token(), trio.Event(), Future[None]()
-    aio = asyncio.SelectorEventLoop()
-    aio.set_exception_handler(_log_stray_error)
+async def _loop_in_thread() -> AsyncIterator[LoopHandle]:
+    """Yield a plain asyncio loop, which runs in a new thread."""
+    token = trio.lowlevel.current_trio_token()
+    should_stop = Future[None]()
+    ended = trio.Event()
+    asyncio_loop = asyncio.SelectorEventLoop()
+    asyncio_loop.set_exception_handler(_log_unhandled_error)
 
     def run() -> None:
         try:
-            with asyncio.Runner(loop_factory=lambda: aio):
-                aio.run_until_complete(asyncio.wrap_future(stop, loop=aio))
+            # Leaving the `Runner` cancels the tasks that remain, and closes the loop.
+            with asyncio.Runner(loop_factory=lambda: asyncio_loop):
+                asyncio_loop.run_until_complete(asyncio.wrap_future(should_stop, loop=asyncio_loop))
         finally:
             call_in_trio(token, ended.set)
 
     threading.Thread(target=run, name="trioruntime.bridge", daemon=True).start()
     try:
-        yield Loop(aio, aio.call_soon_threadsafe)
+        yield LoopHandle(asyncio_loop, asyncio_loop.call_soon_threadsafe)
     finally:
-        stop.set_result(None)
+        should_stop.set_result(None)
+    # This is skipped if the block raised or was cancelled. The thread then ends by itself.
     await ended.wait()

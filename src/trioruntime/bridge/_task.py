@@ -1,0 +1,248 @@
+"""One asyncio task that Trio code starts, awaits and cancels. The loop may be on any thread."""
+
+import asyncio
+import contextlib
+import contextvars
+import itertools
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import sniffio
+import trio
+
+from .. import LifecycleError
+from .._core.threads import ForeignTask, Stack, thread_stack
+from ..lowlevel import call_in_trio
+
+T = TypeVar("T")
+
+# A task, and what to call on Trio's thread once it has ended.
+WatchedTask = tuple["asyncio.Task[Any]", Callable[[], object]]
+
+
+class LoopHandle:
+    """An asyncio loop, and the tasks that Trio code has started on it. Use it on Trio's thread.
+
+    Waking the other side costs more than a short task does. So callbacks go to the loop in
+    batches, and the tasks that have ended come back in batches.
+
+    Args:
+        schedule: Schedules a callback on the loop, from Trio's thread.
+
+    Attributes:
+        asyncio_loop: The loop. Only callbacks that run on it may call its methods.
+    """
+
+    def __init__(
+        self, asyncio_loop: asyncio.AbstractEventLoop, schedule: Callable[..., object]
+    ) -> None:
+        self.asyncio_loop = asyncio_loop
+        self._schedule = schedule
+        self._token = trio.lowlevel.current_trio_token()
+        self._tasks: set[AsyncioTask[Any]] = set()
+        # Trio's thread appends callbacks and sets the flag. The loop clears the flag before it
+        # takes them, so a callback is either taken by that batch or schedules the next.
+        self._callbacks: deque[Callable[[], object]] = deque()
+        self._is_scheduled = False
+        # A batch serves many callers, so it runs in the context of none of them.
+        self._context = contextvars.Context()
+        # Only the loop uses these two.
+        self._new_tasks: list[WatchedTask] = []
+        self._endings: deque[Callable[[], object]] = deque()
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        """Schedule *callback* on the loop. Callbacks run in the order given."""
+        self._callbacks.append(callback)
+        if not self._is_scheduled:
+            self._is_scheduled = True
+            try:
+                self._schedule(self._run_callbacks, context=self._context)
+            except RuntimeError:  # The loop has closed. Later callers must get this error too.
+                self._is_scheduled = False
+                self._callbacks.clear()
+                raise
+
+    def watch(self, task: "asyncio.Task[Any]", on_end: Callable[[], object]) -> None:
+        """Call *on_end* on Trio's thread after *task*. Only a `call_soon` callback may use this."""
+        self._new_tasks.append((task, on_end))
+
+    def _run_callbacks(self) -> None:
+        self._is_scheduled = False
+        for _ in range(len(self._callbacks)):
+            try:
+                self._callbacks.popleft()()
+            except Exception as error:
+                # As with the loop's own callbacks, one that fails does not hold back the others.
+                report = {"message": "a callback from Trio failed", "exception": error}
+                self.asyncio_loop.call_exception_handler(report)
+        if self._new_tasks:
+            tasks, self._new_tasks = self._new_tasks, []
+            self.asyncio_loop.call_soon(self._check_new_tasks, tasks, context=self._context)
+
+    def _check_new_tasks(self, tasks: list[WatchedTask]) -> None:
+        """Look at *tasks* after their first step. One that has ended needs no done callback."""
+        for task, on_end in tasks:
+            if task.done():
+                self._endings.append(on_end)
+            else:
+                task.add_done_callback(partial(self._add_ending, on_end), context=self._context)
+        # A send that a handler returned is found to be forgotten only once nothing refers to it.
+        # Trio's thread may look before this call returns, so the tasks are let go of first.
+        tasks.clear()
+        del task, on_end
+        self._send_endings()
+
+    def _add_ending(self, on_end: Callable[[], object], _: object) -> None:
+        if not self._endings:
+            self.asyncio_loop.call_soon(self._send_endings, context=self._context)
+        self._endings.append(on_end)
+
+    def _send_endings(self) -> None:
+        # The batch is closed before it joins Trio's queue. If a task could be added later, its
+        # end would overtake a verdict that it gave, and a message to retry would be deleted.
+        if self._endings:
+            endings, self._endings = self._endings, deque()
+            call_in_trio(self._token, _call_each, endings)
+
+    def unfinished_tasks(self) -> "list[AsyncioTask[Any]]":
+        return list(self._tasks)
+
+    def task_started(self, task: "AsyncioTask[Any]") -> None:
+        # asyncio holds its tasks only weakly, so this also keeps one alive that nobody awaits.
+        self._tasks.add(task)
+
+    def task_ended(self, task: "AsyncioTask[Any]") -> None:
+        self._tasks.discard(task)
+
+
+def _call_each(callbacks: deque[Callable[[], object]]) -> None:
+    while callbacks:
+        callbacks.popleft()()
+
+
+class AsyncioTask(ForeignTask, Generic[T]):
+    """Runs `fn()` on *loop*, in a copy of the caller's context. Making one starts it.
+
+    Args:
+        on_end: Called on Trio's thread when the task has ended, even if nobody waits for it.
+
+    Attributes:
+        ended: Set when the task has ended. Only then may `result` and `was_cancelled` be used.
+    """
+
+    # This exists only once the loop has run `_create_task`.
+    _task: "asyncio.Task[T]"
+
+    def __init__(
+        self,
+        loop: LoopHandle,
+        fn: Callable[[], Awaitable[T]],
+        *,
+        on_end: Callable[[], object] | None = None,
+    ) -> None:
+        self.ended = trio.Event()
+        self._loop = loop
+        self._fn = fn
+        self._on_end = on_end
+        self._joiner: trio.lowlevel.Task | None = None
+        self._raise_cancel: trio.lowlevel.RaiseCancelT | None = None
+        # This is the loop's thread, from the moment at which `_task` exists.
+        self._thread_id: int | None = None
+        self._context = contextvars.copy_context()
+        loop.task_started(self)
+        loop.call_soon(self._create_task)
+
+    def cancel(self) -> None:
+        """Ask the loop to cancel the task. This does not wait."""
+        if not self.ended.is_set():
+            # `_task` may not exist yet, so it is looked up in the callback. That is safe because
+            # the callback runs after `_create_task`, which was scheduled first.
+            self._loop.call_soon(lambda: self._task.cancel())
+
+    @property
+    def was_cancelled(self) -> bool:
+        return self._task.cancelled()
+
+    def running_thread(self) -> int | None:
+        return self._thread_id if getattr(self._coroutine(), "cr_running", False) else None
+
+    def stack(self) -> Stack:
+        coroutine = self._coroutine()
+        if thread_id := self.running_thread():
+            # A coroutine that is executing awaits nothing, so its frames are on the thread's stack.
+            outermost = coroutine.cr_frame
+            frames = thread_stack(thread_id)
+            return list(itertools.dropwhile(lambda each: each[0] is not outermost, frames))
+        # `asyncio.Task.get_stack` would give only the outermost frame.
+        stack = []
+        while frame := getattr(coroutine, "cr_frame", None):
+            stack.append((frame, frame.f_lineno))
+            coroutine = coroutine.cr_await
+        return stack
+
+    def result(self) -> T:
+        """Return what the task returned, or raise what it raised."""
+        if self._task.cancelled():
+            # asyncio's `CancelledError` would pass through the caller's `except Exception`, and
+            # no Trio cancel scope would catch it.
+            raise LifecycleError("an asyncio call was cancelled on its loop, which may have closed")
+        return self._task.result()
+
+    async def join(self) -> T:
+        """Wait for the result. A cancellation is passed on, and raised once the task has ended.
+
+        As with Trio's own tasks, code that ignores it is waited for, and its result stands.
+
+        Call this at most once, with no checkpoint since the task was made. Otherwise the task
+        might have ended already, and nothing would wake the caller.
+        """
+        self._joiner = trio.lowlevel.current_task()
+        # Trio clears this when the caller wakes.
+        self._joiner.custom_sleep_data = self
+        await trio.lowlevel.wait_task_rescheduled(self._abort_join)
+        if raise_cancel := self._raise_cancel:
+            if self.was_cancelled:
+                raise_cancel()
+            elif self._task.cancelling():
+                # The task caught its `CancelledError`. Catching Trio's counterpart here lets a
+                # consumer see that its handler swallowed a cancellation.
+                with contextlib.suppress(trio.Cancelled):
+                    raise_cancel()
+        return self.result()
+
+    def _abort_join(self, raise_cancel: trio.lowlevel.RaiseCancelT) -> trio.lowlevel.Abort:
+        self._raise_cancel = raise_cancel
+        self.cancel()
+        return trio.lowlevel.Abort.FAILED  # The caller sleeps on until `_mark_ended`.
+
+    def _coroutine(self) -> Any:
+        return None if self._thread_id is None else self._task.get_coro()
+
+    def _create_task(self) -> None:
+        """Start the task. This runs on the asyncio loop."""
+        self._task = self._loop.asyncio_loop.create_task(self._run(), context=self._context)
+        self._thread_id = threading.get_ident()
+        self._loop.watch(self._task, self._mark_ended)
+
+    async def _run(self) -> T:
+        if sniffio.current_async_library_cvar.get() == "trio":
+            # `anyio.run` has set this. Libraries would otherwise take this task to be Trio's.
+            sniffio.current_async_library_cvar.set(None)
+        # `fn` is called inside the task, so that an error from the call itself is the task's too.
+        return await self._fn()
+
+    def _mark_ended(self) -> None:
+        """Tell whoever waits that the task has ended. This runs on Trio's thread."""
+        self._loop.task_ended(self)
+        if not self._task.cancelled():
+            # Reading the exception stops asyncio from logging that it was never retrieved. A
+            # caller that was cancelled has no use for it.
+            self._task.exception()
+        self.ended.set()
+        if self._on_end is not None:
+            self._on_end()
+        if self._joiner is not None:
+            trio.lowlevel.reschedule(self._joiner)

@@ -1,0 +1,142 @@
+"""Work crosses the bridge in batches, and each task still behaves as if it crossed alone."""
+
+import asyncio
+import contextvars
+
+import pytest
+import trio
+
+from tests.sqs.helpers import counts, fill
+from trioruntime import App
+from trioruntime.bridge import AsyncioBridge
+from trioruntime.bridge._batching import ReadyQueue
+from trioruntime.bridge._task import AsyncioTask, LoopHandle
+from trioruntime.sqs import Consumer, DeadLetter, Message
+
+variable = contextvars.ContextVar("variable", default=None)
+
+
+@pytest.fixture
+def bridge(loop_kind):
+    return AsyncioBridge()
+
+
+async def test_tasks_that_start_together_wake_the_loop_once(bridge):
+    def schedule(callback, context):
+        scheduled.append(callback)
+
+    scheduled = []
+    async with bridge.running():
+        real = bridge._require_loop()
+        loop = LoopHandle(real.asyncio_loop, schedule)
+        tasks = [AsyncioTask(loop, lambda n=n: asyncio.sleep(0, n)) for n in range(50)]
+        [batch] = scheduled
+        real.call_soon(batch)
+        for task in tasks:
+            await task.ended.wait()
+    assert [task.result() for task in tasks] == list(range(50))
+
+
+async def test_each_call_of_a_batch_has_its_own_context_result_and_cancellation(bridge):
+    async def work(number):
+        inherited = variable.get()
+        variable.set("changed")
+        if number % 3 == 1:
+            raise ValueError(inherited)
+        if number % 3 == 2:
+            await asyncio.Event().wait()
+        return inherited
+
+    async def call(number):
+        variable.set(number)
+        try:
+            with trio.CancelScope() as scope:
+                if number % 3 == 2:
+                    trio.lowlevel.current_trio_token().run_sync_soon(scope.cancel)
+                results[number] = await bridge.run(work, number)
+        except ValueError as error:
+            results[number] = error.args
+        assert variable.get() == number
+
+    results = {}
+    async with bridge.running(), trio.open_nursery() as nursery:
+        for number in range(90):
+            nursery.start_soon(call, number)
+    assert results == {n: (n,) if n % 3 else n for n in range(90) if n % 3 != 2}
+
+
+async def test_a_verdict_is_never_overtaken_by_the_end_of_its_handler(bridge, local_aws):
+    async def handle(message: Message[int]):
+        for _ in range(message.body % 7):
+            await asyncio.sleep(0)
+        if message.body % 3 == 0:
+            message.retry(600)
+        elif message.body % 3 == 1:
+            message.reject("unwanted")
+        else:
+            message.ack()
+            raise RuntimeError("the first verdict stands")
+
+    queue, dead = local_aws.create_queue("orders"), local_aws.create_queue("dead")
+    fill(queue, *range(300))
+    consumer = Consumer(
+        "orders",
+        bridge.wrap(handle),
+        concurrency=100,
+        dead_letter=DeadLetter("dead"),
+        finish_polls=False,
+    )
+    async with App(bridge, consumer).running():
+        await queue.wait_for(acked=200, visible=0)
+    assert sorted(int(each.body) for each in queue.messages()) == list(range(0, 300, 3))
+    assert sorted(int(each.body) for each in dead.messages()) == list(range(1, 300, 3))
+    assert counts(queue)[2] == 200
+
+
+async def test_callbacks_keep_their_order_past_one_that_fails_or_is_cancelled(bridge, caplog):
+    async def schedule():
+        loop = asyncio.get_running_loop()
+        loop.call_soon(order.append, 1)
+        loop.call_soon(lambda: loop.call_soon(order.append, 3))
+        loop.call_soon(order.append, "cancelled").cancel()
+        loop.call_soon(lambda: 1 / 0)
+        loop.call_soon(order.append, 2)
+        for _ in range(2):
+            await asyncio.sleep(0)
+
+    order = []
+    async with bridge.running():
+        await bridge.run(schedule)
+    assert order == [1, 2, 3]
+    assert "ZeroDivisionError" in caplog.text
+
+
+async def test_a_task_that_is_always_ready_starves_neither_trio_nor_a_timer(bridge):
+    async def spin():
+        timer = asyncio.create_task(asyncio.sleep(0.001))
+        trio_call = asyncio.create_task(bridge.call_trio(trio.lowlevel.checkpoint))
+        while not (timer.done() and trio_call.done()):
+            await asyncio.sleep(0)
+        return "both ran"
+
+    async with bridge.running():
+        assert await bridge.run(spin) == "both ran"
+
+
+def test_a_turn_that_runs_out_of_time_leaves_the_rest_for_the_next(monkeypatch):
+    class Loop:
+        def call_soon(self, callback, context):
+            turns.append(callback)
+
+        def get_debug(self):
+            return False
+
+    monkeypatch.setattr("trioruntime.bridge._batching.MAX_TURN_SECONDS", -1)
+    turns, order = [], []
+    queue = ReadyQueue(Loop())
+    queue.call_soon(order.append, 1)
+    queue.call_soon(order.append, 2)
+    turns.pop()()
+    assert (order, len(turns)) == ([1], 1)
+    turns.pop()()
+    assert (order, turns) == ([1, 2], [])
