@@ -6,12 +6,14 @@ from unittest import mock
 
 import trio
 
+from tests.simulation.broken_telemetry import failing_observer
 from tests.simulation.scenario import Scenario
 from tests.simulation.scheduling import run_seeded
 from trioruntime import App, State
-from trioruntime.aws import AwsClient
+from trioruntime.aws import AwsClient, AwsError
 from trioruntime.local import LocalAws
 from trioruntime.sqs import BatchConsumer, Consumer, Message
+from trioruntime.sqs._consumer import load
 from trioruntime.testing import Observations
 
 CLOSE_TIMEOUT = 5
@@ -31,10 +33,22 @@ def run(seed, end_at_step=None, small=False):
             world.broken.add("nothing spins")
             world.scope.cancel()
 
-    with mock.patch.object(AwsClient, "aclose", lambda client: world.note_close(client)):
-        steps = run_seeded(seed, world.live, on_step)
+    with (
+        mock.patch.object(AwsClient, "aclose", lambda client: world.note_close(client)),
+        mock.patch.object(load, "fetch", world.fetch),
+    ):
+        steps = run_seeded(seed, world.live, on_step, filter_fails=world.scenario.filter_fails)
     assert not world.broken, f"run({seed}, {end_at_step}, {small}) broke: {sorted(world.broken)}"
     return steps
+
+
+def with_failing_observe(kind):
+    class Failing(kind):
+        def observe(self, *args, **kwargs):
+            super().observe(*args, **kwargs)
+            raise RuntimeError("the override fails")
+
+    return Failing
 
 
 class World:
@@ -53,6 +67,8 @@ class World:
         self.faulted, self.cancelled_at = False, math.inf
         self.closes, self.running, self.observed = Counter(), Counter(), Observations()
         self.scope, self.app, self.ended_at = trio.CancelScope(), None, None
+        self.fetches = Counter()  # How many have begun, for each message.
+        self.fetching = Counter()  # How many are running, for each consumer's setting.
         remove = self.queue._store.remove
         self.queue._store.remove = lambda stored: (self.note_removal(stored), remove(stored))
 
@@ -66,7 +82,13 @@ class World:
             consumers = [
                 self.consumer(n, injected, o) for n, o in enumerate(self.scenario.consumers)
             ]
-            self.app = App(*consumers, observers=[self.observed], signals=False)
+            failing = [failing_observer] if self.scenario.observer_fails else []
+            self.app = App(
+                *consumers,
+                observers=[*failing, self.observed],
+                signals=False,
+                grace_period=self.scenario.grace_period,
+            )
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.interfere, consumers)
                 with self.scope:
@@ -89,6 +111,8 @@ class World:
             await self.handle(consumer, messages, options)
 
         kind, handler = (BatchConsumer, batch) if "batch_size" in options else (Consumer, single)
+        if self.scenario.override_fails:
+            kind = with_failing_observe(kind)
         consumer = kind(self.queue.name, handler, aws=injected if number % 2 else None, **options)
         return consumer
 
@@ -152,9 +176,34 @@ class World:
         allowed = HURRY if self.scenario.ending == "hurry" else shutdown_timeout
         return min(self.ended_at + allowed, self.cancelled_at)
 
+    async def fetch(self, aws, payloads, pointer):
+        """Stand in for S3, which is as slow and as faulty as the item says."""
+        item = self.scenario.items[int(pointer.key)]
+        [options] = [each for each in self.scenario.consumers if each["payloads"] is payloads]
+        act, seconds = next(iter(item.fetches[self.fetches[item.number] :]), ("succeed", 0))
+        self.fetches[item.number] += 1
+        self.fetching[id(payloads)] += 1
+        most = options["concurrency"] * options.get("batch_size", 1)
+        self.expect(self.fetching[id(payloads)] <= most, "fetches follow the concurrency")
+        self.excused.discard(item.body)
+        try:
+            await trio.sleep(seconds)
+        finally:
+            self.fetching[id(payloads)] -= 1
+            in_time = self.ended_at is None or trio.current_time() <= self.ended_at
+            self.expect(in_time, "the stop cancels a fetch at once")
+        if act == "succeed":
+            return pointer.key.encode()
+        self.excused.add(item.body)
+        if act == "fail":
+            raise AwsError("as planned", code="InternalError")
+        return b"junk"
+
     async def handle(self, consumer, messages, options):
         self.running[consumer] += 1
         self.expect(self.running[consumer] <= options["concurrency"], "the concurrency bound holds")
+        if capacity := options.get("capacity"):
+            self.expect(self.running.total() <= capacity.size, "the shared capacity holds")
         self.expect(len(messages) <= options.get("batch_size", 1), "the batch size holds")
         self.check_the_start(messages)
         acts = [self.scenario.items[m.body].act(m.receive_count) for m in messages]
@@ -172,11 +221,12 @@ class World:
         except BaseException as error:
             by_the_stop = isinstance(error, trio.Cancelled) and not options["handler_timeout"]
             if by_the_stop and self.is_calm:
-                in_time = trio.current_time() >= self.drain_ends(options["shutdown_timeout"]) - 1e-6
+                in_time = trio.current_time() >= self.drain_ends(consumer.shutdown_timeout) - 1e-6
                 self.expect(in_time, "a handler has the whole drain to finish in")
             if not (by_the_stop and options["on_interrupt"] == "release"):
                 self.excused |= bodies
-            raise
+            if not (isinstance(error, trio.Cancelled) and bodies & self.scenario.swallowing):
+                raise
         finally:
             self.running[consumer] -= 1
             self.in_hand -= bodies
@@ -220,25 +270,28 @@ class World:
 
     def note_removal(self, stored):
         body, policy = stored.content.message_body, self.queue._store.settings.redrive
-        may_be_redriven = policy and stored.receipts >= policy.max_receives
+        may_be_redriven = policy and stored.receives_here >= policy.max_receives
         allowed = body in self.earned or body in self.dead_bodies() or may_be_redriven
         self.expect(allowed, "a message is deleted only after a success or an accepted copy")
         if body not in self.earned | self.rejected and not may_be_redriven:
             limits = [o["dead_letter"] for o in self.scenario.consumers if o["dead_letter"]]
-            due = any(stored.receipts >= each.max_receives for each in limits)
+            due = any(stored.receives_here >= each.max_receives for each in limits)
             self.expect(due, "a message is dead-lettered only if rejected or out of receives")
 
     async def note_close(self, client):
         self.closes[client] += 1
 
     def check_the_end(self, consumers):
+        capacity = self.scenario.consumers[0].get("capacity")
+        self.expect(not (capacity and capacity.in_use), "every shared slot is given back")
         left = self.queue.messages()
         accounted = self.earned | self.dead_bodies() | {message.body for message in left}
         self.expect(all(item.body in accounted for item in self.sent), "no message is lost")
         self.expect(not self.app.statistics().restarts, "no consumer crashes")
         drained = max(self.drain_ends(consumer.shutdown_timeout) for consumer in consumers)
-        in_time = trio.current_time() <= drained + CLOSE_TIMEOUT + 1e-6
-        self.expect(in_time, "the stop fits its bound")
+        grace_period = self.scenario.grace_period
+        bound = self.ended_at + grace_period - 1 if grace_period else drained + CLOSE_TIMEOUT
+        self.expect(trio.current_time() <= bound + 1e-6, "the stop fits its bound")
         if not self.is_calm:
             return
         self.expect(not self.earned & {m.body for m in left}, "what finished is deleted")

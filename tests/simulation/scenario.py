@@ -4,8 +4,10 @@ import math
 import random
 from dataclasses import dataclass
 
-from trioruntime import Backoff
+from trioruntime import Backoff, Capacity
 from trioruntime.local import Fault
+from trioruntime.s3 import S3Payloads
+from trioruntime.s3._pointer import Pointer, encode_pointer
 from trioruntime.sqs import DeadLetter
 
 OPERATIONS = [
@@ -37,20 +39,27 @@ PASSING_FAULTS = [
 ]
 ACTS = ["return"] * 8 + ["raise", "raise", "ack", "retry", "reject"]
 SECONDS = [0, 0, 0, 0.01, 0.3, 0.3, 2, 8, math.inf]
+FETCHES = ["succeed"] * 5 + ["fail", "give junk"]
 
 
 @dataclass
 class Item:
-    """A message, and for each of its deliveries what the handler does and for how long."""
+    """A message, and for each of its deliveries what the handler does and for how long.
+
+    If its body is stored in S3, *fetches* says the same of its first fetches.
+    """
 
     number: int
     sent_at: float
     group: str | None
     is_junk: bool
     plan: list[tuple[str, float]]
+    fetches: list[tuple[str, float]] | None = None
 
     @property
     def body(self):
+        if self.fetches is not None:
+            return encode_pointer(Pointer("payloads", str(self.number)))
         return f"junk {self.number}" if self.is_junk else str(self.number)
 
     def act(self, receive_count):
@@ -88,13 +97,48 @@ class Scenario:
         self.only_deletes_stumble = not self.faults and chance.random() < 0.3
         if self.only_deletes_stumble:
             self.faults = [self._stumble() for _ in range(2)]
+        # The handler of each of these messages catches its cancellation and returns.
+        self.swallowing = {item.body for item in self.items if chance.random() < 0.3}
+        self.observer_fails = chance.random() < 0.15
+        self.override_fails = chance.random() < 0.15
+        self.filter_fails = chance.random() < 0.15
+        self.grace_period = chance.choice([None, None, None, 5, 30])
+        for options in self.consumers if self.grace_period else ():
+            if options["shutdown_timeout"] > self.grace_period / 2 or chance.random() < 0.5:
+                del options["shutdown_timeout"]
+        # The shortest grace period leaves no time to try a delete several times.
+        self.only_deletes_stumble &= self.grace_period != 5
+        if chance.random() < 0.35:
+            self._store_payloads()
+        if chance.random() < 0.35:
+            self._share_a_capacity()
 
     @property
     def lets_polls_finish(self):
         return self.ending == "stop" and all(
-            each["finish_polls"] and each["shutdown_timeout"] > each["wait_time"] + 2 * self.latency
+            each["finish_polls"]
+            # Where a grace period sets the drain, the consumer shortens its polls to fit.
+            and each.get("shutdown_timeout", math.inf) > each["wait_time"] + 2 * self.latency
             for each in self.consumers
         )
+
+    def _share_a_capacity(self):
+        pick = self.chance.choice
+        capacity = Capacity(pick([1, 2, 6]))
+        for options in self.consumers:
+            options.update(capacity=capacity, priority=pick([0, 0, 1]), weight=pick([1, 3]))
+
+    def _store_payloads(self):
+        pick = self.chance.choice
+        seconds = SECONDS[:-1] if self.empties else SECONDS
+        for options in self.consumers:
+            options["payloads"] = S3Payloads("payloads")
+        for item in self.items:
+            if not item.is_junk and self.chance.random() < 0.7:
+                swallows = item.body in self.swallowing
+                item.fetches = [(pick(FETCHES), pick(seconds)) for _ in range(3)]
+                if swallows:
+                    self.swallowing.add(item.body)
 
     def _moment(self):
         return self.chance.uniform(0, self.duration * 1.2)

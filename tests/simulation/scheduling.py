@@ -1,12 +1,13 @@
 """A run of Trio in which a seed fixes everything, so that a failure replays."""
 
-import logging
 import random
 from unittest import mock
 
 import trio
 from trio._core import _run
 from trio.testing import MockClock
+
+from tests.simulation.broken_telemetry import failing_log_filter, no_logging
 
 
 class Steps(trio.abc.Instrument):
@@ -19,17 +20,16 @@ class Steps(trio.abc.Instrument):
             self._on_step(self.count)
 
 
-def run_seeded(seed, async_fn, on_step=None):
+def run_seeded(seed, async_fn, on_step=None, *, filter_fails=False):
     """Run *async_fn* on virtual time, and return the number of scheduler steps that it took."""
     steps, state = Steps(on_step), random.getstate()
     random.seed(seed)
-    logging.disable()
     try:
-        with mock.patch.multiple(
-            _run, _ALLOW_DETERMINISTIC_SCHEDULING=True, _r=random.Random(seed)
+        with (
+            failing_log_filter() if filter_fails else no_logging(),
+            mock.patch.multiple(_run, _ALLOW_DETERMINISTIC_SCHEDULING=True, _r=random.Random(seed)),
         ):
             trio.run(async_fn, clock=MockClock(autojump_threshold=0), instruments=[steps])
     finally:
-        logging.disable(logging.NOTSET)
         random.setstate(state)
     return steps.count

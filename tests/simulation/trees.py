@@ -6,12 +6,14 @@ from contextlib import asynccontextmanager, suppress
 
 import trio
 
+from tests.simulation.broken_telemetry import failing_observer
 from tests.simulation.scheduling import run_seeded
 from trioruntime import (
     App,
     Backoff,
     Component,
     ComponentFailed,
+    ConfigError,
     Job,
     Periodic,
     ShutdownError,
@@ -24,7 +26,7 @@ PHASES = ("open", "work", "check", "settle", "background", "close")
 TIMEOUTS = ("start_timeout", "shutdown_timeout", "close_timeout")
 # Round numbers, so that things often fall due at the same instant.
 SECONDS = (0, 0, 0.25, 0.5, 1, 1, 2, 4, 8)
-LAST_CHANCE = 0.25
+MIN_CLOSE_TIME = 0.25
 ROUNDING = 1e-6
 
 
@@ -36,8 +38,9 @@ def run(seed: int, end_at_step: int | None = None) -> int:
 def simulate(seed, end_at_step=None):
     world = World(seed, end_at_step)
     try:
-        world.steps = run_seeded(seed, world.main, world.on_step)
-        for promise in PROMISES:
+        world.steps = run_seeded(seed, world.main, world.on_step, filter_fails=world.filter_fails)
+        refused = isinstance(world.error, ConfigError)
+        for promise in [refuses_before_opening] if refused else PROMISES:
             promise(world)
     except Exception as error:
         error.add_note(f"Replay with run({seed}, {end_at_step}). The trace:")
@@ -74,6 +77,11 @@ class Part(Component):
 
     def note(self, what):
         self.world.note(self, what)
+
+    def observe(self, *args, **kwargs):
+        if self.plan["observe"]:
+            raise PlannedError(f"{self.name} fails in observe")
+        super().observe(*args, **kwargs)
 
     def defies(self, *phases):
         return any(self.plan[phase][0] == "defy" for phase in phases)
@@ -148,6 +156,8 @@ class World:
         self.injected = Injected()
         self.trouble = rng.choice((0, 0.1, 0.25, 0.5))
         self.given = {}
+        self.grace_period = rng.choice((None, None, 2, 5, 10, 30, 120))
+        self.filter_fails = rng.random() < 0.2
         self.root = self.build("app", dict.fromkeys(TIMEOUTS, math.inf), depth=0)
         self.everyone = tree(self.root)
         self.parts = [each for each in self.everyone if isinstance(each, Part)]
@@ -167,7 +177,8 @@ class World:
         options = {
             option: min(limit, rng.choice((0.5, 1, 2, 4, 8, 20)))
             for option, limit in limits.items()
-            if rng.random() < 0.4
+            # Few timeouts are given under a grace period, or most trees would not fit into it.
+            if rng.random() < (0.4 if self.grace_period is None else self.grace_period / 200)
         }
         limits = limits | options
         if rng.random() < 0.6:
@@ -177,16 +188,20 @@ class World:
                 backoff=Backoff(rng.choice((0, 0.5, 2))),
                 critical=rng.random() < 0.5,
             )
+        if rng.random() < 0.1:
+            options["observers"] = [failing_observer]
         self.given[name], draw = options, rng.random()
         if depth == 0 or (depth < 3 and draw < 0.2):
             names = [f"{name}.{number}" for number in range(rng.randint(1, 4))]
             members = [self.build(each, limits, depth + 1) for each in names]
-            return App(*members, name=name, signals=False, **options)
+            grace_period = None if depth else self.grace_period
+            return App(*members, name=name, signals=False, grace_period=grace_period, **options)
         if draw > 0.95:
             return Job(Injected.use, self.injected, name=name, **options)
         if draw > 0.9:
             return Periodic(Injected.use, self.injected, every=4, name=name, **options)
-        return Part(self, {phase: self.behaviour(phase) for phase in PHASES}, name=name, **options)
+        plan = {phase: self.behaviour(phase) for phase in PHASES}
+        return Part(self, plan | {"observe": rng.random() < 0.1}, name=name, **options)
 
     def behaviour(self, phase):
         rng = self.random
@@ -211,6 +226,9 @@ class World:
         since = min(self.first(part, f"{phase} defies") for phase in phases)
         if since > place:
             return False
+        # At the end of a grace period's phase, code is given up on sooner.
+        if self.grace_period and self.first(self.root, "stopping") < place:
+            return True
         return self.trace[place][0] - self.trace[since][0] >= part.close_timeout - ROUNDING
 
     def stopped_with(self, component):
@@ -276,6 +294,13 @@ class World:
         self.tasks_left = trio.lowlevel.current_statistics().tasks_living - before
 
 
+def refuses_before_opening(world):
+    given = [each for options in world.given.values() for each in options]
+    assert {"shutdown_timeout", "close_timeout"} & set(given), "defaults did not shrink to fit"
+    assert f"grace_period={world.grace_period}" in str(world.error)
+    assert not any(world.every(part, "open begins") for part in world.parts)
+
+
 def opens_in_order(world):
     for index, part in enumerate(world.parts):
         assert len(world.every(part, "open begins")) <= 1, f"{part.name} opened twice"
@@ -337,6 +362,9 @@ def opened_late(world, part):
 
 def ends_cleanly(world):
     assert not world.mistakes, f"a hook raised what was not planned: {world.mistakes}"
+    # An error in the runtime's own tasks also ends the run, but that is only the last resort.
+    for error in [world.error, *getattr(world.error, "errors", ())]:
+        assert "without an orderly stop" not in str(error), f"the runtime itself failed: {error}"
     assert not world.injected.closed, "the injected resource was closed"
     assert world.tasks_left == 0, "a task was left"
     assert world.trace[-1][2].startswith("served"), "something ran after serve had ended"
@@ -352,7 +380,7 @@ def ends_cleanly(world):
 
 
 def stops_in_time(world):
-    """Hold the stop to the formula in docs/deployment.md."""
+    """Hold the stop to its grace period, or else to the sum of its timeouts."""
 
     def patience(*phases):
         return max((part.close_timeout for part in world.parts if part.defies(*phases)), default=0)
@@ -362,6 +390,8 @@ def stops_in_time(world):
     drained = max(began, min(began + drain, world.drain_by)) + patience("open", "work", "check")
     settle = max((each.close_timeout for each in world.parts), default=0) + patience("settle")
     bound = drained + settle + time_to_close(world, world.root)
+    if world.grace_period:
+        bound = began + world.grace_period - 1
     assert world.stopped_time <= bound + ROUNDING, f"stopped at {world.stopped_time}, not {bound}"
     if not patience(*PHASES):
         assert world.served_until == world.stopped_time, "serve went on after the stop"
@@ -374,7 +404,7 @@ def time_to_close(world, component):
         return len(parts) * component.close_timeout + stuck
     one_by_one = sum(time_to_close(world, member) for member in component.components)
     shared = world.given[component.name].get("close_timeout", math.inf)
-    return min(one_by_one, shared + LAST_CHANCE * len(parts) + stuck)
+    return min(one_by_one, shared + MIN_CLOSE_TIME * len(parts) + stuck)
 
 
 PROMISES = (

@@ -116,7 +116,8 @@ async def test_a_message_carries_what_sqs_knows_of_it(queue, autojump_clock):
 
 
 async def test_partials_lambdas_and_bare_parameters_are_handlers_too(local_aws):
-    seen, queue = [], local_aws.create_queue("orders")
+    seen = []
+    queue = local_aws.create_queue("orders")
 
     async def note(tag, order: Order):
         seen.append((tag, order.id))

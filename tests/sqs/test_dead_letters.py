@@ -97,7 +97,8 @@ async def test_a_full_message_is_moved_without_the_note(
 
 
 async def test_a_fifo_group_keeps_its_name_and_goes_on(local_aws, fifo, autojump_clock):
-    dead, handler = local_aws.create_queue("dead.fifo"), Handler(failing=["A1"])
+    dead = local_aws.create_queue("dead.fifo")
+    handler = Handler(failing=["A1"])
     local_aws.inject("SendMessageBatch", Fault.lose_reply())
     fill(fifo, "A1", "A2", group="A")
     async with Consumer(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.sqs.test_bodies import Order
 from trioruntime.sqs import DecodeError, EventBridge, Router, S3Event, Sns
-from trioruntime.sqs._unwrap import NothingToHandle, unwrap
+from trioruntime.sqs._handlers.envelopes import NothingToHandle, unwrapper_for
 from trioruntime.sqs._wire import Received
 
 SECRET = "hunter2"
@@ -73,7 +73,7 @@ def received(body):
 
 
 def opener(annotation):
-    return lambda body: unwrap(annotation)(body, received(body))
+    return lambda body: unwrapper_for(annotation)(body, received(body))
 
 
 def route(body):

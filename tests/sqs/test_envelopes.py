@@ -91,7 +91,8 @@ async def test_real_envelopes_from_moto_reach_typed_handlers(moto_url):
 
     with contextlib.ExitStack() as stack:
         sqs, sns, s3, events = map(client, ["sqs", "sns", "s3", "events"])
-        arns, topic = {}, sns.create_topic(Name="orders")["TopicArn"]
+        arns = {}
+        topic = sns.create_topic(Name="orders")["TopicArn"]
         for name in "wrapped", "raw", "uploads", "events":
             url = sqs.create_queue(QueueName=name)["QueueUrl"]
             arns[name] = sqs.get_queue_attributes(QueueUrl=url, AttributeNames=["All"])[
@@ -139,7 +140,8 @@ async def test_a_router_gives_each_handler_its_own_type(local_aws):
     async def wrapped(sns: Sns[Order]):
         seen.append(sns.message.sku)
 
-    queue, seen = local_aws.create_queue("orders"), []
+    queue = local_aws.create_queue("orders")
+    seen = []
     order = {"id": 1, "sku": "A"}
     fill(
         queue,
@@ -206,3 +208,48 @@ async def test_a_router_never_takes_an_sns_envelope_for_its_message(queue, autoj
     async with Consumer("orders", Router({"created": handler}, field="Type")).running():
         await queue.wait_for(acked=1, timeout=1)
     assert seen == [{"Type": "created"}]
+
+
+@pytest.mark.parametrize(
+    ("detail_type", "detail", "expected"),
+    [
+        (dict, "{}", {}),
+        (Order, ORDER, Order(1, "상자")),
+        (str, ORDER, ORDER),
+        (str | None, "{not JSON", "{not JSON"),
+        (str | None, "12", "12"),
+    ],
+)
+async def test_a_detail_that_is_json_text_is_decoded(
+    queue, autojump_clock, detail_type, detail, expected
+):
+    event = {"detail-type": "Scheduled Event", "source": "aws.scheduler", "detail": detail}
+    [seen] = await received_as(EventBridge[detail_type], queue, json.dumps(event))
+    assert seen.detail == expected
+
+
+@pytest.mark.parametrize(
+    ("attribute", "expected"),
+    [
+        ({"Type": "Binary", "Value": "TestBinary"}, {"odd": "TestBinary"}),
+        ({"Type": "Binary", "Value": "상자\ud83d"}, {"odd": "상자\ufffd"}),
+        ({"Type": "Number", "Value": 1.5}, {"odd": "1.5"}),
+        ({"Type": "String.Array", "Value": ["a"]}, {"odd": '["a"]'}),
+        ({"Value": "a"}, {"odd": "a"}),
+        ("a", {"odd": "a"}),
+        ({"Type": "String", "Value": None}, {}),
+        ({"Type": "String"}, {}),
+        (None, {}),
+    ],
+)
+async def test_an_odd_sns_attribute_does_not_fail_its_message(
+    queue, autojump_clock, attribute, expected
+):
+    attributes = {"odd": attribute, "good": {"Type": "Binary", "Value": "/w=="}}
+    [sns] = await received_as(Sns[Order], queue, in_sns(ORDER, MessageAttributes=attributes))
+    assert sns.attributes == {"good": b"\xff", **expected}
+
+
+async def test_sns_attributes_that_are_no_object_are_ignored(queue, autojump_clock):
+    [sns] = await received_as(Sns[Order], queue, in_sns(ORDER, MessageAttributes=[]))
+    assert sns.attributes == {}

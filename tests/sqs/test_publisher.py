@@ -11,9 +11,10 @@ from tests.sqs.helpers import calls
 from tests.sqs.test_bodies import Order, OrderModel
 from trioruntime import LifecycleError, ShutdownError
 from trioruntime.aws import AwsError
+from trioruntime.aws._batching import MAX_PENDING_MESSAGES
+from trioruntime.aws._pending import PendingMessage, take_batch
 from trioruntime.local import Fault
 from trioruntime.sqs import InvalidMessage, Outgoing, Publisher, PublishError
-from trioruntime.sqs._outbox import MOST_SENDS, Send, take_batch
 
 SEND = "SendMessageBatch"
 
@@ -197,10 +198,10 @@ async def test_a_flush_that_runs_out_of_time_fails_its_senders(local_aws, queue,
 async def test_a_fast_sender_waits_for_room(local_aws, queue, autojump_clock):
     local_aws.latency = 1
     async with Publisher("orders").running() as publisher, trio.open_nursery() as nursery:
-        nursery.start_soon(publisher.send_many, range(2 * MOST_SENDS))
+        nursery.start_soon(publisher.send_many, range(2 * MAX_PENDING_MESSAGES))
         await wait_all_tasks_blocked()
-        assert publisher.statistics().buffered_events == MOST_SENDS
-    assert queue.statistics().sent == 2 * MOST_SENDS
+        assert publisher.statistics().buffered_events == MAX_PENDING_MESSAGES
+    assert queue.statistics().sent == 2 * MAX_PENDING_MESSAGES
 
 
 async def test_a_publisher_that_is_not_open_says_so(queue, autojump_clock):
@@ -217,10 +218,11 @@ async def test_a_publisher_that_is_not_open_says_so(queue, autojump_clock):
 
 @given(st.lists(st.tuples(st.integers(1, 2**20) | st.just(1), st.sampled_from([None, *"abc"]))))
 def test_batches_fit_the_limits_and_keep_each_group_in_order(shapes):
-    sends = [Send({}, size, group, None) for size, group in shapes]
-    waiting, taken = deque(sends), []
+    sends = [PendingMessage({}, size, group, None) for size, group in shapes]
+    waiting = deque(sends)
+    taken = []
     for busy in {"a"}, set():
-        while batch := take_batch(waiting, busy):
+        while batch := take_batch(waiting, busy, max_entries=10, max_bytes=2**20):
             assert len(batch) <= 10
             assert sum(send.size for send in batch) <= 2**20
             assert not busy & {send.group for send in batch}

@@ -1,15 +1,17 @@
 """Consuming from SQS and publishing to it."""
 
-from ._batch import BatchConsumer
-from ._bodies import DecodeError
-from ._consumer import Consumer, ConsumerStatistics
+from ._base_publisher import PublishError
+from ._consumer.batch_consumer import BatchConsumer
+from ._consumer.consumer import Consumer, ConsumerStatistics
+from ._consumer.options import OnInterrupt, OnLeaseLost
+from ._content import InvalidMessage
 from ._dead_letters import DeadLetter
-from ._envelopes import EventBridge, S3Event, S3Record, Sns
+from ._handlers.decoders import DecodeError
+from ._handlers.envelopes import EventBridge, S3Event, S3Record, Sns
+from ._handlers.routes import Router
 from ._message import Action, Message, Verdict
-from ._options import OnInterrupt, OnLeaseLost
-from ._outgoing import InvalidMessage, Outgoing
-from ._publisher import Publisher, PublishError
-from ._router import Router
+from ._outgoing import Outgoing
+from ._publisher import Publisher
 
 __all__ = [
     "Action",

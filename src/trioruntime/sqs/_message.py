@@ -4,10 +4,14 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Generic, Protocol, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar
 
-from .._core.settings import Settings
-from ._wire import Received
+from .._core.unawaited import raise_if_send_forgotten
+from ..lowlevel import Validator, get_logger
+from ..s3._pointer import without_size
+from ._wire import MAX_DELAY, MAX_VISIBILITY, Received
+
+logger = get_logger("trioruntime")
 
 T = TypeVar("T", covariant=True)
 
@@ -18,6 +22,7 @@ class Action(enum.StrEnum):
     ACK = "ack"
     RETRY = "retry"
     REJECT = "reject"
+    DEFER = "defer"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -29,13 +34,25 @@ class Verdict:
     reason: str | None = None
 
 
+# Delete the message. This is the only verdict whose action is ACK, so it is compared with `is`.
 DELETE = Verdict(action=Action.ACK)
+# Make the message visible again at once.
 RELEASE = Verdict(action=Action.RETRY, delay=0)
+# Send nothing to SQS, so that the message reappears when its visibility timeout runs out.
 EXPIRE = Verdict(action=Action.RETRY)
 
 
+def retry_after(delay: float | None, message_id: str) -> Verdict:
+    """Return the verdict of a retry. A *delay* past SQS's limit is cut to it, with a warning."""
+    if delay is not None and delay > MAX_VISIBILITY:
+        text = "message %s returns %d s after its receive, which is SQS's limit, and not in %.0f s"
+        logger.warning(text, message_id, MAX_VISIBILITY, delay)
+        delay = MAX_VISIBILITY
+    return Verdict(action=Action.RETRY, delay=delay)
+
+
 class Delivery(Protocol):
-    """What stands behind a `Message`."""
+    """The state that a `Message` reads: a consumer's `Lease`, or a test's `FakeDelivery`."""
 
     received: Received
     body: Any
@@ -54,10 +71,13 @@ class Message(Generic[T]):
     sooner: they act at once, from any thread, and the first verdict stands.
     """
 
-    __slots__ = ("_delivery",)
+    __slots__ = ("_body", "_delivery", "_raw")
 
     def __init__(self, delivery: Delivery) -> None:
         self._delivery = delivery
+        # A lease drops a large body once it is handled, but the user may keep this object.
+        self._body: T = delivery.body
+        self._raw = delivery.received.body
 
     def __repr__(self) -> str:
         return f"<Message {self.id}>"
@@ -65,12 +85,12 @@ class Message(Generic[T]):
     @property
     def body(self) -> T:
         """The decoded body."""
-        return cast(T, self._delivery.body)
+        return self._body
 
     @property
     def raw(self) -> str:
-        """The body as SQS holds it."""
-        return self._delivery.received.body
+        """The body as SQS holds it. For a payload that was fetched from S3, that is its pointer."""
+        return self._raw
 
     @property
     def id(self) -> str:
@@ -96,7 +116,15 @@ class Message(Generic[T]):
     @property
     def attributes(self) -> Mapping[str, str | bytes]:
         """The sender's attributes: `bytes` for those of type Binary, and otherwise `str`."""
-        return self._delivery.received.attribute_values()
+        attributes = self._delivery.received.attribute_values()
+        # A handler may send these on with a body, where the mark of a pointer would be refused.
+        # Only a consumer's `Lease` can have a payload.
+        return without_size(attributes) if getattr(self._delivery, "payload", None) else attributes
+
+    @property
+    def trace_header(self) -> str | None:
+        """The system attribute `AWSTraceHeader`, in which AWS passes on an X-Ray trace."""
+        return self._delivery.received.attributes.aws_trace_header
 
     @property
     def stopping(self) -> bool:
@@ -109,14 +137,30 @@ class Message(Generic[T]):
         return self._delivery.verdict
 
     def ack(self) -> None:
-        """Delete the message."""
+        """Delete the message.
+
+        Raises:
+            RuntimeError: The handler has called a publisher's `send` and not awaited it.
+        """
+        raise_if_send_forgotten()
         self._delivery.submit(DELETE)
 
     def retry(self, delay: float | None = None) -> None:
-        """Have it delivered again after *delay* seconds, or as the consumer's `retry` says."""
+        """Have it delivered again after *delay* seconds, or as the consumer's `retry` says.
+
+        SQS hides a message for at most 12 hours, so a longer delay is cut, with a warning.
+        """
         if delay is not None:
-            Settings("Message.retry").between("delay", delay, 0)
-        self._delivery.submit(Verdict(action=Action.RETRY, delay=delay))
+            Validator("Message.retry").between("delay", delay, 0)
+        self._delivery.submit(retry_after(delay, self.id))
+
+    def defer(self, delay: float) -> None:
+        """Have a copy delivered after *delay* seconds, up to 900, without using up a receive.
+
+        The original is deleted once SQS has accepted the copy. On a FIFO queue the message fails.
+        """
+        Validator("Message.defer").between("delay", delay, 0, MAX_DELAY, "seconds (SQS's limit)")
+        self._delivery.submit(Verdict(action=Action.DEFER, delay=delay))
 
     def reject(self, reason: str) -> None:
         """Move it to the `dead_letter` queue, or the redrive target. With neither, it fails."""

@@ -1,33 +1,52 @@
-"""From what a user sends to a batch entry, refusing whatever SQS would. No I/O happens here."""
+"""Turns what a user sends into a batch entry, and refuses what AWS would. There is no I/O."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
-from decimal import Decimal
-from typing import Any, Self
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Literal, Self
 
 import msgspec
 
-from .._core.settings import is_number
+from .._core.validation import is_number
+from ..s3 import S3Payloads
+from ..s3._pointer import SIZE_ATTRIBUTES
+from ._content import (
+    AttributeValue,
+    InvalidMessage,
+    attributes_size,
+    checked_size,
+    encode_attribute,
+    encode_attributes,
+    exact_str,
+)
+from ._json import encode_json
 from ._wire import MAX_ATTRIBUTES, MAX_BYTES, MAX_DELAY, Attribute, Entry
 
-AttributeValue = str | bytes | int | float | Decimal
-
-FORBIDDEN_CHARACTER = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
-ATTRIBUTE_NAME = re.compile(r"(?!aws\.|amazon\.)(?=.{1,256}$)[\w-]+(\.[\w-]+)*", re.I | re.ASCII)
+# SQS's rule for a group or a deduplication ID: printable ASCII, without spaces.
 IDENTIFIER = re.compile(r"[!-~]{1,128}")
 
-plain = str.__str__  # msgspec refuses a subclass of str, and would fail the whole batch for it.
+# SNS's rule for a subject: under 100 characters, with no control character or line break.
+SUBJECT = re.compile("[^\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]{1,99}")
 
+# The bytes that are kept free for each attribute that the caller of `encode` will add.
+RESERVED_ATTRIBUTE_BYTES = 128
 
-class InvalidMessage(ValueError):
-    """SQS would refuse this message, so it was not sent."""
+# The bytes that a pointer and its attribute take, apart from the bucket and the prefix. This
+# allows for a key of 64 characters after the prefix.
+POINTER_BYTES = 200
+
+# The attributes of a trace that are left out, in this order, until the rest of it fits a message.
+OPTIONAL_TRACE_ATTRIBUTES = ("baggage", "tracestate")
 
 
 @dataclass(slots=True)
 class Outgoing:
-    """A body for `Publisher.send_many`, with the options that `Publisher.send` takes."""
+    """A body for a publisher's `send_many`, with the options that its `send` takes.
+
+    Only a queue takes a *delay*, and only a topic takes a *subject*.
+    """
 
     body: object = field(repr=False)
     _: KW_ONLY
@@ -35,144 +54,251 @@ class Outgoing:
     group: str | None = None
     dedup_id: str | None = None
     delay: float | None = None
+    subject: str | None = field(default=None, repr=False)
+
+
+class Encoded(msgspec.Struct, gc=False):
+    """A message that has been checked, with its final text. msgspec can store it and read it back.
+
+    Attributes:
+        body: The whole text, also if it will go to S3.
+        payload_key: The key after the prefix, if the body goes to S3: up to 64 letters, digits
+            and hyphens. `None` draws a new one.
+    """
+
+    body: str
+    attributes: dict[str, Attribute]
+    group: str | None = None
+    dedup_id: str | None = None
+    delay: int | None = None
+    subject: str | None = None
+    payload_key: str | None = None
+
+    def __repr__(self) -> str:
+        return f"<Encoded message of {len(self.body):,} characters>"
+
+    def size(self) -> int:
+        """Return the bytes that AWS counts for the body and the attributes."""
+        body_size = len(self.body) if self.body.isascii() else len(self.body.encode())
+        return body_size + attributes_size(self.attributes)
+
+
+def queue_entry(message: Encoded) -> Entry:
+    """Return *message* as an entry of `SendMessageBatch`."""
+    entry: Entry = {"MessageBody": message.body}
+    if message.attributes:
+        entry["MessageAttributes"] = message.attributes
+    if message.group is not None:
+        entry["MessageGroupId"] = message.group
+    if message.dedup_id is not None:
+        entry["MessageDeduplicationId"] = message.dedup_id
+    if message.delay is not None:
+        entry["DelaySeconds"] = message.delay
+    return entry
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
-    """What one queue accepts."""
+class SendLimits:
+    """What one queue or topic accepts. SQS's rules hold for a topic too, as it feeds queues."""
 
     fifo: bool
     needs_dedup_id: bool = False
     max_bytes: int = MAX_BYTES
+    kind: Literal["queue", "topic"] = "queue"
+    payloads: S3Payloads | None = None
 
     @classmethod
     def of(cls, fifo: bool, attributes: Mapping[str, str]) -> Self:
-        return cls(
-            fifo=fifo,
-            needs_dedup_id=fifo and attributes.get("ContentBasedDeduplication") == "false",
-            max_bytes=int(attributes.get("MaximumMessageSize", MAX_BYTES)),
+        """Return the limits of a queue that has *attributes*."""
+        return cls(fifo=fifo).updated_from(attributes)
+
+    def updated_from(self, attributes: Mapping[str, str]) -> Self:
+        """Return these limits with what the *attributes* of the queue or topic say.
+
+        These are empty if the role may not read them. The limits then stay as they are, and the
+        service itself refuses what the destination does not take.
+        """
+        return replace(
+            self,
+            needs_dedup_id=self.fifo and attributes.get("ContentBasedDeduplication") == "false",
+            max_bytes=int(attributes.get("MaximumMessageSize", self.max_bytes)),
         )
 
-    def entry(self, message: Outgoing, trace: Mapping[str, str] | None = None) -> tuple[Entry, int]:
-        """Return the entry for *message*, and its size as SQS counts it.
+    def entry(self, message: Outgoing) -> tuple[Entry, int]:
+        """Like `encode`, but return an entry for a queue. This is for limits without payloads."""
+        encoded, size = self.encode(message)
+        return queue_entry(encoded), size
 
-        The attributes in *trace* are added if there is room, and if it has none of its own.
+    def encode(
+        self, message: Outgoing, trace: Mapping[str, str] | None = None, reserved: int = 0
+    ) -> tuple[Encoded, int]:
+        """Return *message* in its final form, and its size as AWS counts it.
+
+        The attributes in *trace* are added as far as there is room, unless the message has a trace
+        of its own. Room is left for *reserved* more attributes.
+
+        Raises:
+            InvalidMessage: AWS would refuse the message.
         """
         body = encode_body(message.body)
-        entry: Entry = {"MessageBody": body}
-        size = _text_size("the body", body)
+        if self.payloads is None:
+            size = checked_size("the body", body)
+        else:
+            size = checked_size("the body", body, max(self.payloads.max_bytes, MAX_BYTES))
+        attributes: dict[str, Attribute] = {}
+        # The pointer's attribute keeps its place whatever the body's size, so that a message which
+        # works while it is small does not fail once it has grown.
+        places = MAX_ATTRIBUTES - reserved - (self.payloads is not None)
         if message.attributes:
-            entry["MessageAttributes"] = attributes = encode_attributes(message.attributes)
+            attributes = encode_attributes(message.attributes)
+            self._check_attributes(attributes, places)
             size += attributes_size(attributes)
-        if size > self.max_bytes:
-            raise InvalidMessage(
-                f"the message is {size:,} bytes with its attributes, and the queue allows "
-                f"{self.max_bytes:,}; store the data elsewhere and send a reference"
-            )
-        if trace and "traceparent" not in (own := entry.get("MessageAttributes", {})):
-            traced = encode_attributes(trace) | own
-            traced_size = size - attributes_size(own) + attributes_size(traced)
-            if len(traced) <= MAX_ATTRIBUTES and traced_size <= self.max_bytes:
-                entry["MessageAttributes"], size = traced, traced_size
+        reserved_bytes = reserved * RESERVED_ATTRIBUTE_BYTES
+        bytes_left = self.max_bytes - size - reserved_bytes
+        if bytes_left < 0 or self.payloads is not None:
+            bytes_left = self.check_size(size, attributes, reserved_bytes)
+        if trace and (added := _trace_that_fits(trace, attributes, places, bytes_left)):
+            attributes = added | attributes
+            size += attributes_size(added)
+        group, dedup_id = message.group, message.dedup_id
+        delay, subject = message.delay, message.subject
+        if (
+            not self.fifo
+            and group is None
+            and dedup_id is None
+            and delay is None
+            and subject is None
+        ):
+            return Encoded(body, attributes), size
         self._check_options(message)
-        if message.group is not None:
-            entry["MessageGroupId"] = _identifier("group", message.group)
-        if message.dedup_id is not None:
-            entry["MessageDeduplicationId"] = _identifier("dedup_id", message.dedup_id)
-        if message.delay is not None and not self.fifo:
-            entry["DelaySeconds"] = math.ceil(message.delay)
-        return entry, size
+        encoded = Encoded(
+            body,
+            attributes,
+            None if group is None else _checked_identifier("group", group),
+            None if dedup_id is None else _checked_identifier("dedup_id", dedup_id),
+            # `_check_options` lets a delay of 0 pass where no delay is taken. It is left out.
+            None if delay is None or self.fifo or self.kind == "topic" else math.ceil(delay),
+            None if subject is None else exact_str(subject),
+        )
+        return encoded, size
+
+    def goes_to_s3(self, size: int, attributes: Mapping[str, Attribute]) -> bool:
+        """Say whether the body is uploaded, for a message of *size* bytes with its *attributes*."""
+        if self.payloads is None:
+            return False
+        threshold = self.payloads.threshold
+        over_threshold = threshold is not None and size - attributes_size(attributes) > threshold
+        return over_threshold or size > self.max_bytes
+
+    def check_size(self, size: int, attributes: Mapping[str, Attribute], reserved: int = 0) -> int:
+        """Return the bytes to spare in a message of *size* bytes with its *attributes*.
+
+        Raises:
+            InvalidMessage: The message would be too large with *reserved* more bytes.
+        """
+        payloads = self.payloads
+        if payloads is None or not self.goes_to_s3(size + reserved, attributes):
+            if size + reserved <= self.max_bytes:
+                return self.max_bytes - size - reserved
+            raise InvalidMessage(
+                f"the message is {size + reserved:,} bytes with its attributes, and the "
+                f"{self.kind} allows {self.max_bytes:,}; give the publisher "
+                "payloads=S3Payloads(bucket), or store the data elsewhere and send a reference"
+            )
+        size_of_attributes = attributes_size(attributes)
+        if size - size_of_attributes > payloads.max_bytes:
+            raise InvalidMessage(
+                f"the body is at least {size - size_of_attributes:,} bytes, and the max_bytes of "
+                f"S3Payloads allows {payloads.max_bytes:,}"
+            )
+        pointer_size = POINTER_BYTES + len(json.dumps(payloads.bucket + payloads.prefix))
+        room = self.max_bytes - pointer_size - reserved
+        if size_of_attributes > room:
+            raise InvalidMessage(
+                f"the attributes are {size_of_attributes:,} bytes, and the {self.kind} has room "
+                f"for {max(room, 0):,} beside the pointer; only the body goes to S3"
+            )
+        return room - size_of_attributes
+
+    def _check_attributes(self, attributes: Mapping[str, Attribute], places: int) -> None:
+        if len(attributes) > places:
+            raise InvalidMessage(
+                f"a message has room for {places} attributes here, got {len(attributes)}; SQS "
+                f"allows {MAX_ATTRIBUTES}, and an S3 pointer and an event's id each take one"
+            )
+        if self.payloads is not None:
+            for name in attributes.keys() & SIZE_ATTRIBUTES:
+                raise InvalidMessage(f"the attribute {name!r} is kept for marking an S3 pointer")
 
     def _check_options(self, message: Outgoing) -> None:
-        delay = message.delay
+        delay, subject, kind = message.delay, message.subject, self.kind
         if delay is not None and not (is_number(delay) and 0 <= delay <= MAX_DELAY):
             raise InvalidMessage(f"delay must be 0 to {MAX_DELAY} seconds, got {delay!r}")
+        if kind == "topic" and delay:
+            raise InvalidMessage("a topic takes no delay; set it on the queues that subscribe")
         if self.fifo and delay:
             raise InvalidMessage("a FIFO queue takes no delay per message; set it on the queue")
         if self.fifo and message.group is None:
-            raise InvalidMessage("a FIFO queue needs a group for each message")
+            raise InvalidMessage(f"a FIFO {kind} needs a group for each message")
         if self.needs_dedup_id and message.dedup_id is None:
-            raise InvalidMessage("this queue needs a dedup_id, or ContentBasedDeduplication")
+            raise InvalidMessage(f"this {kind} needs a dedup_id, or ContentBasedDeduplication")
         if not self.fifo and message.dedup_id is not None:
-            raise InvalidMessage("only a FIFO queue takes a dedup_id")
+            raise InvalidMessage(f"only a FIFO {kind} takes a dedup_id")
+        if subject is not None and kind == "queue":
+            raise InvalidMessage("only a topic takes a subject")
+        if subject is not None and not (isinstance(subject, str) and SUBJECT.fullmatch(subject)):
+            raise InvalidMessage(
+                "subject must be 1 to 99 characters, with no line break or control character"
+            )
 
 
-def encode_body(body: object) -> str:
+def _trace_that_fits(
+    trace: Mapping[str, str], own: Mapping[str, Attribute], places: int, bytes_left: int
+) -> dict[str, Attribute]:
+    """Return the attributes of *trace* to add to a message that has the attributes *own*."""
+    if "traceparent" in own:
+        return {}
+    added: dict[str, Attribute] = {}
+    for name, value in trace.items():
+        if name not in own:
+            try:
+                added[exact_str(name)] = encode_attribute(name, value)
+            except InvalidMessage:
+                # A propagator writes HTTP headers, and SQS does not take all of those.
+                continue
+        elif name not in OPTIONAL_TRACE_ATTRIBUTES:
+            # The message has a trace of its own, in the propagator's format.
+            return {}
+
+    def fits() -> bool:
+        return len(own) + len(added) <= places and attributes_size(added) <= bytes_left
+
+    for name in OPTIONAL_TRACE_ATTRIBUTES:
+        if fits():
+            return added
+        added.pop(name, None)
+    return added if fits() else {}
+
+
+def encode_body(body: object, *, allow_nan: bool = False) -> str:
     """Return text as it is, bytes as UTF-8, and anything else as JSON."""
     if isinstance(body, str):
-        return plain(body)
+        return exact_str(body)
     try:
-        return (body if isinstance(body, bytes | bytearray) else _encode_json(body)).decode()
+        if isinstance(body, (bytes, bytearray)):
+            return body.decode()
+        return encode_json(body, allow_nan=allow_nan)
     except UnicodeError:
         problem = "it is not valid UTF-8; encode binary data as base64"
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         problem = str(error)
+    # Raising outside `except` keeps the first error, which may hold the body, out of the chain.
     raise InvalidMessage(f"the body cannot be sent as text: {problem}")
 
 
-def attributes_size(attributes: Mapping[str, Attribute]) -> int:
-    return sum(
-        len(name)
-        + len(each.data_type)
-        + len(each.binary_value or (each.string_value or "").encode())
-        for name, each in attributes.items()
-    )
-
-
-def _dump_model(value: Any) -> Any:
-    if not hasattr(value, "model_dump"):
-        raise TypeError(f"{type(value).__name__} has no JSON form")
-    return value.model_dump(mode="json", by_alias=True)
-
-
-_encode_json = msgspec.json.Encoder(enc_hook=_dump_model).encode
-
-
-def _text_size(what: str, text: str) -> int:
-    if not text:
-        raise InvalidMessage(f"{what} is empty, which SQS doesn't allow")
-    if len(text) > MAX_BYTES or (text.isascii() and text.isprintable()):
-        return len(text)
-    if found := FORBIDDEN_CHARACTER.search(text):
-        where = f"U+{ord(found[0]):04X} at position {found.start()}"
-        raise InvalidMessage(f"{what} holds {where}, a character that SQS doesn't allow")
-    return len(text.encode())
-
-
-def encode_attributes(values: Mapping[str, AttributeValue]) -> dict[str, Attribute]:
-    if len(values) > MAX_ATTRIBUTES:
-        raise InvalidMessage(f"SQS allows {MAX_ATTRIBUTES} attributes, got {len(values)}")
-    checked = [(name, _attribute(name, value)) for name, value in values.items()]
-    return {plain(name): attribute for name, attribute in checked}
-
-
-def _attribute(name: str, value: AttributeValue) -> Attribute:
-    if not (isinstance(name, str) and ATTRIBUTE_NAME.fullmatch(name)):
-        raise InvalidMessage(
-            "an attribute's name must be up to 256 letters, digits, '-', '_' and inner dots, not "
-            f"beginning with 'AWS.' or 'Amazon.', got {name!r:.300}"
-        )
-    if isinstance(value, str):
-        _text_size(f"the attribute {name!r}", value)
-        return Attribute("String", string_value=plain(value))
-    if isinstance(value, bytes) and value:
-        return Attribute("Binary", binary_value=bytes(value))
-    if (is_number(value) or isinstance(value, Decimal)) and _fits_number(Decimal(str(value))):
-        return Attribute("Number", string_value=str(value))
-    raise InvalidMessage(
-        f"the attribute {name!r} must be text, bytes or a number of up to 38 digits, and not empty"
-    )
-
-
-def _fits_number(number: Decimal) -> bool:
-    digits = "".join(map(str, number.as_tuple().digits)).strip("0")
-    in_range = number.is_finite() and (not number or Decimal("1e-128") <= abs(number) <= 10**126)
-    return in_range and len(digits) <= 38
-
-
-def _identifier(option: str, value: str) -> str:
+def _checked_identifier(option: str, value: str) -> str:
     if not (isinstance(value, str) and IDENTIFIER.fullmatch(value)):
         raise InvalidMessage(
             f"{option} must be 1 to 128 ASCII letters, digits or punctuation marks"
         )
-    return plain(value)
+    return exact_str(value)

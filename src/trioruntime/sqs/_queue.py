@@ -1,16 +1,17 @@
-"""Finding a queue, and the calls to it."""
+"""Finding a queue, and every call that is made to it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import trio
 
-from .._core.errors import ConfigError
+from .. import ConfigError
 from ..aws import AwsClient, AwsError
 from ..aws._errors import NO_QUEUE, Code, is_throttle, reworded
 from ._wire import (
+    MAX_BATCH,
     Accepted,
     BatchReply,
     Entry,
@@ -20,20 +21,51 @@ from ._wire import (
     ReceiveReply,
 )
 
-NAME = r"(?P<name>[\w-]{1,80}|[\w-]{1,75}\.fifo)"
-FORMS = (
-    NAME,
-    rf"arn:[\w-]+:sqs:(?P<region>[a-z0-9-]+):(?P<account>\d+):{NAME}",
-    rf"(?P<url>https?://sqs(-fips)?\.(?P<region>[a-z]+(-[a-z]+)+-\d+)\.[^\s@]+/{NAME})",
-    rf"(?P<url>https?://[^\s@]+/{NAME})",
+# SQS allows 80 characters in a name, and the suffix ".fifo" counts towards them.
+NAME_PATTERN = r"(?P<name>[\w-]{1,80}|[\w-]{1,75}\.fifo)"
+
+# The name of a region also decides its partition, such as China or GovCloud.
+REGION_PATTERN = r"(?P<region>[a-z]+(-[a-z]+)+-\d+)"
+
+# The ways to name a queue, which are tried in order. Each group is a field of `Address`. A URL may
+# have no user, password or query, because it is logged and is stored in dead letters.
+ADDRESS_PATTERNS = (
+    NAME_PATTERN,
+    rf"arn:[\w-]+:sqs:(?P<region>[a-z0-9-]+):(?P<account>\d+):{NAME_PATTERN}",
+    rf"(?P<url>https?://[^\s@?#]+?(/(?P<account>\d+))?/{NAME_PATTERN})",
 )
-SYSTEM_ATTRIBUTES = ("ApproximateReceiveCount", "SentTimestamp", "MessageGroupId")
-BATCH_IDS = tuple("0123456789")
+
+# The beginnings of the URLs that give a region, in lower case and without the scheme. The domain
+# is left open, because each partition has its own, and another one for dual-stack.
+URL_REGION_PATTERNS = (
+    # The standard, FIPS and dual-stack hosts, and those of a VPC endpoint.
+    rf"(vpce-[\w-]+\.)?sqs(-fips)?\.{REGION_PATTERN}\.",
+    # The legacy hosts.
+    rf"{REGION_PATTERN}\.queue\.",
+    # LocalStack can put the region in the path.
+    rf"[^/]+/queue/{REGION_PATTERN}/",
+)
+
+# The legacy host of us-east-1 is the only one at AWS that does not name its region.
+US_EAST_1_PATTERN = r"queue\.amazonaws\.com[:/]"
+
+# An error quotes a bad address only if it looks like a name or an ARN. Other text may be a URL
+# that holds a password or a token.
+QUOTABLE_PATTERN = r"[\w .-]{0,200}|arn:[\w .:-]{0,200}"
+
+# The system attributes that a consumer reads. Asking for all would make every reply longer.
+SYSTEM_ATTRIBUTES = ("ApproximateReceiveCount", "SentTimestamp", "MessageGroupId", "AWSTraceHeader")
+
+# Each entry of a batch call needs an ID, by which the reply refers to it. We use its position.
+ENTRY_IDS = tuple(str(position) for position in range(MAX_BATCH))
+
+# What became of one entry of a batch call.
+EntryResult = Accepted | AwsError
 
 
 @dataclass(frozen=True, kw_only=True)
 class Address:
-    """A queue as the user named it."""
+    """A queue as the user named it. What the name, ARN or URL does not say is `None`."""
 
     name: str
     url: str | None = None
@@ -42,12 +74,17 @@ class Address:
 
     @classmethod
     def parse(cls, subject: str, queue: str) -> Self:
-        for form in FORMS if isinstance(queue, str) else ():
-            if match := re.fullmatch(form, queue, re.ASCII):
-                return cls(**match.groupdict())
+        """Read a name, ARN or URL, or raise a `ConfigError` that begins with *subject*."""
+        if isinstance(queue, str):
+            for pattern in ADDRESS_PATTERNS:
+                if match := re.fullmatch(pattern, queue, re.ASCII):
+                    parts = match.groupdict()
+                    if "url" in parts:
+                        parts["region"] = _region_of(queue)
+                    return cls(**parts)
         raise ConfigError(
             f"{subject}: queue must be a queue's URL, ARN or name (up to 80 letters, digits, '-' "
-            f"and '_', perhaps ending in '.fifo'), got {queue!r}"
+            f"and '_', perhaps ending in '.fifo'), got {_describe_bad_address(queue)}"
         )
 
     @property
@@ -55,51 +92,90 @@ class Address:
         return self.name.endswith(".fifo")
 
     def could_be(self, other: "Address") -> bool:
-        """Say whether nothing tells the two apart."""
-        pairs = (self.url, other.url), (self.account, other.account), (self.region, other.region)
-        return self.name == other.name and all(a == b for a, b in pairs if a and b)
+        """Say whether the name, the account and the region agree, as far as both give them.
+
+        URLs are not compared, because one queue has several.
+        """
+        if self.name != other.name:
+            return False
+        parts = [(self.account, other.account), (self.region, other.region)]
+        return all(ours == theirs for ours, theirs in parts if ours and theirs)
 
     async def resolve(self, aws: AwsClient) -> "Queue":
+        """Return the queue at this address. SQS is asked for its URL unless that was given.
+
+        Every call goes to the address's region, or to that of *aws* if the address gives none.
+        The host of a URL is never called: a dead letter's sender can choose that URL.
+        """
+        if self.region:
+            aws = aws.with_options(region=self.region)
         if self.url:
             return Queue(self, self.url, aws)
         owner = {"QueueOwnerAWSAccountId": self.account} if self.account else {}
         try:
-            found = await aws.call_as(
+            reply = await aws.call_as(
                 QueueUrlReply, "sqs", "GetQueueUrl", QueueName=self.name, **owner
             )
         except AwsError as error:
             raise self.explain(error) from None
-        return Queue(self, found.queue_url, aws)
+        return Queue(self, reply.queue_url, aws)
 
     def explain(self, error: AwsError) -> AwsError:
+        """Return *error*, reworded with the next step if it says that there is no such queue."""
         if not error.matches(*NO_QUEUE):
             return error
+        where = f" in {self.region}" if self.region else ""
+        settings = "the address" if self.region else "AWS_REGION, the account"
         text = (
-            f"the queue {self.name!r} does not exist, or these credentials may not see it; create "
-            "it, or check AWS_REGION, the account and the permission sqs:GetQueueUrl"
+            f"the queue {self.name!r} does not exist{where}, or these credentials may not see it; "
+            f"create it, or check {settings} and the permission sqs:GetQueueUrl"
         )
         return reworded(error, text, retryable=False)
 
 
 @dataclass(frozen=True)
 class Queue:
-    """A queue that has been found, and the client through which it is reached."""
+    """A queue that has been found, and the client through which it is reached.
+
+    `send`, `delete` and `change_visibility` each make one batch call of 1 to 10 entries. They
+    return one result for each entry, in order, and never raise `AwsError`: if the whole call
+    fails, its error is the result of every entry.
+    """
 
     address: Address
     url: str
     aws: AwsClient
-    batches_out: set[trio.CancelScope] = field(default_factory=set)
+    # The cancel scope of each batch call in flight. The queues that `trying_once` and `sibling`
+    # return share this set, so that one `abort_batches` reaches their calls too.
+    _batch_scopes: set[trio.CancelScope] = field(default_factory=set)
 
     def trying_once(self, timeout: float) -> "Queue":
         """Return a view whose calls make one attempt, for a stage that does its own retrying."""
         return replace(self, aws=self.aws.with_options(timeout=timeout, attempts=1))
 
+    async def sibling(self, address: Address) -> "Queue":
+        """Find another queue through the same client. `abort_batches` applies to both.
+
+        An *address* that gives no region is looked up in this queue's region.
+        """
+        found = await address.resolve(self.aws)
+        return replace(found, _batch_scopes=self._batch_scopes)
+
+    def full_address(self, attributes: Mapping[str, str]) -> Address:
+        """Return the address with all that is known of the queue's region and account.
+
+        *attributes* are the queue's own, and may be empty if the role may not read them.
+        """
+        found = Address.parse("the reply of SQS", attributes.get("QueueArn") or self.url)
+        return replace(found, region=found.region or self.address.region)
+
     def abort_batches(self) -> None:
-        """Make the batch calls on the wire, of this and every view, time out now."""
-        for call in self.batches_out:
-            call.cancel()
+        """Make the batch calls in flight time out now, with those of every view and sibling."""
+        for scope in self._batch_scopes:
+            scope.cancel()
 
     async def attributes(self) -> dict[str, str]:
+        """Return all of the queue's attributes, such as `VisibilityTimeout`."""
         try:
             reply = await self.aws.call_as(
                 QueueAttributesReply,
@@ -121,49 +197,114 @@ class Queue:
                 return {}
             raise
 
-    async def receive(self, most: int, wait: int, visibility: int) -> list[Received]:
+    async def dead_letter_sources(self) -> list[str]:
+        """Return the URLs of the queues whose redrive policy names this one."""
+        reply = await self.aws.call("sqs", "ListDeadLetterSourceQueues", QueueUrl=self.url)
+        return reply.get("queueUrls") or []
+
+    async def receive(
+        self,
+        max_messages: int,
+        wait: int,
+        visibility: int,
+        *,
+        system_attributes: Sequence[str] = SYSTEM_ATTRIBUTES,
+        attempt_id: str | None = None,
+    ) -> list[Received]:
+        """Wait up to *wait* seconds for messages, which SQS hides for *visibility* seconds.
+
+        Pass `system_attributes=["All"]` to get `dead_letter_queue_source_arn` as well.
+
+        *attempt_id* is for a FIFO queue. If a receive is repeated with the same one within five
+        minutes, SQS returns the same messages, so a lost reply does not block their groups.
+        """
+        attempt = {"ReceiveRequestAttemptId": attempt_id} if attempt_id else {}
         reply = await self.aws.call_as(
             ReceiveReply,
             "sqs",
             "ReceiveMessage",
             QueueUrl=self.url,
-            MaxNumberOfMessages=most,
+            MaxNumberOfMessages=max_messages,
             WaitTimeSeconds=wait,
             VisibilityTimeout=visibility,
-            MessageSystemAttributeNames=SYSTEM_ATTRIBUTES,
+            MessageSystemAttributeNames=system_attributes,
             MessageAttributeNames=("All",),
+            **attempt,
         )
-        return (reply.messages or [])[:most]
+        # The caller has room for only as many as it asked for, even if a faulty server sends more.
+        return (reply.messages or [])[:max_messages]
 
-    async def batch(self, operation: str, entries: Sequence[Entry]) -> list[Accepted | AwsError]:
+    async def send(self, entries: Sequence[Entry]) -> list[EntryResult]:
+        """Send the messages in *entries*, which come from `SendLimits.entry` or `copy_of`."""
+        return await self._batch("SendMessageBatch", entries)
+
+    async def delete(self, receipt_handles: Iterable[str]) -> list[EntryResult]:
+        """Delete the messages that were received with *receipt_handles*."""
+        entries = [{"ReceiptHandle": handle} for handle in receipt_handles]
+        return await self._batch("DeleteMessageBatch", entries)
+
+    async def change_visibility(self, changes: Iterable[tuple[str, int]]) -> list[EntryResult]:
+        """For each `(receipt_handle, seconds)`, hide that message for that long from now."""
+        entries = [
+            {"ReceiptHandle": handle, "VisibilityTimeout": seconds} for handle, seconds in changes
+        ]
+        return await self._batch("ChangeMessageVisibilityBatch", entries)
+
+    async def _batch(self, operation: str, entries: Sequence[Entry]) -> list[EntryResult]:
         """Make one batch call, and return what became of each entry, also if the call failed."""
-        for entry, entry_id in zip(entries, BATCH_IDS, strict=False):
+        for entry, entry_id in zip(entries, ENTRY_IDS, strict=False):
             entry["Id"] = entry_id
         try:
-            reply = await self._call_batch(operation, entries)
+            reply = await self._call_abortably(operation, entries)
         except AwsError as error:
             return [error] * len(entries)
-        results: dict[str, Accepted | AwsError] = {each.id: each for each in reply.successful or ()}
-        for each in reply.failed or ():
-            retryable = not each.sender_fault or is_throttle(each.code)
-            results[each.id] = _entry_error(operation, each.code, retryable)
+        results: dict[str, EntryResult] = {each.id: each for each in reply.successful or ()}
+        for refused in reply.failed or ():
+            # SQS may blame the sender for a throttled entry, which can still succeed later.
+            retryable = not refused.sender_fault or is_throttle(refused.code)
+            results[refused.id] = _entry_error(operation, refused.code, retryable)
+        # An entry that the reply does not mention is taken to have failed.
         return [
             results.get(entry["Id"]) or _entry_error(operation, "NoAnswer", retryable=True)
             for entry in entries
         ]
 
-    async def _call_batch(self, operation: str, entries: Sequence[Entry]) -> BatchReply:
-        with trio.CancelScope() as call:
-            self.batches_out.add(call)
+    async def _call_abortably(self, operation: str, entries: Sequence[Entry]) -> BatchReply:
+        with trio.CancelScope() as scope:
+            self._batch_scopes.add(scope)
             try:
                 return await self.aws.call_as(
                     BatchReply, "sqs", operation, QueueUrl=self.url, Entries=entries
                 )
             finally:
-                self.batches_out.remove(call)
+                self._batch_scopes.remove(scope)
+        # Only `abort_batches` cancels the scope, so only an aborted call gets here.
         raise AwsError(f"sqs {operation} gave no answer in time", code=Code.TIMEOUT, retryable=True)
 
 
+def _region_of(url: str) -> str | None:
+    """Return the region that a queue's URL gives. An emulator's or a proxy's may give none."""
+    location = url.lower().partition("://")[2]
+    if re.match(US_EAST_1_PATTERN, location):
+        return "us-east-1"
+    for pattern in URL_REGION_PATTERNS:
+        if match := re.match(pattern, location, re.ASCII):
+            return match["region"]
+    return None
+
+
+def _describe_bad_address(queue: object) -> str:
+    if not isinstance(queue, str):
+        return f"a value of type {type(queue).__name__}"
+    if re.fullmatch(QUOTABLE_PATTERN, queue):
+        return repr(queue)
+    return (
+        "text that is not shown, as it may hold a secret; a URL must end in the queue's name, and "
+        "have no user, password or query"
+    )
+
+
 def _entry_error(operation: str, code: str, retryable: bool) -> AwsError:
+    """Return the error of one entry. Its status is 200, because the call itself succeeded."""
     text = f"sqs {operation} failed for this entry with {code[:80]!r}"
     return AwsError(text, code=code, status=200, retryable=retryable)

@@ -1,24 +1,32 @@
 """SQS's limits, and the shapes of its replies."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
-MAX_BATCH = 10
-MAX_BYTES = 2**20
-MAX_ATTRIBUTES = 10
-MAX_WAIT = 20
-MAX_DELAY = 900
-MAX_VISIBILITY = 43_200
+T = TypeVar("T")
 
+MAX_BATCH = 10  # Entries in one batch call, and messages in one receive.
+MAX_BYTES = 2**20  # Bytes in one message with its attributes, and also in one whole batch.
+MAX_ATTRIBUTES = 10  # Attributes on one message.
+MAX_WAIT = 20  # Seconds for which a receive can wait for messages.
+MAX_DELAY = 900  # Seconds by which the delivery of a new message can be delayed.
+MAX_VISIBILITY = 43_200  # Seconds for which a message can stay hidden, counted from its receive.
+
+# One entry of a batch call, with its keys spelt as SQS spells them.
 Entry = dict[str, Any]
 
 
 class Shape(msgspec.Struct, rename="pascal", omit_defaults=True, gc=False):
-    """Fields are spelt as in Python, and travel as SQS spells them."""
+    """A JSON object whose keys are in PascalCase, so that `message_id` is read from `MessageId`.
+
+    The garbage collector does not track these, so one must never be part of a reference cycle.
+    """
 
 
 class Attribute(Shape):
+    """A message attribute, which has either a string value or a binary one."""
+
     data_type: str
     string_value: str | None = None
     binary_value: bytes | None = None
@@ -29,18 +37,27 @@ class Attribute(Shape):
 
 
 class SystemAttributes(Shape):
+    """What SQS itself records about a message. It sends the numbers as strings."""
+
     approximate_receive_count: str = "1"
     sent_timestamp: str = "0"
     message_group_id: str | None = None
+    dead_letter_queue_source_arn: str | None = None  # The queue that SQS moved the message from.
+    aws_trace_header: str | None = msgspec.field(default=None, name="AWSTraceHeader")
 
     @property
     def receive_count(self) -> int:
-        """As with a count that is missing, one that makes no sense is taken for the first."""
+        """The number of this receive. A count that is missing or malformed is read as 1."""
         count = self.approximate_receive_count
-        return int(count) if count.isdecimal() and len(count) < 10 else 1
+        # The length is checked because `int` raises for a string of thousands of digits.
+        if count.isdecimal() and len(count) < 10:
+            return int(count)
+        return 1
 
 
 class Received(Shape):
+    """One message in the reply to a receive."""
+
     message_id: str
     receipt_handle: str
     body: str
@@ -64,11 +81,15 @@ class QueueAttributesReply(Shape):
 
 
 class Accepted(Shape):
+    """An entry of a batch call that succeeded. Only that of a send has a `message_id`."""
+
     id: str
     message_id: str = ""
 
 
 class Refused(Shape):
+    """An entry of a batch call that failed."""
+
     id: str
     code: str
     sender_fault: bool = False
@@ -77,3 +98,8 @@ class Refused(Shape):
 class BatchReply(Shape):
     successful: list[Accepted] | None = None
     failed: list[Refused] | None = None
+
+
+def in_batches(items: list[T]) -> list[list[T]]:
+    """Split *items* into lists that each fit in one batch call."""
+    return [items[start : start + MAX_BATCH] for start in range(0, len(items), MAX_BATCH)]

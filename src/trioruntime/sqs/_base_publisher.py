@@ -1,0 +1,368 @@
+"""What `Publisher` and `TopicPublisher` share: each message is checked and put in a `BatchSender`.
+
+`_fifo`, `_encode`, `_send_encoded` and `is_message_fault` are for code of this distribution that
+stores a message now and sends it later.
+"""
+
+import abc
+import copy
+import dataclasses
+import hashlib
+import sys
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, Unpack
+
+import msgspec
+import sniffio
+import trio
+
+from .. import ComponentOptions, LifecycleError, Outcome, Stage, Statistics
+from .._core.threads import is_on_event_loop
+from .._core.unawaited import call_watched, mark_async
+from ..aws import AwsClient, AwsComponent, AwsError
+from ..aws._batching import MESSAGE_FAULTS, BatchSender, SendBatch
+from ..aws._pending import PendingMessage, SendRequest
+from ..lowlevel import Validator, describe_error, get_logger, should_log
+from ..s3 import S3Payloads
+from ..s3._transfer import upload
+from ._content import InvalidMessage, encode_attributes
+from ._outgoing import Encoded, Outgoing, SendLimits
+from ._portal import PortalCall
+from ._wire import MAX_BATCH, Entry
+
+logger = get_logger("trioruntime")
+
+# The ID or the error of each message, in order.
+Results = list[str | Exception]
+
+
+class PublishError(Exception):
+    """Some messages of a `send_many` failed. The others were sent.
+
+    Attributes:
+        results: For each item in order, its message ID or its error.
+    """
+
+    def __init__(self, message: str, results: Sequence[str | Exception] = ()) -> None:
+        super().__init__(message)
+        self.results = list(results)
+
+
+def is_message_fault(error: Exception) -> bool:
+    """Say whether *error*, the result of a send, would recur for this message but not for others.
+
+    An outage, throttling, a missing permission, queue or bucket, and a closed publisher are not
+    the message's fault. Nor is the failure of an earlier message of its group.
+    """
+    if isinstance(error, AwsError):
+        return error.matches(*MESSAGE_FAULTS)
+    return isinstance(error, InvalidMessage)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Destination:
+    """A queue or topic that has been found.
+
+    Attributes:
+        limits: What it accepts in one message.
+        max_batch_bytes: How many bytes it accepts in one call.
+    """
+
+    send_batch: SendBatch
+    limits: SendLimits
+    max_batch_bytes: int
+
+
+class BasePublisher(AwsComponent, abc.ABC):
+    """Sends messages in shared batches, from its start until its close.
+
+    Args:
+        limits: What the destination is taken to accept until it has been found.
+        region: The destination's region, if its address gives one.
+    """
+
+    backend: str
+
+    def __init__(
+        self,
+        limits: SendLimits,
+        *,
+        region: str | None,
+        aws: AwsClient | None,
+        **options: Unpack[ComponentOptions],
+    ) -> None:
+        super().__init__(aws=aws, **options)
+        if limits.payloads is not None:
+            Validator(self).instance("payloads", limits.payloads, S3Payloads)
+        self._region = region
+        # `open` replaces these four. Other threads may read `_limits`, which is immutable.
+        self._limits = limits
+        self._client: AwsClient | None = None
+        self._sender: BatchSender | None = None
+        self._trio_token: trio.lowlevel.TrioToken | None = None
+        self._trace_failures = 0
+
+    @abc.abstractmethod
+    async def _find_destination(self, aws: AwsClient) -> Destination:
+        """Find the queue or topic, or raise an `AwsError` that says what to check."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def _entry(message: Encoded) -> Entry:
+        """Return *message* as the destination's batch call takes it."""
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        async with self.open_client(region=self._region) as aws:
+            destination = await self._find_destination(aws)
+            if destination.limits.payloads is not None:
+                await aws.prepare("s3")
+            self._limits = destination.limits
+            self._client = aws
+            # This is set before the sender, because other threads read it once they see that.
+            self._trio_token = trio.lowlevel.current_trio_token()
+            self._sender = BatchSender(
+                self.name,
+                destination.send_batch,
+                service=self.backend.upper(),
+                max_entries=MAX_BATCH,
+                max_bytes=destination.max_batch_bytes,
+                observe=self.observe,
+            )
+            # The sender runs in `open` and not in `work`, because other components still send
+            # while they drain, and `work` is stopped by then.
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._sender.run, name=f"{self.name} batch sender")
+                yield
+                await self._sender.close()
+                nursery.cancel_scope.cancel()
+
+    @mark_async
+    def send_many(self, items: Iterable[object]) -> Coroutine[Any, Any, list[str]]:
+        """Send each body or `Outgoing`, and return the IDs in order.
+
+        Once a message of a FIFO group has failed at AWS, the later messages of that group that
+        are not yet sent fail too.
+
+        Raises:
+            PublishError: Some were not sent; its `results` say which.
+            LifecycleError: The publisher is not open.
+        """
+        return call_watched(self.name, "send_many", self._send_many, items)
+
+    def send_many_sync(self, items: Iterable[object]) -> list[str]:
+        """Like `send_many`, for a `def` handler or any other thread. It blocks as `send_sync` does.
+
+        All of *items* are read and encoded in the calling thread before the first is sent.
+        """
+        self._require_plain_thread("send_many")
+        return self._ids_or_raise(self._call_from_outside(_as_outgoing(items)).wait_in_thread())
+
+    async def _send_many(self, items: Iterable[object]) -> list[str]:
+        messages = _as_outgoing(items)
+        if self._is_in_own_run():
+            return self._ids_or_raise(await self._publish(messages))
+        return self._ids_or_raise(await self._call_from_outside(messages).wait_in_loop())
+
+    def _ids_or_raise(self, results: Results) -> list[str]:
+        failures = [
+            (position, result)
+            for position, result in enumerate(results)
+            if isinstance(result, Exception)
+        ]
+        if failures:
+            position, error = failures[0]
+            counts = f"{len(failures)} of {len(results)} messages were not sent"
+            text = f"{self.name}: {counts}; item {position} gave {describe_error(error)}"
+            raise PublishError(text, results) from error
+        return [str(message_id) for message_id in results]
+
+    def statistics(self) -> Statistics:
+        """`buffered_events` counts the sends that AWS has not answered yet."""
+        pending = self._sender.pending_count if self._sender else 0
+        return dataclasses.replace(super().statistics(), buffered_events=pending)
+
+    @property
+    def _fifo(self) -> bool:
+        """Whether the destination keeps each group in order. This is known before the start."""
+        return self._limits.fifo
+
+    def _encode(self, message: Outgoing, *, reserved: int = 0) -> Encoded:
+        """Check *message*, and return its final form with the caller's trace context.
+
+        Room is left for *reserved* more attributes of up to `RESERVED_ATTRIBUTE_BYTES` each. This
+        does no I/O, and any thread may call it at any time. Before the start it applies the
+        service's default limits, so `_send_encoded` checks the size again.
+
+        Raises:
+            InvalidMessage: AWS would refuse the message.
+        """
+        encoded, _ = self._limits.encode(message, self._trace_attributes(), reserved)
+        return encoded
+
+    async def _send_encoded(self, messages: Iterable[Encoded]) -> list[str | Exception]:
+        """Send *messages* with nothing added, and return the ID or the error of each, in order.
+
+        A message that is too large gets an `InvalidMessage`, and does not hold back its group.
+
+        Raises:
+            LifecycleError: The publisher is not open.
+        """
+        return await self._publish(messages)
+
+    async def _send_one(self, message: Outgoing) -> str:
+        if not self._is_in_own_run():
+            [result] = await self._call_from_outside([message]).wait_in_loop()
+            return _id_or_raise(result)
+        # This is `_publish` for one message. It is the common case, and the loop would slow it.
+        sender = self._require_sender()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        try:
+            encoded, size = self._limits.encode(message, self._trace_attributes())
+        except InvalidMessage:
+            self.observe(Stage.SEND, Outcome.FAILURE)
+            raise
+        request = SendRequest()
+        pending = self._make_pending(encoded, size, request, 0)
+        await sender.put(pending)
+        await request.wait()
+        return _id_or_raise(pending.result)
+
+    def _send_one_sync(self, message: Outgoing) -> str:
+        self._require_plain_thread("send")
+        [result] = self._call_from_outside([message]).wait_in_thread()
+        return _id_or_raise(result)
+
+    def _is_in_own_run(self) -> bool:
+        """Say whether the caller is a task of the Trio run that opened this publisher."""
+        return (
+            sniffio.current_async_library() == "trio"
+            and trio.lowlevel.current_trio_token() is self._trio_token
+        )
+
+    def _require_plain_thread(self, method: str) -> None:
+        if is_on_event_loop():
+            raise RuntimeError(
+                f"{self.name}: {method}_sync() would block this thread's event loop; "
+                f"in async code, await {method}()"
+            )
+
+    def _require_sender(self) -> BatchSender:
+        sender = self._sender
+        if sender is None or sender.closed:
+            raise LifecycleError(f"{self.name} is not open; list it before whatever uses it")
+        return sender
+
+    def _call_from_outside(self, messages: Iterable[Outgoing]) -> PortalCall[Results]:
+        """Return the call that sends *messages* for a thread or another event loop.
+
+        They are encoded here. The trace context is then the caller's, and the caller's objects,
+        such as a query that runs when it is iterated, are never used on Trio's thread.
+        """
+        self._require_sender()
+        assert self._trio_token is not None, "`open` sets the token before the sender"
+        limits, trace = self._limits, self._trace_attributes()
+        checked: list[Encoded | InvalidMessage] = []
+        for message in messages:
+            try:
+                checked.append(limits.encode(message, trace)[0])
+            except InvalidMessage as error:
+                checked.append(error)
+        return PortalCall(self.name, self._trio_token, partial(self._publish, checked))
+
+    async def _publish(self, messages: Iterable[Outgoing | Encoded | InvalidMessage]) -> Results:
+        """Send *messages*, and return the ID or the error of each, in order."""
+        sender, limits = self._require_sender(), self._limits
+        # `put` is usually no checkpoint. Without this, a task that is already cancelled would
+        # still send its messages.
+        await trio.lowlevel.checkpoint_if_cancelled()
+        trace = self._trace_attributes()
+        request = SendRequest()
+        submitted: list[PendingMessage] = []
+        for position, message in enumerate(messages):
+            try:
+                if isinstance(message, Outgoing):
+                    encoded, size = limits.encode(message, trace)
+                elif isinstance(message, Encoded):
+                    encoded, size = message, message.size()
+                    limits.check_size(size, encoded.attributes)
+                else:
+                    raise message
+            except InvalidMessage as error:
+                # An invalid message never reaches the sender, and does not stop the others.
+                self.observe(Stage.SEND, Outcome.FAILURE)
+                pending = PendingMessage({}, size=0, group=None, request=request, result=error)
+            else:
+                pending = self._make_pending(encoded, size, request, position)
+                await sender.put(pending)
+            submitted.append(pending)
+        await request.wait()
+        return [pending.result for pending in submitted]
+
+    def _make_pending(
+        self, message: Encoded, size: int, request: SendRequest, position: int
+    ) -> PendingMessage:
+        limits = self._limits
+        # A standard queue or topic takes a group too, but does not keep it in order.
+        group = message.group if limits.fifo else None
+        if limits.payloads is not None and limits.goes_to_s3(size, message.attributes):
+            store = partial(self._upload, limits.payloads, message)
+            return PendingMessage({}, size, group, request, position, upload=store)
+        return PendingMessage(self._entry(message), size, group, request, position)
+
+    async def _upload(self, payloads: S3Payloads, message: Encoded) -> tuple[Entry, int]:
+        """Store the body of *message*, and return the entry that points to it, with its size."""
+        assert self._client is not None, "`open` sets the client before it starts the sender"
+        payload = message.body.encode()
+        dedup_id = message.dedup_id
+        if self._fifo and dedup_id is None:
+            # AWS would hash the pointer, which is new each time. This is the ID that it would
+            # have made from the body.
+            dedup_id = hashlib.sha256(payload).hexdigest()
+        stored = await upload(self._client, payloads, payload, key=message.payload_key)
+        pointing = msgspec.structs.replace(
+            message,
+            body=stored.body,
+            attributes=message.attributes | encode_attributes(stored.attributes),
+            dedup_id=dedup_id,
+        )
+        return self._entry(pointing), pointing.size()
+
+    def _trace_attributes(self) -> dict[str, str]:
+        """Return what OpenTelemetry's global propagator writes for the current span and baggage."""
+        # OpenTelemetry is optional. If the program has not imported it, there is neither.
+        context = sys.modules.get("opentelemetry.context")
+        attributes: dict[str, str] = {}
+        if not (context and context.get_current()):
+            return attributes
+        try:
+            # The import raises if OTEL_PROPAGATORS names a propagator that is not installed.
+            from opentelemetry import propagate
+
+            propagate.inject(attributes)
+        except Exception as error:
+            self._trace_failures += 1
+            if should_log(self._trace_failures):
+                logger.warning(
+                    "%s: sending without a trace, because OpenTelemetry's propagator raised %s",
+                    self.name,
+                    describe_error(error),
+                )
+            return {}
+        return attributes
+
+
+def _as_outgoing(items: Iterable[object]) -> Iterator[Outgoing]:
+    if isinstance(items, str | bytes | Mapping):
+        raise TypeError(f"send_many takes a list of messages, not a {type(items).__name__}")
+    return (item if isinstance(item, Outgoing) else Outgoing(item) for item in items)
+
+
+def _id_or_raise(result: str | Exception) -> str:
+    if isinstance(result, str):
+        return result
+    # The messages of a failed call share one error object. Raising it in several tasks would mix
+    # their tracebacks, so each task raises a copy.
+    raise copy.copy(result)

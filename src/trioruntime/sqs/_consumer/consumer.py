@@ -1,0 +1,358 @@
+"""The consumer, which creates the stages and their shared state, and fits them to the lifecycle.
+
+The poll, convert and invoke stages run in `work`, which a stop cancels and a failure restarts. The
+acknowledge and heartbeat stages run in `open`, so that verdicts still reach SQS after that.
+"""
+
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Unpack
+
+import trio
+
+from ... import Capacity, Component, ComponentOptions, ConfigError, State, Statistics
+from ..._core.component import has_grace_period, lifecycle_of, members_of
+from ..._core.handler_threads import HandlerThreads
+from ...aws import AwsClient, AwsComponent, AwsError
+from ...lowlevel import Validator, current_deadline, get_logger
+from ...s3 import S3Payloads
+from .._dead_letters import DeadLetter
+from .._handlers.decoders import Decoder
+from .._handlers.routes import Handler, Middleware, Route, Router, route_to
+from .._queue import Address
+from .convert import convert
+from .heartbeat import Heartbeat, warn_of_overdue
+from .idle import IdleWatch
+from .intake import Intake, release_if_paused
+from .invoke import Invoker
+from .lease_states import HandlerState
+from .leases import HandlerLink, Lease
+from .load import PayloadLoader
+from .options import (
+    DEFAULT_CONCURRENCY,
+    OnInterrupt,
+    OnLeaseLost,
+    Options,
+    Retry,
+    choose_concurrency,
+)
+from .parts import ConsumerParts, create_parts
+from .poll import Poller
+
+logger = get_logger("trioruntime")
+
+NOT_BEGUN = (HandlerState.WAITING, HandlerState.CLAIMED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConsumerStatistics(Statistics):
+    """`active_jobs` counts running handlers, and `buffered_events` messages that wait for one.
+
+    Attributes:
+        unsent_verdicts: Deletes and releases that have not reached SQS yet.
+        oldest_age: The seconds for which the oldest message with no verdict has been held.
+    """
+
+    unsent_verdicts: int = 0
+    oldest_age: float = 0
+    paused: bool = False
+
+
+class Consumer(AwsComponent):
+    """Calls *handler* for each message of *queue*: a name, URL or ARN.
+
+    The annotation of the handler's one parameter says how the body is decoded. Returning
+    acknowledges the message, and raising fails it. A plain `def` handler runs in a thread.
+
+    Args:
+        aws: A client to borrow. Without one, the consumer makes and closes its own.
+        concurrency: How many handlers may run at once. The default is 10, or all of *capacity*.
+        prefetch: How many more messages may be received, to wait for a free handler.
+        wait_time: The length of a long poll, and so the most that one delays a graceful stop.
+            Under a grace period it is shortened to fit the drain.
+        finish_polls: Whether a graceful stop lets open polls end. SQS can give a message to an
+            aborted poll, which hides it for a whole visibility timeout.
+        visibility_timeout: The seconds for which a receive or a heartbeat hides a message; by
+            default the queue's own.
+        heartbeat: Whether held messages are kept hidden for as long as they need.
+        on_lease_lost: Whether to `"cancel"` a handler whose heartbeats failed, or let it
+            `"continue"`.
+        handler_timeout: Seconds after which a handler is cancelled and its message fails.
+        limiter: The threads for a `def` handler; by default *concurrency* of its own.
+        retry: When a failed message returns: seconds, a `Backoff` over its receive count, or
+            `fn(message, error)` giving seconds. With `None`, when its visibility runs out.
+        on_interrupt: For a message whose handler the stop cancelled: `"release"` it at once,
+            let it `"expire"`, or `"fail"` it.
+        dead_letter: Where a message goes once it has failed too often, or is rejected.
+        decode: Turns a body into the handler's argument, in place of the annotation.
+        payloads: Where a body that is a pointer to S3 may be fetched from.
+        rate_limit: The most messages a second to receive.
+        warn_after: The seconds after which a handler that still runs is logged.
+        middleware: Each an `async fn(message, call_next)` around the handler; the first outermost.
+        requires: Components without which it must not poll, such as a database.
+        capacity: A limit on running handlers that it shares with other consumers.
+        priority: A free slot of *capacity* goes to the highest priority that has a message.
+        weight: Its share of the handlers that start, among the consumers of its priority.
+        stop_when_idle: Seconds of empty polls after which it is idle. The App stops once every
+            consumer that has this option is idle.
+    """
+
+    backend = "sqs"
+    _invoker_type = Invoker
+
+    def __init__(
+        self,
+        queue: str,
+        handler: Handler | Router,
+        *,
+        aws: AwsClient | None = None,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        prefetch: int = 0,
+        wait_time: int = 5,
+        finish_polls: bool = True,
+        visibility_timeout: int | None = None,
+        heartbeat: bool = True,
+        on_lease_lost: OnLeaseLost | str = OnLeaseLost.CANCEL,
+        handler_timeout: float | None = None,
+        limiter: trio.CapacityLimiter | None = None,
+        retry: Retry = None,
+        on_interrupt: OnInterrupt | str = OnInterrupt.RELEASE,
+        dead_letter: DeadLetter | None = None,
+        decode: Callable[[str], Any] | None = None,
+        payloads: S3Payloads | None = None,
+        middleware: Sequence[Middleware] = (),
+        rate_limit: float | None = None,
+        warn_after: float | None = 900,
+        requires: Sequence[Component] = (),
+        capacity: Capacity | None = None,
+        priority: int = 0,
+        weight: float = 1,
+        stop_when_idle: float | None = None,
+        **options: Unpack[ComponentOptions],
+    ) -> None:
+        self._address = Address.parse(type(self).__name__, queue)
+        self.default_name = self._address.name
+        self.queue_name = self._address.name
+        super().__init__(aws=aws, **options)
+        self._validator = Validator(self)
+        self._options = Options(
+            concurrency=choose_concurrency(concurrency, capacity),
+            prefetch=prefetch,
+            wait_time=wait_time,
+            finish_polls=finish_polls,
+            visibility_timeout=visibility_timeout,
+            heartbeat=heartbeat,
+            on_lease_lost=on_lease_lost,
+            handler_timeout=handler_timeout,
+            limiter=limiter,
+            retry=retry,
+            on_interrupt=on_interrupt,
+            middleware=middleware,
+            requires=requires,
+            dead_letter=dead_letter,
+            payloads=payloads,
+            rate_limit=rate_limit,
+            warn_after=warn_after,
+            capacity=capacity,
+            priority=priority,
+            weight=weight,
+            stop_when_idle=stop_when_idle,
+        )
+        self._options.check(self._validator)
+        if dead_letter and Address.parse(self.name, dead_letter.queue).could_be(self._address):
+            expected = "another queue than the one consumed"
+            self._validator.refuse("dead_letter", expected, dead_letter)
+        self._route = self._choose_route(handler, decode)
+        if limiter is not None and not _uses_threads(self._route):
+            text = "%s: limiter has no effect, because no handler is a plain def; use concurrency"
+            logger.warning(text, self.name)
+        self._intake = Intake(self.name, self._options.requires)
+        self._threads = HandlerThreads(limiter)
+        self._parts: ConsumerParts | None = None
+        self._invoker: Invoker | None = None
+        self._idle: IdleWatch | None = None
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        self._fit_polls_into_grace_period()
+        async with self.open_client(region=self._address.region) as aws:
+            parts = await create_parts(self, self._address, self._options, self._intake, aws)
+            self._parts = parts
+            if seconds := self._options.stop_when_idle:
+                self._idle = IdleWatch(
+                    seconds, parts.leases, parts.capacity, self._intake, self._stop_if_all_idle
+                )
+            self._intake.attach(parts.context.token, partial(self._on_pause, parts))
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(parts.acknowledger.run, name=f"{self.name} ack")
+                if self._options.heartbeat:
+                    heartbeat = Heartbeat(parts.context, parts.leases)
+                    nursery.start_soon(heartbeat.run, name=f"{self.name} heartbeat")
+                if warn_after := self._options.warn_after:
+                    nursery.start_soon(warn_of_overdue, parts.context, parts.leases, warn_after)
+                yield
+                nursery.cancel_scope.cancel()
+
+    async def work(self, stopping: trio.Event) -> None:
+        parts = self._parts
+        assert parts is not None
+        context = parts.context
+        # Every part gets the lifecycle's own `stopping` event. A copy would be set one scheduler
+        # tick later, and a poll or a handler could begin in between.
+        parts.leases.link_handlers(HandlerLink(stopping=stopping, on_verdict=parts.submit_verdict))
+        parts.acknowledger.follow_stop(stopping)
+        parts.capacity.reset()
+        poller = Poller(
+            context,
+            leases=parts.leases,
+            capacity=parts.capacity,
+            polls=parts.polls,
+            intake=self._intake,
+            idle=self._idle,
+            may_poll_changed=parts.may_poll_changed,
+            stopping=stopping,
+        )
+        loader = None
+        if payloads := self._options.payloads:
+            loader = PayloadLoader(context, payloads, self._route, parts.leases, stopping)
+        invoker = self._invoker = self._invoker_type(
+            context,
+            leases=parts.leases,
+            capacity=parts.capacity,
+            intake=self._intake,
+            failures=parts.failures,
+            threads=self._threads,
+            loader=loader,
+            stopping=stopping,
+        )
+        # A channel item is a whole receive, which holds at least one slot. So a channel with room
+        # for an item for each message is never full, and the stages use `send_nowait`.
+        to_convert, received = trio.open_memory_channel[list[Lease]](self._options.max_held)
+        to_invoke, converted = trio.open_memory_channel[list[Lease]](self._options.max_held)
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(poller.run, to_convert, name=f"{self.name} poll")
+                nursery.start_soon(
+                    convert, context, self._route, received, to_invoke, name=f"{self.name} convert"
+                )
+                nursery.start_soon(invoker.run, converted, name=f"{self.name} invoke")
+                nursery.start_soon(self._intake.watch, stopping, name=f"{self.name} requires")
+                await stopping.wait()
+                # The poller closes its channel after its last poll, and each later stage ends when
+                # its input does. The nursery then waits for the running handlers.
+                poller.stop()
+                if loader:
+                    loader.stop()
+                parts.acknowledger.send_now()
+        finally:
+            parts.failures.decide_remaining()
+            if self._idle is not None:
+                self._idle.reset(context.now())
+
+    async def settle(self) -> None:
+        parts = self._parts
+        assert parts is not None
+        # `work` does this as it ends, but a stuck handler keeps it from ending.
+        parts.failures.decide_remaining()
+        self._threads.abandon()
+        parts.acknowledger.send_now()
+        try:
+            with trio.move_on_at((trio.current_time() + current_deadline()) / 2):
+                await parts.leases.wait_until_sent()
+            # A call that hangs is aborted halfway, which leaves time for another attempt.
+            parts.context.queue.abort_batches()
+            await parts.leases.wait_until_sent()
+        finally:
+            if unsent := parts.leases.unsent:
+                text = "%s could not settle %d messages; they reappear when the visibility runs out"
+                logger.error(text, self.name, unsent)
+
+    def pause(self) -> None:
+        """Take on no more messages, until `resume`. Running handlers finish. Any thread may ask."""
+        self._intake.pause()
+
+    def resume(self) -> None:
+        """Take on messages again."""
+        self._intake.resume()
+
+    async def check(self) -> None:
+        """Raise if the latest poll failed."""
+        if self._parts and self._parts.polls.error:
+            raise AwsError(self._parts.polls.error)
+
+    def describe_work(self) -> Iterable[str]:
+        """Return each running handler's message ID, age and current line, oldest first."""
+        return self._invoker.describe_handlers() if self._invoker else ()
+
+    def statistics(self) -> ConsumerStatistics:
+        base = super().statistics()
+        idle = ConsumerStatistics(
+            state=base.state,
+            restarts=base.restarts,
+            paused=self._intake.paused or self._intake.suspended,
+        )
+        parts = self._parts
+        if parts is None:
+            return idle
+        undecided = [lease for lease in parts.leases if lease.verdict is None]
+        now = parts.context.now()
+        return replace(
+            idle,
+            active_jobs=parts.capacity.active - parts.capacity.waiting,
+            buffered_events=sum(lease.handler_state in NOT_BEGUN for lease in undecided),
+            unsent_verdicts=parts.leases.unsent,
+            oldest_age=max((now - lease.received_at for lease in undecided), default=0),
+        )
+
+    def _on_pause(self, parts: ConsumerParts) -> None:
+        release_if_paused(self._intake, parts.polls, parts.leases)
+        if self._idle is not None:
+            self._idle.reset(parts.context.now())
+
+    def _stop_if_all_idle(self) -> None:
+        root = _root_of(self)
+        if root.state is State.RUNNING and all(idle.is_idle for idle in _idle_watches(root)):
+            logger.info("%s is stopping, because its queues are empty", root.name)
+            root.request_stop()
+
+    def _fit_polls_into_grace_period(self) -> None:
+        """Keep the stop from aborting a poll, which could leave messages hidden."""
+        drain = self.shutdown_timeout
+        if has_grace_period(_root_of(self)) and self._options.fit_polls_into(drain):
+            text = "%s: wait_time is shortened to %d s, because the drain has only %.1f s"
+            logger.info(text, self.name, self._options.wait_time, drain)
+
+    def _choose_route(self, handler: Handler | Router, decode: Decoder | None) -> Route | Router:
+        validator = self._validator
+        batch = self._invoker_type is not Invoker
+        if decode is not None and (not callable(decode) or inspect.iscoroutinefunction(decode)):
+            validator.refuse("decode", "a plain function", decode)
+        if not isinstance(handler, Router):
+            return route_to(handler, validator, decode=decode, batch=batch)
+        if decode or batch:
+            raise ConfigError(f"{validator.subject}: a Router goes with neither decode nor batches")
+        return handler
+
+
+def _root_of(component: Component) -> Component:
+    *_, root = lifecycle_of(component).upward()
+    assert isinstance(root.component, Component)
+    return root.component
+
+
+def _idle_watches(component: Component) -> Iterator[IdleWatch]:
+    """Yield the watch of each consumer at or under *component* that has `stop_when_idle`."""
+    if isinstance(component, Consumer) and component._idle and component.state is not State.STOPPED:
+        yield component._idle
+    for member in members_of(component):
+        yield from _idle_watches(member)
+
+
+def _uses_threads(routing: Route | Router | None) -> bool:
+    """Say whether any handler that *routing* can choose is a plain `def`."""
+    if isinstance(routing, Router):
+        return any(map(_uses_threads, [*routing._routes.values(), routing._default]))
+    return routing is not None and not routing.is_async
