@@ -1,8 +1,9 @@
-"""What LocalAws and moto, an independent reading of SQS, agree on."""
+"""What LocalAws and moto, an independent reading of AWS, agree on, as `AwsClient` sees it."""
 
 import hashlib
 import json
 import time
+import uuid
 from contextlib import AsyncExitStack
 
 import pytest
@@ -227,3 +228,34 @@ async def test_values_out_of_range_are_refused(remote):
             await remote.receive(**params)
     with refused("InvalidParameterValue"):
         await remote.send("a" * (2**20 + 1))
+
+
+async def test_a_topic_delivers_a_batch_to_its_queue(aws, remote):
+    account = (await aws.call("sts", "GetCallerIdentity"))["Account"]
+    arn = (await aws.call("sns", "CreateTopic", Name=remote.name))["TopicArn"]
+    assert arn.endswith(f":{account}:{remote.name}")
+    endpoint = {"Protocol": "sqs", "Endpoint": (await remote.attributes())["QueueArn"]}
+    raw = {"RawMessageDelivery": "true"}
+    await aws.call("sns", "Subscribe", TopicArn=arn, Attributes=raw, **endpoint)
+    bodies = ["Zoë & 🚚", "a+b=c"]
+    entries = [{"Id": str(index), "Message": body} for index, body in enumerate(bodies)]
+    sent = await aws.call("sns", "PublishBatch", TopicArn=arn, PublishBatchRequestEntries=entries)
+    assert [entry["Id"] for entry in sent["Successful"]] == ["0", "1"]
+    assert await remote.bodies() == bodies
+    with refused("NotFound"):
+        await aws.call("sns", "Publish", TopicArn=f"{arn}-missing", Message="a")
+
+
+@pytest.mark.parametrize("key", ["a b+c%20/Zoë", "a//b"])
+async def test_an_object_is_stored_described_read_and_deleted(aws, key):
+    bucket = uuid.uuid4().hex
+    where = {"Bucket": bucket, "Key": key}
+    await aws.call("s3", "CreateBucket", Bucket=bucket)
+    await aws.call("s3", "PutObject", **where, Body=b"\0\xff")
+    assert (await aws.call("s3", "HeadObject", **where))["ContentLength"] == 2
+    assert (await aws.call("s3", "GetObject", **where))["Body"] == b"\0\xff"
+    [listed] = (await aws.call("s3", "ListObjectsV2", Bucket=bucket))["Contents"]
+    assert listed["Key"] == key
+    await aws.call("s3", "DeleteObject", **where)
+    with refused("NoSuchKey"):
+        await aws.call("s3", "GetObject", **where)

@@ -15,7 +15,7 @@ INVALID = "InvalidParameterValue"
         ("MissingParameter", {"MessageBody": ""}),
         ("InvalidMessageContents", {"MessageBody": "a\x00"}),
         ("InvalidMessageContents", {"MessageBody": "\uffff"}),
-        ("InvalidMessageContents", {"MessageAttributes": {"a": text("\x01")}}),
+        (INVALID, {"MessageAttributes": {"a": text("\x01")}}),
         (INVALID, {"MessageBody": 5}),
         (INVALID, {"DelaySeconds": 901}),
         (INVALID, {"MessageGroupId": "a b"}),
@@ -78,8 +78,6 @@ async def test_a_stale_handle_succeeds_without_deleting(remote, queue):
     [stale] = await remote.receive(VisibilityTimeout=0)
     [latest] = await remote.receive()
     await remote.delete(stale)
-    with refused(INVALID):
-        await remote.hide(stale, 0)
     assert await remote.levels() == (0, 1, 0)
     await remote.delete(latest)
     await remote.delete(latest)
@@ -88,11 +86,43 @@ async def test_a_stale_handle_succeeds_without_deleting(remote, queue):
         await remote.hide(latest, 5)
 
 
-async def test_an_expired_handle_still_deletes_but_cannot_extend(remote, queue):
+async def test_an_old_handle_changes_visibility_on_a_standard_queue(remote, queue):
+    queue.send("a")
+    [old] = await remote.receive(VisibilityTimeout=0)
+    await remote.receive()
+    await remote.hide(old, 0)
+    assert await remote.bodies() == ["a"]
+
+
+async def test_a_released_message_can_be_hidden_again(remote, queue, autojump_clock):
+    queue.send("a")
+    [message] = await remote.receive()
+    await remote.hide(message, 0)
+    await remote.hide(message, 5)
+    assert await remote.bodies(WaitTimeSeconds=20) == ["a"]
+    assert trio.current_time() == 5
+
+
+@pytest.mark.parametrize("operation", ["DeleteMessage", "ChangeMessageVisibility"])
+async def test_a_stale_fifo_handle_has_another_code_in_a_batch(aws, operation):
+    remote = await Remote.create(aws, **FIFO)
+    await remote.send("a", MessageGroupId="g")
+    [message] = await remote.receive(VisibilityTimeout=0)
+    entry = {"ReceiptHandle": message["ReceiptHandle"], "VisibilityTimeout": 5}
+    with refused(INVALID):
+        await remote.call(operation, **entry)
+    [failed] = (await remote.batch(operation, entry))["Failed"]
+    assert (failed["Code"], failed["SenderFault"]) == ("ReceiptHandleIsInvalid", True)
+
+
+def test_an_empty_attribute_value_is_refused_in_the_words_of_sqs(queue):
+    with pytest.raises(ValueError, match="'note' must contain a non-empty value of type 'String'"):
+        queue.send("a", attributes={"note": ""})
+
+
+async def test_an_expired_handle_still_deletes(remote, queue):
     queue.send("a")
     [message] = await remote.receive(VisibilityTimeout=0)
-    with refused("MessageNotInflight"):
-        await remote.hide(message, 5)
     await remote.delete(message)
     assert await remote.receive() == []
 
@@ -135,8 +165,9 @@ async def test_too_many_messages_in_flight_stop_the_receives(remote, queue, monk
         ("InvalidAttributeName", {"ContentBasedDeduplication": "true"}),
         ("InvalidAttributeValue", {"VisibilityTimeout": "43201"}),
         ("InvalidAttributeValue", {"DelaySeconds": "soon"}),
-        ("InvalidAttributeValue", {"RedrivePolicy": "[]"}),
-        ("InvalidAttributeValue", {"RedrivePolicy": '{"deadLetterTargetArn": "nowhere"}'}),
+        (INVALID, {"RedrivePolicy": "[]"}),
+        (INVALID, {"RedrivePolicy": '{"deadLetterTargetArn": "a", "maxReceiveCount": 0}'}),
+        (INVALID, {"RedrivePolicy": '{"deadLetterTargetArn": "nowhere"}'}),
     ],
 )
 async def test_bad_queue_attributes_change_nothing(aws, remote, code, attributes):

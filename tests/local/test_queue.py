@@ -8,7 +8,7 @@ from tests.local.helpers import Remote, refused
 from trioruntime.aws import AwsClient
 from trioruntime.local import LocalAws, LocalMessage, QueueStatistics
 from trioruntime.local._sqs.heap import Heap
-from trioruntime.local._sqs.lineup import Group, Stored
+from trioruntime.local._sqs.ordering import MessageGroup, StoredMessage
 
 
 async def test_snapshots_show_what_was_sent_in_order(remote, queue):
@@ -106,7 +106,7 @@ def test_a_bad_queue_is_refused_with_the_cause(local, queue, name, options, caus
 async def test_nothing_is_kept_of_deleted_messages(local, aws, name):
     def kept():
         gc.collect()
-        return sum(type(each) in (Stored, Group) for each in gc.get_objects())
+        return sum(type(each) in (StoredMessage, MessageGroup) for each in gc.get_objects())
 
     queue = local.create_queue(name)
     remote = Remote(aws, queue.url)

@@ -1,8 +1,10 @@
 import json
 import re
+import uuid
 from contextlib import closing
 
 import boto3
+import httpx
 import pytest
 import trio
 
@@ -101,3 +103,14 @@ async def test_it_serves_at_one_address_at_a_time(url, local):
     with pytest.raises(LifecycleError, match="already serving"):
         async with local.serving():
             pass
+
+
+async def test_each_reply_has_a_request_id_of_its_own(local):
+    ids = set()
+    async with local.serving() as url, httpx.AsyncClient(trust_env=False) as client:
+        for operation, status in ("ListQueues", 200), ("GetQueueUrl", 400), ("Unknown", 400):
+            headers = {"x-amz-target": f"AmazonSQS.{operation}"}
+            reply = await client.post(url, headers=headers, json={})
+            assert reply.status_code == status
+            ids.add(uuid.UUID(reply.headers["x-amzn-RequestId"]))
+    assert len(ids) == 3

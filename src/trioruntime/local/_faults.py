@@ -1,57 +1,60 @@
-"""Faults, and the plan of which calls get them."""
+"""Faults, and the record of which calls are to get them."""
 
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
-from .._core.settings import Settings
-from ._service import Refusal
+from ..lowlevel import Validator
+from ._service import ErrorReply
 
+# The message of an injected error, unless the test gives another.
 INJECTED = "This fault was injected."
 
-_settings = Settings("Fault")
+_validator = Validator("Fault")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fault:
     """Something that goes wrong with a call. Make one with a class method, for `inject`."""
 
-    _wait: float = 0
-    _refusal: Refusal | None = None
+    # The gateway reads these fields. Each class method sets one of them.
+    _delay: float = 0
+    _error: ErrorReply | None = None
     _reply: tuple[int, bytes] | None = None
-    _refuses: bool = False
+    _throttles: bool = False
+    _refuses_connection: bool = False
     _loses_reply: bool = False
-    _entries: Mapping[int, Refusal] = field(default_factory=dict)
+    _entry_errors: Mapping[int, ErrorReply] = field(default_factory=dict)
 
     @classmethod
     def error(cls, code: str, *, status: int = 400, message: str = INJECTED) -> Self:
         """Answer with the AWS error *code*. The operation is not performed."""
         if not (isinstance(code, str) and code.isascii() and code.isprintable()):
-            _settings.refuse("code", "the name of an AWS error", code)
-        status = _settings.whole("status", status, 400, 599)
-        return cls(_refusal=Refusal(code, message, status=status))
+            _validator.refuse("code", "the name of an AWS error", code)
+        status = _validator.whole("status", status, 400, 599)
+        return cls(_error=ErrorReply(code, message, status=status))
 
     @classmethod
     def throttle(cls) -> Self:
-        """Ask the caller to slow down. The operation is not performed."""
-        return cls.error("RequestThrottled", status=403, message="Rate exceeded.")
+        """Answer with the service's throttling error. The operation is not performed."""
+        return cls(_throttles=True)
 
     @classmethod
     def reply(cls, status: int, body: bytes = b"") -> Self:
         """Answer with this raw reply, as a proxy might. The operation is not performed."""
-        _settings.instance("body", body, bytes)
-        return cls(_reply=(_settings.whole("status", status, 200, 599), body))
+        _validator.instance("body", body, bytes)
+        return cls(_reply=(_validator.whole("status", status, 200, 599), body))
 
     @classmethod
     def refuse(cls) -> Self:
         """Fail the connection. The operation is not performed."""
-        return cls(_refuses=True)
+        return cls(_refuses_connection=True)
 
     @classmethod
     def hang(cls) -> Self:
         """Never answer. The operation is not performed."""
-        return cls(_wait=math.inf)
+        return cls(_delay=math.inf)
 
     @classmethod
     def lose_reply(cls) -> Self:
@@ -61,7 +64,7 @@ class Fault:
     @classmethod
     def slow(cls, seconds: float) -> Self:
         """Wait, then perform the operation and answer."""
-        return cls(_wait=_settings.between("seconds", seconds, 0))
+        return cls(_delay=_validator.between("seconds", seconds, 0))
 
     @classmethod
     def entries(
@@ -73,34 +76,56 @@ class Fault:
         """
         if isinstance(sender_fault, bool):
             sender_fault = codes.keys() if sender_fault else ()
-        refusals = {
-            index: Refusal(code, INJECTED, status=400 if index in sender_fault else 500)
+        errors = {
+            index: ErrorReply(code, INJECTED, status=400 if index in sender_fault else 500)
             for index, code in codes.items()
         }
-        return cls(_entries=refusals)
+        return cls(_entry_errors=errors)
 
 
 NO_FAULT = Fault()
 
 
-@dataclass(eq=False)
 class Injection:
-    operation: str
-    fault: Fault
-    times: float
+    """A fault that the next *times* calls of *operation* are to get. *times* may be infinite."""
+
+    def __init__(self, operation: str, fault: Fault, times: float) -> None:
+        self.fault = fault
+        self._operation = operation
+        self._remaining = times
+
+    @property
+    def is_used_up(self) -> bool:
+        return self._remaining == 0
 
     def applies_to(self, operation: str) -> bool:
-        if self.fault._entries and not operation.endswith("Batch"):
+        # Only a batch operation has entries that can fail.
+        if self.fault._entry_errors and not operation.endswith("Batch"):
             return False
-        return self.operation in ("*", operation)
+        return self._operation in ("*", operation)
+
+    def use_once(self) -> None:
+        self._remaining -= 1
 
 
-def take_fault(plan: list[Injection], operation: str) -> Fault:
-    """Use up one turn of the earliest injection that applies."""
-    for injection in plan:
-        if injection.applies_to(operation):
-            injection.times -= 1
-            if not injection.times:
-                plan.remove(injection)
-            return injection.fault
-    return NO_FAULT
+class FaultPlan:
+    """The injections that are not used up yet, earliest first."""
+
+    def __init__(self) -> None:
+        self._injections: list[Injection] = []
+
+    def add(self, injection: Injection) -> None:
+        self._injections.append(injection)
+
+    def clear(self) -> None:
+        self._injections.clear()
+
+    def take_fault(self, operation: str) -> Fault:
+        """Return the fault of the earliest injection that applies, and count this call for it."""
+        for injection in self._injections:
+            if injection.applies_to(operation):
+                injection.use_once()
+                if injection.is_used_up:
+                    self._injections.remove(injection)
+                return injection.fault
+        return NO_FAULT

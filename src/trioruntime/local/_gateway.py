@@ -1,22 +1,45 @@
-"""The way of a request to its service, the same in process and over a socket."""
+"""Routes each request to its service, whether it was made in process or over a socket."""
 
-import json
-import zlib
+import re
 from collections import deque
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import httpx
 import trio
 
-from ._faults import Fault, Injection, take_fault
-from ._service import Json, Refusal, Service
+from ._faults import Fault, FaultPlan
+from ._http import Codec, Decoded, HttpReply, HttpRequest
+from ._json_codec import JsonCodec
+from ._service import ErrorReply, Json
 
-GZIP = b"\x1f\x8b"
-MOST_CALLS = 10_000
-MAX_REQUEST_BYTES = 8 * 2**20  # JSON's escapes can make a message of 1 MiB several times as long.
+# How many of the latest requests `LocalAws.calls` keeps.
+MAX_RECORDED_CALLS = 10_000
+
+# The field of a form that tells the services of the query protocol apart.
+API_VERSION = re.compile(rb"(?:^|&)Version=([0-9-]{10})")
+
+# This writes the errors that come before a request's service is known.
+DEFAULT_CODEC = JsonCodec("application/json")
+
+
+class Service(Protocol):
+    """One AWS service. To add one, implement this and list it in `LocalAws.__init__`."""
+
+    @property
+    def codec(self) -> Codec: ...
+
+    @property
+    def operations(self) -> Collection[str]: ...
+
+    async def perform(
+        self, operation: str, params: Json, entry_errors: Mapping[int, ErrorReply]
+    ) -> Json:
+        """Return the reply, or raise `ErrorReply`.
+
+        A batch entry whose index is in *entry_errors* is not performed, and fails with that error.
+        """
 
 
 @dataclass(frozen=True)
@@ -28,105 +51,109 @@ class Call:
     at: float
 
 
-@dataclass(frozen=True)
-class Reply:
-    status: int
-    headers: dict[str, str]
-    body: bytes
-
-
-class Dropped(Exception):
-    """The connection is to fail in place of a reply."""
+class ConnectionDropped(Exception):
+    """Tells the transport or the server to fail the connection instead of replying."""
 
 
 class Gateway:
-    """Hands each request to the service whose key in *services* begins its X-Amz-Target."""
+    """Hands each request to the service whose key in *services* is the request's `_route`."""
 
     def __init__(self, services: Mapping[str, Service]) -> None:
         self.services = services
-        self.calls: deque[Call] = deque(maxlen=MOST_CALLS)
-        self.plan: list[Injection] = []
+        self.calls: deque[Call] = deque(maxlen=MAX_RECORDED_CALLS)
+        self.faults = FaultPlan()
         self.latency = 0.0
 
-    async def answer(self, target: str, body: bytes) -> Reply:
-        """Return the reply to a request, or raise `Dropped`."""
-        prefix, _, operation = target.partition(".")
-        service = self.services.get(prefix)
-        try:
-            if service is None or operation not in service.operations:
-                text = f"LocalAws does not serve the X-Amz-Target {target[:100]!r}."
-                raise Refusal("UnknownOperationException", text)
-            params = _decode(body)
-        except Refusal as refusal:
-            return refusal_reply(refusal, service)
+    def set_latency(self, seconds: float) -> None:
+        self.latency = seconds
 
-        self.calls.append(Call(operation, params, trio.current_time()))
-        fault, one_way = take_fault(self.plan, operation), self.latency / 2
-        if one_way or fault._wait:
-            await trio.sleep(one_way + fault._wait)
-        if fault._refuses:
-            raise Dropped("LocalAws refused the connection")
-        reply = await _perform(service, operation, params, fault)
-        if one_way:
-            await trio.sleep(one_way)
+    async def answer(self, request: HttpRequest) -> HttpReply:
+        """Return the reply to a request, or raise `ConnectionDropped`."""
+        reply = await self._answer(request)
+        if request.method != "HEAD":
+            return reply
+        headers = reply.headers | {"content-length": str(len(reply.body))}
+        return HttpReply(reply.status, headers, b"")
+
+    async def _answer(self, request: HttpRequest) -> HttpReply:
+        route = _route(request)
+        service = self.services.get(route)
+        if service is None:
+            return DEFAULT_CODEC.encode_error(_unknown("service", route))
+        try:
+            decoded = service.codec.decode(request)
+            if decoded.operation not in service.operations:
+                raise _unknown("operation", decoded.operation)
+        except ErrorReply as error:
+            return service.codec.encode_error(error)
+
+        self.calls.append(Call(decoded.operation, decoded.params, trio.current_time()))
+        fault = self.faults.take_fault(decoded.operation)
+        # Half of the latency passes before the operation and half after it, so a client can be
+        # cancelled when the operation has been performed but the reply has not arrived.
+        one_way_latency = self.latency / 2
+        if one_way_latency or fault._delay:
+            await trio.sleep(one_way_latency + fault._delay)
+        if fault._refuses_connection:
+            raise ConnectionDropped("LocalAws refused the connection")
+        reply = await _perform(service, decoded, fault)
+        if one_way_latency:
+            await trio.sleep(one_way_latency)
         if fault._loses_reply:
-            raise Dropped("LocalAws dropped the connection")
+            raise ConnectionDropped("LocalAws dropped the connection")
         return reply
 
 
 class Transport(httpx.AsyncBaseTransport):
-    """Answers in the caller's own task."""
+    """An httpx transport that calls the gateway in the caller's own task, with no socket."""
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         await trio.lowlevel.checkpoint()
-        target, body = request.headers.get("x-amz-target", ""), await request.aread()
+        # A client sets the "target" extension to keep httpx from removing `..` from a path.
+        target = request.extensions.get("target", request.url.raw_path)
+        path, _, query = target.decode("latin-1").partition("?")
+        body = await request.aread()
         try:
-            reply = await self._gateway.answer(target, body)
-        except Dropped as dropped:
+            reply = await self._gateway.answer(
+                HttpRequest(request.method, path, query, dict(request.headers), body)
+            )
+        except ConnectionDropped as dropped:
             raise httpx.NetworkError(str(dropped), request=request) from None
-        return httpx.Response(reply.status, headers=reply.headers, content=reply.body)
+        headers = {"content-length": str(len(reply.body))} | reply.headers
+        # With `content=`, httpx would at once decompress an object that has a Content-Encoding.
+        return httpx.Response(reply.status, headers=headers, stream=httpx.ByteStream(reply.body))
 
 
-def too_large() -> Refusal:
-    text = f"A request may have {MAX_REQUEST_BYTES:,} bytes at most."
-    return Refusal("RequestEntityTooLarge", text, status=413)
+def _route(request: HttpRequest) -> str:
+    """Return what identifies the service of *request*, which depends on its protocol."""
+    if target := request.headers.get("x-amz-target"):
+        return target.partition(".")[0]
+    if request.method == "POST" and (version := API_VERSION.search(request.body)):
+        return f"query API {version[1].decode()}"
+    return request.signed_for("service") or "s3"
 
 
-def refusal_reply(refusal: Refusal, service: Service | None = None) -> Reply:
-    headers = {"content-type": service.content_type if service else "application/json"}
-    if service and (legacy := service.legacy_code(refusal.code)):
-        blamed = "Sender" if refusal.status < 500 else "Receiver"
-        headers["x-amzn-query-error"] = f"{legacy};{blamed}"
-    body = {"__type": refusal.code, "message": str(refusal)}
-    return Reply(refusal.status, headers, json.dumps(body).encode())
+def _unknown(kind: str, name: str) -> ErrorReply:
+    text = f"LocalAws does not serve the {kind} {name[:100]!r}."
+    return ErrorReply("UnknownOperationException", text)
 
 
-def _decode(body: bytes) -> Json:
-    if body.startswith(GZIP):  # boto3 compresses a large PutMetricData.
-        with suppress(zlib.error):
-            body = zlib.decompressobj(wbits=31).decompress(body, MAX_REQUEST_BYTES + 1)
-    if len(body) > MAX_REQUEST_BYTES:
-        raise too_large()
-    try:
-        params = json.loads(body)  # Unlike msgspec, it lets a lone surrogate reach its own error.
-    except (ValueError, RecursionError):
-        params = None
-    if not isinstance(params, dict):
-        raise Refusal("SerializationException", "The request's body must be a JSON object.")
-    return params
-
-
-async def _perform(service: Service, operation: str, params: Json, fault: Fault) -> Reply:
+async def _perform(service: Service, decoded: Decoded, fault: Fault) -> HttpReply:
+    codec = service.codec
     if fault._reply:
         status, body = fault._reply
-        return Reply(status, {}, body)
-    if fault._refusal:
-        return refusal_reply(fault._refusal, service)
+        return HttpReply(status, {}, body)
+    if fault._throttles:
+        code, status = codec.throttling
+        return codec.encode_error(ErrorReply(code, "Rate exceeded.", status=status))
+    if fault._error:
+        return codec.encode_error(fault._error)
+    params = decoded.params | decoded.unrecorded
     try:
-        result = await service.perform(operation, params, fault._entries)
-    except Refusal as refusal:
-        return refusal_reply(refusal, service)
-    return Reply(200, {"content-type": service.content_type}, json.dumps(result).encode())
+        result = await service.perform(decoded.operation, params, fault._entry_errors)
+    except ErrorReply as error:
+        return codec.encode_error(error)
+    return codec.encode(decoded.operation, result)

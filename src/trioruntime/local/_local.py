@@ -1,4 +1,4 @@
-"""`LocalAws`: the services, and the ways to reach and disturb them."""
+"""`LocalAws`: its services, how clients reach them, and how tests inject faults."""
 
 import json
 import math
@@ -11,39 +11,53 @@ from types import MappingProxyType
 import httpx
 import trio
 
-from .._core.errors import LifecycleError
-from .._core.settings import Settings
-from ..aws._stand_in import StandIn
+from .. import LifecycleError
+from ..aws._override import EndpointOverride
+from ..lowlevel import Validator
 from ._account import IN_PROCESS_URL, Account
 from ._faults import Fault, Injection
 from ._gateway import Call, Gateway, Transport
 from ._logs import LogEvent, Logs
 from ._metrics import MetricDatum, Metrics
+from ._s3.bucket import LocalBucket
+from ._s3.service import S3
 from ._server import serve_connection
+from ._sns.service import Sns
+from ._sns.settings import DEFAULT_SIZE_LIMIT
+from ._sns.topic import LocalTopic
 from ._sqs.queue import LocalQueue
 from ._sqs.service import Sqs
+from ._sts import Sts
 
-_settings = Settings("LocalAws")
+_validator = Validator("LocalAws")
 
 
 class LocalAws:
-    """An in-process SQS and CloudWatch on Trio's clock, with AWS's limits and errors.
+    """An in-process SQS, SNS, S3 and CloudWatch on Trio's clock, with AWS's limits and errors.
 
     It can be made and filled outside Trio, where its time stands still. It is not thread-safe.
 
     Args:
-        auto_create: Make a queue when a client first looks it up.
+        auto_create: Make a queue, a topic or a bucket when a client first names it.
     """
 
     def __init__(self, *, region: str = "us-east-1", auto_create: bool = False) -> None:
         self._account = Account(region=region)
         self._sqs = Sqs(self._account, auto_create=auto_create)
-        self._logs, self._metrics = Logs(self._account), Metrics(self._account)
+        self._sns = Sns(self._account, self._sqs.queues, auto_create=auto_create)
+        self._s3 = S3(self._account, auto_create=auto_create)
+        self._logs = Logs(self._account)
+        self._metrics = Metrics(self._account)
+        # A service of the JSON protocol is known by the start of its X-Amz-Target header, and one
+        # of the query protocol by the version of its API.
         self._gateway = Gateway(
             {
                 "AmazonSQS": self._sqs,
                 "Logs_20140328": self._logs,
                 "GraniteServiceVersion20100801": self._metrics,
+                "query API 2010-03-31": self._sns,
+                "query API 2011-06-15": Sts(),
+                "s3": self._s3,
             }
         )
         self.transport: httpx.AsyncBaseTransport = Transport(self._gateway)
@@ -51,6 +65,14 @@ class LocalAws:
     @property
     def queues(self) -> Mapping[str, LocalQueue]:
         return MappingProxyType(self._sqs.queues.by_name)
+
+    @property
+    def topics(self) -> Mapping[str, LocalTopic]:
+        return MappingProxyType(self._sns.topics.by_name)
+
+    @property
+    def buckets(self) -> Mapping[str, LocalBucket]:
+        return MappingProxyType(self._s3.buckets)
 
     @property
     def calls(self) -> deque[Call]:
@@ -64,7 +86,7 @@ class LocalAws:
 
     @latency.setter
     def latency(self, seconds: float) -> None:
-        self._gateway.latency = _settings.between("latency", seconds, 0)
+        self._gateway.set_latency(_validator.between("latency", seconds, 0))
 
     @property
     def polls_outlive_clients(self) -> bool:
@@ -73,7 +95,7 @@ class LocalAws:
 
     @polls_outlive_clients.setter
     def polls_outlive_clients(self, outlive: bool) -> None:
-        self._sqs.polls_outlive_clients = outlive
+        self._sqs.set_polls_outlive_clients(outlive)
 
     def create_queue(
         self,
@@ -90,8 +112,8 @@ class LocalAws:
         A name that ends in `.fifo` makes a FIFO queue. Raises `ValueError` where SQS would refuse.
         """
         attributes = {
-            "VisibilityTimeout": str(_settings.whole("visibility_timeout", visibility_timeout, 0)),
-            "DelaySeconds": str(_settings.whole("delay", delay, 0)),
+            "VisibilityTimeout": str(_validator.whole("visibility_timeout", visibility_timeout, 0)),
+            "DelaySeconds": str(_validator.whole("delay", delay, 0)),
         }
         if name.endswith(".fifo"):
             attributes["FifoQueue"] = "true"
@@ -108,6 +130,41 @@ class LocalAws:
         """Remove a queue and end its long polls. Raises `ValueError` if there is none."""
         self._sqs.queues.delete(name)
 
+    def create_topic(
+        self,
+        name: str,
+        *,
+        content_based_deduplication: bool = False,
+        max_message_size: int = DEFAULT_SIZE_LIMIT,
+    ) -> LocalTopic:
+        """Make a topic, or return the one that has this name and these settings.
+
+        A name that ends in `.fifo` makes a FIFO topic. Raises `ValueError` where SNS would refuse.
+        """
+        size_limit = _validator.whole("max_message_size", max_message_size, 0)
+        attributes = {"MaximumMessageSize": str(size_limit)}
+        if name.endswith(".fifo"):
+            attributes["FifoTopic"] = "true"
+        if content_based_deduplication:
+            attributes["ContentBasedDeduplication"] = "true"
+        return self._sns.topics.create(name, attributes)
+
+    def delete_topic(self, name: str) -> None:
+        """Remove a topic and its subscriptions. Raises `ValueError` if there is none."""
+        self._sns.topics.delete(name)
+
+    def create_bucket(self, name: str, *, region: str | None = None) -> LocalBucket:
+        """Make a bucket, or return the one that has this name and this region.
+
+        With a *region*, it refuses requests that are signed for another. Raises `ValueError` where
+        S3 would refuse.
+        """
+        return self._s3.create(name, region)
+
+    def delete_bucket(self, name: str) -> None:
+        """Remove a bucket and its objects. Raises `ValueError` if there is none."""
+        self._s3.delete(name)
+
     def log_events(self, group: str, stream: str) -> list[LogEvent]:
         """Return the latest 200,000 events of a stream as they arrived; none if it is missing."""
         return list(self._logs.groups.get(group, {}).get(stream, ()))
@@ -123,20 +180,20 @@ class LocalAws:
         """
         services = self._gateway.services.values()
         if operation != "*" and not any(operation in each.operations for each in services):
-            _settings.refuse("operation", "'*' or an operation that it serves", operation)
-        turns = math.inf if times is None else _settings.whole("times", times, 1)
-        injection = Injection(operation, _settings.instance("fault", fault, Fault), turns)
+            _validator.refuse("operation", "'*' or an operation that it serves", operation)
+        call_count = math.inf if times is None else _validator.whole("times", times, 1)
+        injection = Injection(operation, _validator.instance("fault", fault, Fault), call_count)
         if operation != "*" and not injection.applies_to(operation):
-            _settings.refuse("operation", "a batch operation for Fault.entries", operation)
-        self._gateway.plan.append(injection)
+            _validator.refuse("operation", "a batch operation for Fault.entries", operation)
+        self._gateway.faults.add(injection)
 
     def clear_faults(self) -> None:
-        """Spare the calls to come. One that already hangs goes on hanging."""
-        self._gateway.plan.clear()
+        """Remove every injected fault. A call that already hangs goes on hanging."""
+        self._gateway.faults.clear()
 
     def standing_in(self, url: str | None = None) -> AbstractContextManager[None]:
         """Serve every `AwsClient` made in this block: in process, or over sockets to *url*."""
-        return StandIn(
+        return EndpointOverride(
             region=self._account.region,
             endpoint_url=url or IN_PROCESS_URL,
             transport=None if url else self.transport,
@@ -148,11 +205,12 @@ class LocalAws:
 
         An exception from the block passes through unchanged.
         """
-        port = _settings.whole("port", port, 0, 65_535)
-        if self._account.url != IN_PROCESS_URL:
+        port = _validator.whole("port", port, 0, 65_535)
+        if self._account.is_serving:
             raise LifecycleError(f"LocalAws is already serving at {self._account.url}")
         [listener] = await trio.open_tcp_listeners(port, host="127.0.0.1")
-        self._account.url = f"http://127.0.0.1:{listener.socket.getsockname()[1]}"
+        bound_port = listener.socket.getsockname()[1]
+        self._account.serving_began(f"http://127.0.0.1:{bound_port}")
         failure: BaseException | None = None
         try:
             async with trio.open_nursery() as nursery:
@@ -162,11 +220,13 @@ class LocalAws:
                     yield self._account.url
                 except trio.Cancelled:
                     raise
-                except BaseException as error:  # Raised below, so that it is not put in a group.
+                except BaseException as error:
+                    # The nursery would wrap this in an exception group, so it is raised after the
+                    # nursery has closed.
                     failure = error
                 nursery.cancel_scope.cancel()
         finally:
             listener.socket.close()
-            self._account.url = IN_PROCESS_URL
+            self._account.serving_ended()
             if failure is not None:
                 raise failure

@@ -8,9 +8,27 @@ from dataclasses import dataclass
 import msgspec
 
 from ._account import Account
-from ._service import Json, Refusal, Shape, parse
+from ._json_codec import JsonCodec
+from ._service import ErrorReply, Json, Shape, parse
 
-MOST_KEPT = 100_000
+# How many of the latest datums are kept.
+MAX_KEPT_DATUMS = 100_000
+
+# AWS's limits for one call.
+MAX_REQUEST_BYTES = 1_000_000
+MAX_DATUMS = 1000
+
+# AWS's limits for one datum. Its timestamp may be `MAX_AGE` seconds in the past, or `MAX_LEAD`
+# seconds in the future.
+MAX_NAME_LENGTH = 255
+MAX_DIMENSIONS = 30
+MAX_DIMENSION_VALUE_LENGTH = 1024
+MAX_DISTINCT_VALUES = 150
+MAX_MAGNITUDE = 2.0**360
+MAX_AGE = 14 * 86_400
+MAX_LEAD = 7200
+
+# The units that CloudWatch knows.
 UNIT = re.compile(
     r"Seconds|(Milli|Micro)seconds|Percent|None"
     r"|(Count|Bytes|Bits|(Kilo|Mega|Giga|Tera)(bytes|bits))(/Second)?"
@@ -44,46 +62,53 @@ class Datum(Shape):
     counts: list[float] | None = None
 
 
-class Put(Shape):
+class PutRequest(Shape):
     namespace: str
     metric_data: list[Datum]
 
 
 class Metrics:
-    content_type = "application/x-amz-json-1.0"
+    """The CloudWatch metrics service."""
+
+    codec = JsonCodec("application/x-amz-json-1.0", lambda code: code.removesuffix("Exception"))
     operations = ("PutMetricData",)
 
     def __init__(self, account: Account) -> None:
-        self.data: deque[MetricDatum] = deque(maxlen=MOST_KEPT)
+        self.data: deque[MetricDatum] = deque(maxlen=MAX_KEPT_DATUMS)
         self._clock = account.clock
 
-    async def perform(self, operation: str, params: Json, failing: Mapping[int, Refusal]) -> Json:
-        request = parse(params, Put)
-        if len(msgspec.json.encode(params)) > 1_000_000:
-            raise Refusal("RequestEntityTooLarge", "A request may have 1 MB at most.", status=413)
+    async def perform(
+        self, operation: str, params: Json, entry_errors: Mapping[int, ErrorReply]
+    ) -> Json:
+        request = parse(params, PutRequest)
+        if len(msgspec.json.encode(params)) > MAX_REQUEST_BYTES:
+            raise ErrorReply(
+                "RequestEntityTooLarge", "A request may have 1 MB at most.", status=413
+            )
         namespace = request.namespace
         _require(_is_name(namespace) and not namespace.startswith("AWS/"), "Namespace")
-        _require(1 <= len(request.metric_data) <= 1000, "MetricData")
-        now = self._clock.in_epoch(self._clock.now())
-        self.data.extend([_checked(namespace, each, now) for each in request.metric_data])
+        _require(1 <= len(request.metric_data) <= MAX_DATUMS, "MetricData")
+        now = self._clock.to_epoch_time(self._clock.now())
+        # Every datum is checked before any is stored, so a refused request stores nothing.
+        self.data.extend([_check_datum(namespace, each, now) for each in request.metric_data])
         return {}
 
-    def legacy_code(self, code: str) -> str:
-        return code.removesuffix("Exception")
 
-
-def _checked(namespace: str, datum: Datum, now: float) -> MetricDatum:
+def _check_datum(namespace: str, datum: Datum, now: float) -> MetricDatum:
+    """Return *datum* as it is stored, or raise `ErrorReply` if it breaks a limit."""
     values = (datum.values or []) if datum.value is None else [datum.value]
     counts = datum.counts or [1.0] * len(values)
     timestamp = now if datum.timestamp is None else datum.timestamp
-    _require(_is_text(datum.metric_name, 255), "MetricName")
+    _require(_is_text(datum.metric_name, MAX_NAME_LENGTH), "MetricName")
     _require(UNIT.fullmatch(datum.unit), "Unit")
-    _require(len(datum.dimensions) <= 30, "Dimensions")
+    _require(len(datum.dimensions) <= MAX_DIMENSIONS, "Dimensions")
     for dimension in datum.dimensions:
-        _require(_is_name(dimension.name) and _is_text(dimension.value, 1024), "Dimension")
-    _require(1 <= len(set(values)) <= 150 and all(abs(v) <= 2.0**360 for v in values), "Values")
+        _require(_is_name(dimension.name), "Dimension")
+        _require(_is_text(dimension.value, MAX_DIMENSION_VALUE_LENGTH), "Dimension")
+    _require(1 <= len(set(values)) <= MAX_DISTINCT_VALUES, "Values")
+    _require(all(abs(value) <= MAX_MAGNITUDE for value in values), "Values")
     _require(len(counts) == len(values), "Counts")
-    _require(-14 * 86_400 <= timestamp - now <= 7200, "Timestamp")
+    _require(-MAX_AGE <= timestamp - now <= MAX_LEAD, "Timestamp")
     totals = dict.fromkeys(values, 0.0)
     for value, count in zip(values, counts, strict=True):
         totals[value] += count
@@ -97,14 +122,14 @@ def _checked(namespace: str, datum: Datum, now: float) -> MetricDatum:
     )
 
 
-def _is_text(text: str, most: int) -> bool:
-    return len(text) <= most and text.isascii() and text.isprintable() and bool(text.strip())
+def _is_text(text: str, max_length: int) -> bool:
+    return len(text) <= max_length and text.isascii() and text.isprintable() and bool(text.strip())
 
 
 def _is_name(text: str) -> bool:
-    return _is_text(text, 255) and not text.startswith(":")
+    return _is_text(text, MAX_NAME_LENGTH) and not text.startswith(":")
 
 
-def _require(holds: object, parameter: str) -> None:
-    if not holds:
-        raise Refusal("InvalidParameterValueException", f"The parameter {parameter} is invalid.")
+def _require(condition: object, parameter: str) -> None:
+    if not condition:
+        raise ErrorReply("InvalidParameterValueException", f"The parameter {parameter} is invalid.")

@@ -1,7 +1,6 @@
-"""What the gateway asks of a service, and how a service says no."""
+"""How a service reads its parameters and reports an error."""
 
-from collections.abc import Collection, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -9,26 +8,24 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 
-class Refusal(ValueError):
-    """An error that AWS would report, under its modern *code*."""
+class ErrorReply(ValueError):
+    """An error that AWS would report. *code* is its name on the wire.
+
+    It is a `ValueError` because methods such as `LocalQueue.send` raise it to their callers.
+    """
 
     def __init__(self, code: str, message: str, *, status: int = 400) -> None:
         super().__init__(message)
         self.code = code
         self.status = status
 
-
-class Service(Protocol):
-    content_type: str
+    @property
+    def is_sender_fault(self) -> bool:
+        return self.status < 500
 
     @property
-    def operations(self) -> Collection[str]: ...
-
-    async def perform(self, operation: str, params: Json, failing: Mapping[int, Refusal]) -> Json:
-        """Return the reply or raise `Refusal`. Batch entries in *failing* are not performed."""
-
-    def legacy_code(self, code: str) -> str | None:
-        """Return the name that an error had in the query protocol, if the service spoke it."""
+    def at_fault(self) -> str:
+        return "Sender" if self.is_sender_fault else "Receiver"
 
 
 class Shape(msgspec.Struct, rename="pascal"):
@@ -36,23 +33,24 @@ class Shape(msgspec.Struct, rename="pascal"):
 
 
 def parse(params: object, shape: type[T]) -> T:
+    """Convert *params* to *shape*, or raise the error that AWS gives for bad parameters."""
     try:
         return msgspec.convert(params, shape)
     except (msgspec.ValidationError, UnicodeError) as error:
         code = "MissingParameter" if "missing required" in str(error) else "InvalidParameterValue"
-        raise Refusal(code, str(error)) from None
+        raise ErrorReply(code, str(error)) from None
 
 
-def invalid(parameter: str, reason: str) -> Refusal:
+def invalid(parameter: str, reason: str) -> ErrorReply:
     text = f"Value for parameter {parameter} is invalid. Reason: {reason}."
-    return Refusal("InvalidParameterValue", text)
+    return ErrorReply("InvalidParameterValue", text)
 
 
-def missing(parameter: str) -> Refusal:
-    return Refusal("MissingParameter", f"The request must contain the parameter {parameter}.")
+def missing(parameter: str) -> ErrorReply:
+    return ErrorReply("MissingParameter", f"The request must contain the parameter {parameter}.")
 
 
-def within(parameter: str, value: int, low: int, high: int) -> int:
+def check_range(parameter: str, value: int, low: int, high: int) -> int:
     if not low <= value <= high:
         raise invalid(parameter, f"Must be between {low} and {high}, got {value}")
     return value

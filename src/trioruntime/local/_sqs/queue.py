@@ -1,4 +1,4 @@
-"""A queue as a test sees it."""
+"""`LocalQueue`, through which a test fills and inspects a queue."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,18 +7,24 @@ from typing import NoReturn
 import msgspec
 import trio
 
-from ..._core.errors import describe
-from ..._core.settings import Settings, is_number
+from ..._core.validation import is_number
+from ...lowlevel import Validator, describe_error
 from .._account import ACCOUNT_ID, Account
 from .content import Attribute, Content
-from .desk import Desk
-from .lineup import StandardLineup, State
+from .operations import MessageOperations
+from .ordering import StandardOrder, State
 from .store import Store
 
+# The fields of `QueueStatistics`. A level can rise and fall, and a total only rises.
 LEVELS = ("visible", "hidden", "delayed")
 TOTALS = ("sent", "received", "acked", "redriven")
 
-_settings = Settings("LocalQueue")
+# The default timeouts of `wait_for`, in seconds. Virtual time passes at no cost, so its timeout is
+# long enough for many visibility timeouts and retry delays.
+REAL_TIME_TIMEOUT = 20
+VIRTUAL_TIME_TIMEOUT = 3600
+
+_validator = Validator("LocalQueue")
 
 
 class WaitTimeout(AssertionError):
@@ -54,15 +60,15 @@ class LocalMessage:
 
 
 class LocalQueue:
-    """Made by `LocalAws`. Its methods make no call, so they meet no latency and no fault."""
+    """Made by `LocalAws`. Its methods send no request, so latency and faults do not apply."""
 
     def __init__(self, account: Account, name: str, store: Store) -> None:
         self.name = name
         self.arn = store.arn
+        # These three are hidden from users, but the other modules of this package read them.
         self._account = account
         self._store = store
-        self._desk = Desk(account, store)
-        self._created_at = self._modified_at = account.clock.now()
+        self._operations = MessageOperations(account, store)
 
     def __repr__(self) -> str:
         return f"<LocalQueue {self.name!r}>"
@@ -88,16 +94,13 @@ class LocalQueue:
         if dedup_id is None and self._store.settings.fifo:
             dedup_id = self._account.new_id()
         content = Content(
-            message_body=body if isinstance(body, str) else msgspec.json.encode(body).decode(),
-            message_attributes={name: _attribute(v) for name, v in (attributes or {}).items()},
+            message_body=to_body(body),
+            message_attributes=to_attributes(attributes, _validator),
             message_group_id=group,
             message_deduplication_id=dedup_id,
-            delay_seconds=None if delay is None else _settings.whole("delay", delay, 0),
+            delay_seconds=None if delay is None else _validator.whole("delay", delay, 0),
         )
-        now = self._store.catch_up()
-        sent = self._desk.send(content, now)
-        self._store.changed(now)
-        return sent.id
+        return self._add(content)
 
     def statistics(self) -> QueueStatistics:
         self._store.catch_up()
@@ -132,13 +135,14 @@ class LocalQueue:
         await trio.lowlevel.checkpoint()
         if timeout is None:
             is_virtual = hasattr(trio.lowlevel.current_clock(), "autojump_threshold")
-            timeout = 3600 if is_virtual else 20
+            timeout = VIRTUAL_TIME_TIMEOUT if is_virtual else REAL_TIME_TIMEOUT
         with trio.move_on_after(timeout):
             while not self._has_reached(counts):
                 await self._store.wait_for_change()
             return
+        # The counts may have been reached at the same instant as the timeout.
         if not self._has_reached(counts):
-            self._give_up_on(counts, timeout)
+            self._raise_timeout(counts, timeout)
 
     def duplicate(self, id: str) -> None:
         """Give a hidden message to the next poll too, as a standard queue can.
@@ -146,14 +150,21 @@ class LocalQueue:
         Its old receipt handle works until then, and is stale afterwards.
         """
         store = self._store
-        if not isinstance(store.lineup, StandardLineup):
+        if not isinstance(store.order, StandardOrder):
             raise ValueError(f"the queue {self.name!r} is FIFO, and so delivers no duplicates")
         now = store.catch_up()
         message = next((each for each in store.messages.values() if each.id == id), None)
         if message is None or message.state is not State.HIDDEN:
             raise ValueError(f"the queue {self.name!r} has no hidden message with the id {id!r}")
-        store.lineup.offer(message)
-        store.changed(now)
+        store.order.offer(message)
+        store.notify_changed(now)
+
+    def _add(self, content: Content) -> str:
+        """Add a message and return its id. A topic's subscription delivers through this too."""
+        now = self._store.catch_up()
+        sent = self._operations.send(content, now)
+        self._store.notify_changed(now)
+        return sent.id
 
     def _has_reached(self, counts: Mapping[str, int]) -> bool:
         actual = vars(self.statistics())
@@ -162,7 +173,7 @@ class LocalQueue:
             for name, count in counts.items()
         )
 
-    def _give_up_on(self, counts: Mapping[str, int], timeout: float) -> NoReturn:
+    def _raise_timeout(self, counts: Mapping[str, int], timeout: float) -> NoReturn:
         wanted = ", ".join(f"{name}={count}" for name, count in counts.items())
         text = (
             f"the queue {self.name!r} did not reach {wanted} within {timeout:g} s; "
@@ -173,15 +184,25 @@ class LocalQueue:
         if record:
             text += f"; the last error was: {record.getMessage()}"
         if cause:
-            text += f": {describe(cause)}"
+            text += f": {describe_error(cause)}"
         raise WaitTimeout(text) from cause
 
 
-def _attribute(value: object) -> Attribute:
+def to_body(body: object) -> str:
+    return body if isinstance(body, str) else msgspec.json.encode(body).decode()
+
+
+def to_attributes(
+    values: Mapping[str, object] | None, validator: Validator
+) -> dict[str, Attribute]:
+    return {name: _to_attribute(value, validator) for name, value in (values or {}).items()}
+
+
+def _to_attribute(value: object, validator: Validator) -> Attribute:
     if isinstance(value, bytes):
         return Attribute("Binary", binary_value=value)
     if isinstance(value, str):
         return Attribute("String", value)
     if not is_number(value):
-        _settings.refuse("an attribute", "a str, bytes or a number", type(value))
+        validator.refuse("an attribute", "a str, bytes or a number", type(value))
     return Attribute("Number", str(value))

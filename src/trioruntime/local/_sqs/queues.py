@@ -1,16 +1,19 @@
-"""The account's queues, and the operations on them as wholes."""
+"""The account's queues, and the operations that act on a whole queue."""
 
 import re
 from collections.abc import Iterable, Mapping
 
 from .._account import ACCOUNT_ID, Account
-from .._service import Json, Refusal, Shape, invalid, parse, within
+from .._service import ErrorReply, Json, Shape, check_range, invalid, parse
 from .queue import LocalQueue
-from .settings import FIFO_CHOICES, TEXTS, QueueSettings, bad_value, unknown_attribute
+from .settings import FIFO_ATTRIBUTES, TEXT_ATTRIBUTES, QueueSettings, unknown_attribute
 from .store import Store
 
-NAME = re.compile(r"[\w-]{1,80}|[\w-]{1,75}\.fifo", re.ASCII)
-MOST_LISTED = 1000
+# A queue's name has 80 characters at most, which includes the suffix of a FIFO queue.
+QUEUE_NAME = re.compile(r"[\w-]{1,80}|[\w-]{1,75}\.fifo", re.ASCII)
+
+# The most queues that one page of a listing can have.
+MAX_LISTED = 1000
 
 
 class ByName(Shape):
@@ -33,6 +36,8 @@ class Listing(Shape):
 
 
 class Queues:
+    """Creates, finds, configures and deletes queues."""
+
     def __init__(self, account: Account, *, auto_create: bool) -> None:
         self.by_name: dict[str, LocalQueue] = {}
         self.operations = {
@@ -49,32 +54,41 @@ class Queues:
         self._auto_create = auto_create
 
     def create(self, name: str, attributes: Mapping[str, str]) -> LocalQueue:
+        """Make a queue, or return the existing one if it agrees with the given *attributes*."""
         fifo = attributes.get("FifoQueue", "").lower() == "true"
-        if not NAME.fullmatch(name):
+        if not QUEUE_NAME.fullmatch(name):
             raise invalid("QueueName", "Must be 1 to 80 letters, digits, hyphens and underscores")
         if fifo != name.endswith(".fifo"):
             raise invalid("QueueName", "Must end in .fifo if, and only if, FifoQueue is true")
         arn = f"arn:aws:sqs:{self._account.region}:{ACCOUNT_ID}:{name}"
-        settings = self._settings(arn, attributes, fifo=fifo)
+        settings = self._check_settings(arn, attributes, fifo=fifo)
         if name not in self.by_name:
-            store = Store(self._account, arn, settings, self._store_at)
+            store = Store(self._account, arn, settings, self._find_store)
             self.by_name[name] = LocalQueue(self._account, name, store)
         existing = self.by_name[name]._store.settings.attributes
         for key in attributes:
             if existing.get(key) != settings.attributes.get(key):
                 text = f"The queue {name!r} already exists, with a different {key}."
-                raise Refusal("QueueNameExists", text)
+                raise ErrorReply("QueueNameExists", text)
         return self.by_name[name]
 
     def find(self, name: str) -> LocalQueue:
-        if name not in self.by_name and self._auto_create and NAME.fullmatch(name):
+        """Return the queue with this name. With `auto_create`, a missing one is made first."""
+        if name not in self.by_name and self._auto_create and QUEUE_NAME.fullmatch(name):
             fifo = {"FifoQueue": "true", "ContentBasedDeduplication": "true"}
             return self.create(name, fifo if name.endswith(".fifo") else {})
         return self._existing(name)
 
-    def addressed(self, params: Json) -> LocalQueue:
-        """Only the last part of the URL counts, so it works in process and over the server."""
+    def find_by_url(self, params: Json) -> LocalQueue:
+        """Return the queue that the request's QueueUrl names.
+
+        Only the last part of the URL counts, so one URL works both in process and over a socket.
+        """
         return self.find(parse(params, ByUrl).queue_url.rpartition("/")[2])
+
+    def find_by_arn(self, arn: str) -> LocalQueue:
+        """Return the queue that *arn* names. As in a URL, only the last part counts."""
+        return self.find(arn.rpartition(":")[2])
 
     def delete(self, name: str) -> None:
         store = self._existing(name)._store
@@ -84,19 +98,21 @@ class Queues:
 
     def _existing(self, name: str) -> LocalQueue:
         if name not in self.by_name:
-            raise Refusal("QueueDoesNotExist", f"The queue {name[:80]!r} does not exist.")
+            raise ErrorReply("QueueDoesNotExist", f"The queue {name[:80]!r} does not exist.")
         return self.by_name[name]
 
-    def _store_at(self, arn: str) -> Store | None:
+    def _find_store(self, arn: str) -> Store | None:
         queue = self.by_name.get(arn.rpartition(":")[2])
         return queue._store if queue and queue.arn == arn else None
 
-    def _settings(self, arn: str, attributes: Mapping[str, str], *, fifo: bool) -> QueueSettings:
+    def _check_settings(
+        self, arn: str, attributes: Mapping[str, str], *, fifo: bool
+    ) -> QueueSettings:
         settings = QueueSettings(attributes, fifo=fifo)
         if settings.redrive:
-            target = self._store_at(settings.redrive.arn)
+            target = self._find_store(settings.redrive.arn)
             if target is None or target.arn == arn or target.settings.fifo != fifo:
-                raise bad_value("RedrivePolicy", "aimed at another queue of the same kind")
+                raise invalid("RedrivePolicy", "Must be aimed at another queue of the same kind")
         return settings
 
     def _create_queue(self, params: Json) -> Json:
@@ -104,41 +120,40 @@ class Queues:
         return {"QueueUrl": self.create(parse(params, ByName).queue_name, attributes).url}
 
     def _delete_queue(self, params: Json) -> Json:
-        self.delete(self.addressed(params).name)
+        self.delete(self.find_by_url(params).name)
         return {}
 
     def _get_queue_url(self, params: Json) -> Json:
         return {"QueueUrl": self.find(parse(params, ByName).queue_name).url}
 
     def _purge_queue(self, params: Json) -> Json:
-        self.addressed(params)._store.purge()
+        self.find_by_url(params)._store.purge()
         return {}
 
     def _get_queue_attributes(self, params: Json) -> Json:
-        queue, clock = self.addressed(params), self._account.clock
+        queue = self.find_by_url(params)
+        clock = self._account.clock
         statistics = queue.statistics()
         known = queue._store.settings.attributes | {
             "QueueArn": queue.arn,
             "ApproximateNumberOfMessages": str(statistics.visible),
             "ApproximateNumberOfMessagesNotVisible": str(statistics.hidden),
             "ApproximateNumberOfMessagesDelayed": str(statistics.delayed),
-            "CreatedTimestamp": str(int(clock.in_epoch(queue._created_at))),
-            "LastModifiedTimestamp": str(int(clock.in_epoch(queue._modified_at))),
+            "CreatedTimestamp": str(int(clock.to_epoch_time(queue._store.created_at))),
+            "LastModifiedTimestamp": str(int(clock.to_epoch_time(queue._store.modified_at))),
         }
         names = parse(params, Attributes).attribute_names
         for name in names:
-            if name not in {"All", *known, *TEXTS, *FIFO_CHOICES}:
+            if name not in {"All", *known, *TEXT_ATTRIBUTES, *FIFO_ATTRIBUTES}:
                 raise unknown_attribute(name)
         chosen = {name: value for name, value in known.items() if name in names or "All" in names}
         return {"Attributes": chosen} if chosen else {}
 
     def _set_queue_attributes(self, params: Json) -> Json:
-        queue, changes = self.addressed(params), parse(params, Attributes).attributes or {}
-        store, fifo = queue._store, queue._store.settings.fifo
-        self._settings(queue.arn, changes, fifo=fifo)
-        queue._modified_at = store.catch_up()
-        store.settings = QueueSettings(store.settings.attributes | changes, fifo=fifo)
-        store.changed(queue._modified_at)
+        queue = self.find_by_url(params)
+        changes = parse(params, Attributes).attributes or {}
+        self._check_settings(queue.arn, changes, fifo=queue._store.settings.fifo)
+        queue._store.update_settings(changes)
         return {}
 
     def _list_queues(self, params: Json) -> Json:
@@ -148,7 +163,7 @@ class Queues:
         return page if page["QueueUrls"] else {}
 
     def _list_dead_letter_source_queues(self, params: Json) -> Json:
-        arn = self.addressed(params).arn
+        arn = self.find_by_url(params).arn
         names = (
             name
             for name, queue in self.by_name.items()
@@ -157,10 +172,12 @@ class Queues:
         return self._page("queueUrls", names, parse(params, Listing))
 
     def _page(self, key: str, names: Iterable[str], listing: Listing) -> Json:
-        most = MOST_LISTED if listing.max_results is None else listing.max_results
+        """Return one page of URLs, sorted by name. A token is the last name of the page before."""
+        limit = MAX_LISTED if listing.max_results is None else listing.max_results
         rest = sorted(name for name in names if name > listing.next_token)
-        page = rest[: within("MaxResults", most, 1, MOST_LISTED)]
+        page = rest[: check_range("MaxResults", limit, 1, MAX_LISTED)]
         reply: Json = {key: [self.by_name[name].url for name in page]}
-        if listing.max_results and len(rest) > most:
+        # SQS returns a token only to a request that sets MaxResults.
+        if listing.max_results and len(rest) > limit:
             reply["NextToken"] = page[-1]
         return reply

@@ -1,16 +1,18 @@
-"""SQS's operations, and what its batches have in common."""
+"""The SQS service: it dispatches each operation, and applies the rules of batch requests."""
 
-import re
 from collections.abc import Callable, Mapping
 
 from .._account import Account
-from .._service import Json, Refusal, Shape, parse
+from .._batch import check_entries, failed_entry
+from .._json_codec import JsonCodec
+from .._service import ErrorReply, Json, Shape, parse
 from .content import MAX_BYTES, Content
+from .operations import StaleHandle
 from .queue import LocalQueue
 from .queues import Queues
-from .receive import MAX_BATCH, Receive, receive, sequence_number
+from .receive import ReceiveRequest, receive, sequence_number
 
-ENTRY_ID = re.compile(r"[\w-]{1,80}", re.ASCII)
+# The errors that had another name in SQS's query protocol. SQS still sends that name in a header.
 LEGACY_PREFIX = "AWS.SimpleQueueService."
 LEGACY_CODES = {
     "QueueDoesNotExist": f"{LEGACY_PREFIX}NonExistentQueue",
@@ -34,10 +36,6 @@ class Batch(Shape):
     entries: tuple[Json, ...] = ()
 
 
-class Entry(Shape):
-    id: str
-
-
 class Delete(Shape):
     receipt_handle: str
 
@@ -49,7 +47,7 @@ class ChangeVisibility(Shape):
 
 def _send(queue: LocalQueue, params: Json, now: float) -> Json:
     content = parse(params, Content)
-    sent = queue._desk.send(content, now)
+    sent = queue._operations.send(content, now)
     reply = {"MessageId": sent.id} | content.checksums()
     if queue._store.settings.fifo:
         reply["SequenceNumber"] = sequence_number(sent.serial)
@@ -57,16 +55,18 @@ def _send(queue: LocalQueue, params: Json, now: float) -> Json:
 
 
 def _delete(queue: LocalQueue, params: Json, now: float) -> Json:
-    queue._desk.delete(parse(params, Delete).receipt_handle)
+    queue._operations.delete(parse(params, Delete).receipt_handle)
     return {}
 
 
 def _change_visibility(queue: LocalQueue, params: Json, now: float) -> Json:
     change = parse(params, ChangeVisibility)
-    queue._desk.change_visibility(change.receipt_handle, change.visibility_timeout, now)
+    queue._operations.change_visibility(change.receipt_handle, change.visibility_timeout, now)
     return {}
 
 
+# An action handles one message. It serves both the operation named here and each entry of the
+# operation that has "Batch" after that name.
 Action = Callable[[LocalQueue, Json, float], Json]
 ACTIONS: dict[str, Action] = {
     "SendMessage": _send,
@@ -76,7 +76,9 @@ ACTIONS: dict[str, Action] = {
 
 
 class Sqs:
-    content_type = "application/x-amz-json-1.0"
+    """Implements `Service` for SQS."""
+
+    codec = JsonCodec("application/x-amz-json-1.0", lambda code: LEGACY_CODES.get(code, code))
 
     def __init__(self, account: Account, *, auto_create: bool) -> None:
         self.queues = Queues(account, auto_create=auto_create)
@@ -84,65 +86,57 @@ class Sqs:
         batches = (f"{name}Batch" for name in ACTIONS)
         self.operations = {"ReceiveMessage", *ACTIONS, *batches, *self.queues.operations}
 
-    def legacy_code(self, code: str) -> str:
-        return LEGACY_CODES.get(code, code)
+    def set_polls_outlive_clients(self, outlive: bool) -> None:
+        self.polls_outlive_clients = outlive
 
-    async def perform(self, operation: str, params: Json, failing: Mapping[int, Refusal]) -> Json:
+    async def perform(
+        self, operation: str, params: Json, entry_errors: Mapping[int, ErrorReply]
+    ) -> Json:
         if operation in self.queues.operations:
             return self.queues.operations[operation](params)
-        queue = self.queues.addressed(params)
+        queue = self.queues.find_by_url(params)
         if operation == "ReceiveMessage":
-            return await receive(queue, parse(params, Receive), lambda: self.polls_outlive_clients)
-        action, now = ACTIONS[operation.removesuffix("Batch")], queue._store.catch_up()
+            # The setting is passed as a function because a test may change it during the poll.
+            return await receive(
+                queue, parse(params, ReceiveRequest), lambda: self.polls_outlive_clients
+            )
+        action = ACTIONS[operation.removesuffix("Batch")]
+        now = queue._store.catch_up()
         if operation in ACTIONS:
             reply = action(queue, params, now)
         else:
-            reply = _each_entry(action, queue, _entries(params, action), now, failing)
-        queue._store.changed(now)
+            entries = _parse_entries(params, action)
+            reply = _perform_batch(action, queue, entries, now, entry_errors)
+        queue._store.notify_changed(now)
         return reply
 
 
-def _entries(params: Json, action: Action) -> tuple[Json, ...]:
+def _parse_entries(params: Json, action: Action) -> tuple[Json, ...]:
+    """Return the entries of a batch, or raise `ErrorReply` if the batch as a whole is invalid."""
     entries = parse(params, Batch).entries
-    if not entries:
-        raise Refusal("EmptyBatchRequest", "There must be at least one entry in the request.")
-    if len(entries) > MAX_BATCH:
-        text = f"A batch may have {MAX_BATCH} entries at most, and this has {len(entries)}."
-        raise Refusal("TooManyEntriesInBatchRequest", text)
-    ids = [parse(entry, Entry).id for entry in entries]
-    if not all(map(ENTRY_ID.fullmatch, ids)):
-        text = "An entry's Id must be 1 to 80 letters, digits, hyphens and underscores."
-        raise Refusal("InvalidBatchEntryId", text)
-    if len(set(ids)) < len(ids):
-        raise Refusal("BatchEntryIdsNotDistinct", "Two entries have the same Id.")
+    check_entries(entries)
     if action is _send and sum(parse(entry, Content).size() for entry in entries) > MAX_BYTES:
-        raise Refusal("BatchRequestTooLong", f"A batch may have {MAX_BYTES} bytes at most.")
+        raise ErrorReply("BatchRequestTooLong", f"A batch may have {MAX_BYTES} bytes at most.")
     return entries
 
 
-def _each_entry(
+def _perform_batch(
     action: Action,
     queue: LocalQueue,
     entries: tuple[Json, ...],
     now: float,
-    failing: Mapping[int, Refusal],
+    entry_errors: Mapping[int, ErrorReply],
 ) -> Json:
+    """Perform *action* for each entry. An entry that fails does not affect the others."""
     reply: dict[str, list[Json]] = {"Successful": [], "Failed": []}
     for index, entry in enumerate(entries):
-        if index in failing:
-            reply["Failed"].append(_failed(entry, failing[index]))
+        if index in entry_errors:
+            reply["Failed"].append(failed_entry(entry, entry_errors[index]))
             continue
         try:
             reply["Successful"].append({"Id": entry["Id"]} | action(queue, entry, now))
-        except Refusal as refusal:
-            reply["Failed"].append(_failed(entry, refusal))
+        except StaleHandle as error:
+            reply["Failed"].append(failed_entry(entry, error.entry_error))
+        except ErrorReply as error:
+            reply["Failed"].append(failed_entry(entry, error))
     return reply
-
-
-def _failed(entry: Json, refusal: Refusal) -> Json:
-    return {
-        "Id": entry["Id"],
-        "Code": refusal.code,
-        "Message": str(refusal),
-        "SenderFault": refusal.status < 500,
-    }

@@ -1,31 +1,47 @@
-"""A queue's attributes."""
+"""A queue's attributes: their limits, their defaults and their parsed values."""
 
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
-from .._service import Refusal
+from .._service import ErrorReply, invalid
 from .content import MAX_BYTES, MAX_DELAY
 
+# SQS's limits, in seconds, on a visibility timeout and on a long poll.
 MAX_VISIBILITY = 43_200
 MAX_WAIT = 20
 
-NUMBERS = {  # The lowest value, the highest and the default.
-    "DelaySeconds": (0, MAX_DELAY, 0),
-    "MaximumMessageSize": (1024, MAX_BYTES, MAX_BYTES),
-    "MessageRetentionPeriod": (60, 14 * 86_400, 4 * 86_400),
-    "ReceiveMessageWaitTimeSeconds": (0, MAX_WAIT, 0),
-    "VisibilityTimeout": (0, MAX_VISIBILITY, 30),
+# The maxReceiveCount of a redrive policy that gives none, and the highest that SQS allows.
+DEFAULT_RECEIVE_COUNT = 10
+MAX_RECEIVE_COUNT = 1000
+
+
+class NumberRule(NamedTuple):
+    low: int
+    high: int
+    default: int
+
+
+NUMBER_ATTRIBUTES = {
+    "DelaySeconds": NumberRule(low=0, high=MAX_DELAY, default=0),
+    "MaximumMessageSize": NumberRule(low=1024, high=MAX_BYTES, default=MAX_BYTES),
+    "MessageRetentionPeriod": NumberRule(low=60, high=14 * 86_400, default=4 * 86_400),
+    "ReceiveMessageWaitTimeSeconds": NumberRule(low=0, high=MAX_WAIT, default=0),
+    "VisibilityTimeout": NumberRule(low=0, high=MAX_VISIBILITY, default=30),
 }
-FIFO_CHOICES = {  # The default comes first.
+
+# The attributes that only a FIFO queue has, with their allowed values. The default comes first.
+FIFO_ATTRIBUTES = {
     "FifoQueue": ("true",),
     "ContentBasedDeduplication": ("false", "true"),
     "DeduplicationScope": ("queue", "messageGroup"),
     "FifoThroughputLimit": ("perQueue", "perMessageGroupId"),
 }
-TEXTS = (  # Only the first has an effect here.
+
+# The attributes that are stored as they are given. Only RedrivePolicy has an effect here.
+TEXT_ATTRIBUTES = (
     "RedrivePolicy",
     "RedriveAllowPolicy",
     "Policy",
@@ -36,7 +52,7 @@ TEXTS = (  # Only the first has an effect here.
 
 
 @dataclass(frozen=True)
-class Redrive:
+class RedrivePolicy:
     arn: str
     max_receives: int
 
@@ -44,27 +60,35 @@ class Redrive:
     def parse(cls, text: str) -> Self:
         try:
             policy = json.loads(text)
-            arn, count = policy["deadLetterTargetArn"], policy.get("maxReceiveCount", 10)
+            arn = policy["deadLetterTargetArn"]
+            count = policy.get("maxReceiveCount", DEFAULT_RECEIVE_COUNT)
         except (ValueError, TypeError, KeyError, RecursionError):
-            raise bad_value("RedrivePolicy", "a JSON object with deadLetterTargetArn") from None
-        return cls(str(arn), _number("maxReceiveCount", str(count), 1, 1000))
+            raise invalid(
+                "RedrivePolicy", "Must be a JSON object with deadLetterTargetArn"
+            ) from None
+        try:
+            return cls(str(arn), _parse_number("maxReceiveCount", str(count), 1, MAX_RECEIVE_COUNT))
+        except ErrorReply as error:
+            raise invalid("RedrivePolicy", str(error).removesuffix(".")) from None
 
 
 class QueueSettings:
     """Checked *attributes*, with the defaults filled in."""
 
     def __init__(self, attributes: Mapping[str, str], *, fifo: bool) -> None:
-        choices = FIFO_CHOICES if fifo else {}
-        self.attributes = {name: str(default) for name, (_, _, default) in NUMBERS.items()}
+        choices = FIFO_ATTRIBUTES if fifo else {}
+        self.attributes = {name: str(rule.default) for name, rule in NUMBER_ATTRIBUTES.items()}
         self.attributes |= {name: allowed[0] for name, allowed in choices.items()}
         for name, value in attributes.items():
-            if name in NUMBERS:
-                self.attributes[name] = str(_number(name, value, *NUMBERS[name][:2]))
+            if name in NUMBER_ATTRIBUTES:
+                rule = NUMBER_ATTRIBUTES[name]
+                self.attributes[name] = str(_parse_number(name, value, rule.low, rule.high))
             elif name in choices:
-                self.attributes[name] = _choice(name, value, choices[name])
-            elif name not in TEXTS:
+                self.attributes[name] = _parse_choice(name, value, choices[name])
+            elif name not in TEXT_ATTRIBUTES:
                 raise unknown_attribute(name)
             elif value:
+                # An empty value is left out, which is how a client removes a policy.
                 self.attributes[name] = value
 
         self.fifo = fifo
@@ -76,24 +100,24 @@ class QueueSettings:
         self.dedup_by_content = self.attributes.get("ContentBasedDeduplication") == "true"
         self.dedup_by_group = self.attributes.get("DeduplicationScope") == "messageGroup"
         policy = self.attributes.get("RedrivePolicy")
-        self.redrive = Redrive.parse(policy) if policy else None
+        self.redrive = RedrivePolicy.parse(policy) if policy else None
 
 
-def unknown_attribute(name: str) -> Refusal:
-    return Refusal("InvalidAttributeName", f"Unknown attribute {name[:80]!r} for this queue.")
+def unknown_attribute(name: str) -> ErrorReply:
+    return ErrorReply("InvalidAttributeName", f"Unknown attribute {name[:80]!r} for this queue.")
 
 
-def bad_value(name: str, allowed: str) -> Refusal:
-    return Refusal("InvalidAttributeValue", f"The value of {name} must be {allowed}.")
+def bad_value(name: str, allowed: str) -> ErrorReply:
+    return ErrorReply("InvalidAttributeValue", f"The value of {name} must be {allowed}.")
 
 
-def _number(name: str, text: str, low: int, high: int) -> int:
+def _parse_number(name: str, text: str, low: int, high: int) -> int:
     if not (re.fullmatch("[0-9]{1,10}", text) and low <= int(text) <= high):
         raise bad_value(name, f"a whole number from {low} to {high}")
     return int(text)
 
 
-def _choice(name: str, text: str, allowed: tuple[str, ...]) -> str:
+def _parse_choice(name: str, text: str, allowed: tuple[str, ...]) -> str:
     for choice in allowed:
         if text.lower() == choice.lower():
             return choice

@@ -1,0 +1,74 @@
+"""The SNS service: it dispatches each operation, and publishes single messages and batches."""
+
+from collections.abc import Mapping
+
+from .._account import Account
+from .._batch import check_entries, failed_entry
+from .._http import Codec
+from .._query_codec import QueryCodec
+from .._service import ErrorReply, Json, Shape, parse
+from .._sqs.queues import Queues
+from .._sqs.receive import sequence_number
+from .publication import Publication
+from .topic import LocalTopic
+from .topics import Topics
+
+
+class Destination(Shape):
+    topic_arn: str = ""
+    target_arn: str = ""
+
+
+class Batch(Shape):
+    publish_batch_request_entries: tuple[Json, ...] = ()
+
+
+class Sns:
+    """Implements `Service` for SNS."""
+
+    codec: Codec = QueryCodec("http://sns.amazonaws.com/doc/2010-03-31/")
+
+    def __init__(self, account: Account, queues: Queues, *, auto_create: bool) -> None:
+        self.topics = Topics(account, queues, auto_create=auto_create)
+        self.operations = {"Publish", "PublishBatch", *self.topics.operations}
+
+    async def perform(
+        self, operation: str, params: Json, entry_errors: Mapping[int, ErrorReply]
+    ) -> Json:
+        if operation in self.topics.operations:
+            return self.topics.perform(operation, params)
+        destination = parse(params, Destination)
+        topic = self.topics.find_by_arn(destination.topic_arn or destination.target_arn)
+        if operation == "Publish":
+            return _publish(topic, parse(params, Publication))
+        # The query protocol writes an empty list as an empty string.
+        given = {name: value for name, value in params.items() if value}
+        entries = parse(given, Batch).publish_batch_request_entries
+        return _publish_batch(topic, entries, entry_errors)
+
+
+def _publish(topic: LocalTopic, publication: Publication) -> Json:
+    sent = topic._publish(publication)
+    number = sequence_number(sent.serial) if topic._settings.fifo else None
+    return {"MessageId": sent.id, "SequenceNumber": number}
+
+
+def _publish_batch(
+    topic: LocalTopic, entries: tuple[Json, ...], entry_errors: Mapping[int, ErrorReply]
+) -> Json:
+    """Publish *entries* in order. An entry that fails does not affect the others."""
+    check_entries(entries)
+    publications = [parse(entry, Publication) for entry in entries]
+    limit = topic._settings.max_bytes
+    if sum(publication.size() for publication in publications) > limit:
+        raise ErrorReply("BatchRequestTooLong", f"A batch may have {limit} bytes at most.")
+    reply: dict[str, list[Json]] = {"Successful": [], "Failed": []}
+    for index, (entry, publication) in enumerate(zip(entries, publications, strict=True)):
+        if index in entry_errors:
+            reply["Failed"].append(failed_entry(entry, entry_errors[index]))
+            continue
+        try:
+            reply["Successful"].append({"Id": entry["Id"]} | _publish(topic, publication))
+        except ErrorReply as error:
+            reply["Failed"].append(failed_entry(entry, error))
+    return reply
