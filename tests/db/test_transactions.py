@@ -167,7 +167,7 @@ async def test_a_connection_is_kept_while_an_interrupt_is_on_its_way(target, mon
         connection.execute(text(target.endless))
 
     token, checked_out = trio.lowlevel.current_trio_token(), set()
-    monkeypatch.setattr("trioruntime.db._lane.interrupt_async", slow_interrupt)
+    monkeypatch.setattr("trioruntime.db._async_transaction.interrupt_async", slow_interrupt)
     async with target.database(cancel_timeout=30).running() as db:
         with trio.CancelScope() as scope:
             await transact(db, cancel_and_go_on)

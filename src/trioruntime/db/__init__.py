@@ -1,4 +1,4 @@
-"""Databases, through SQLAlchemy, with transactions that survive cancellation."""
+"""Databases, through SQLAlchemy, with transactions that are safe to cancel."""
 
 from .._core.extras import needing_extra
 
@@ -8,6 +8,7 @@ with needing_extra("postgres", "trioruntime.db (for SQLite alone, the 'sqlite' e
     from ._blocking import BlockingDatabase
     from ._errors import CommitUnknown, DatabaseUnavailable, TransactionConflict, TransactionError
     from ._proxies import Session, Transaction
+    from ._rds_iam import rds_iam
     from ._registry import Databases
 
 __all__ = [
@@ -21,4 +22,5 @@ __all__ = [
     "Transaction",
     "TransactionConflict",
     "TransactionError",
+    "rds_iam",
 ]

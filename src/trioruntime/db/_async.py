@@ -1,4 +1,4 @@
-"""Async drivers, used from Trio."""
+"""`Database`, which lets Trio code use an async driver by running it on an asyncio loop."""
 
 import math
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -6,19 +6,18 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 import trio
-from sqlalchemy import Engine
-from sqlalchemy.util import greenlet_spawn
+from sqlalchemy import Connection, Engine
 
-from .._core.component import ComponentOptions
-from .._core.errors import ConfigError
+from .. import ComponentOptions, ConfigError
 from ..bridge import AsyncioBridge
-from ..bridge._call import Call
 from ..bridge._loops import open_loop
+from ..bridge._task import AsyncioTask
+from ._async_transaction import AsyncTransaction
 from ._base import BaseDatabase, UrlSource
-from ._lane import Lane
+from ._drivers import max_overflow, run_in_greenlet, warn_if_cannot_interrupt
+from ._permit import ConnectionPermit
 from ._proxies import Session, Transaction
-from ._ticket import Ticket
-from ._unit import SELECT_ONE
+from ._transaction import ping
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
@@ -31,11 +30,12 @@ class Database(BaseDatabase):
 
     Args:
         url_or_async_engine: A URL, or an async function that returns one, makes an engine that
-            this owns, proves at the start and disposes of. An `AsyncEngine` is only borrowed.
+            this owns, tests at the start and disposes of. The function is called again for new
+            connections. An `AsyncEngine` is only borrowed.
         bridge: The loop to run on, listed earlier in the App. A borrowed engine needs one, so
             that its owner can dispose of it on the same loop.
         engine_options: For `create_async_engine`.
-        query_timeout: The seconds for the health check's `SELECT 1`.
+        query_timeout: The seconds for the health check's query.
         cancel_timeout: How long a cancelled caller waits for its rollback, or for its commit.
     """
 
@@ -53,6 +53,7 @@ class Database(BaseDatabase):
     ) -> None:
         if isinstance(url_or_async_engine, Engine):
             raise ConfigError("Database: that engine blocks; use BlockingDatabase")
+        # An `AsyncEngine` wraps an `Engine`, and that is what the transactions use.
         source: Any = getattr(url_or_async_engine, "sync_engine", url_or_async_engine)
         super().__init__(
             source,
@@ -64,9 +65,9 @@ class Database(BaseDatabase):
         )
         self._bridge = bridge
         if bridge is not None:
-            self._settings.instance("bridge", bridge, AsyncioBridge)
+            self._validator.instance("bridge", bridge, AsyncioBridge)
         elif not self._owns_engine:
-            self._settings.refuse("bridge", "given with an engine: its loop owns the pool", bridge)
+            self._validator.refuse("bridge", "given with an engine: its loop owns the pool", bridge)
 
     def transaction(self) -> AbstractAsyncContextManager[Transaction]:
         """Commit when the block ends, or roll back if it raises or is cancelled.
@@ -77,45 +78,64 @@ class Database(BaseDatabase):
             TransactionError: The database failed. What the block raises passes unchanged.
             LifecycleError: The database is not open.
         """
-        return self._for_user(Transaction)
+        return self._transact_for_user(Transaction)
 
     def session(self) -> AbstractAsyncContextManager[Session]:
         """Like `transaction`, for the ORM."""
-        return self._for_user(Session)
+        return self._transact_for_user(Session)
 
     @asynccontextmanager
-    async def _for_user(self, proxy: Callable[[Lane], T]) -> AsyncIterator[T]:
-        with self._observed():
-            async with self._transact(await self._admit(), self._cancel_timeout) as lane:
-                yield proxy(lane)
+    async def _transact_for_user(
+        self, make_proxy: Callable[[AsyncTransaction], T]
+    ) -> AsyncIterator[T]:
+        with self._observe_transaction():
+            permit = await self._acquire_permit_if_open()
+            with self._inform_health_check():
+                async with self._transact(permit, self._cancel_timeout) as transaction:
+                    yield make_proxy(transaction)
 
     @asynccontextmanager
-    async def _transact(self, ticket: Ticket, patience: float) -> AsyncIterator[Lane]:
-        lane = Lane(self.name, self._engine, self._loop, ticket, patience)
+    async def _transact(
+        self, permit: ConnectionPermit, cancel_timeout: float
+    ) -> AsyncIterator[AsyncTransaction]:
+        transaction = AsyncTransaction(
+            self.name, self._engine, self._write_access, self._loop, permit, cancel_timeout
+        )
         try:
-            await lane.connect()
-            yield lane
-            await lane.commit()
+            await transaction.connect()
+            yield transaction
+            await transaction.commit()
         finally:
-            await lane.roll_back()  # noqa: ASYNC102 - it has its own shield
+            # This does nothing if the commit has begun.
+            await transaction.roll_back()  # noqa: ASYNC102 - it has its own shield
 
-    async def _ping(self, ticket: Ticket) -> None:
-        async with self._transact(ticket, patience=0) as lane:
-            await Transaction(lane).execute(SELECT_ONE)
+    async def _run_blocking(self, fn: Callable[[Connection], T]) -> T:
+        async with self._transact_for_user(lambda transaction: transaction) as transaction:
+            return await transaction.run_step(lambda: fn(transaction.core.connection))
+
+    async def _ping(self, permit: ConnectionPermit) -> None:
+        async with self._transact(permit, cancel_timeout=0) as transaction:
+            connection = transaction.core.connection
+            await transaction.run_step(lambda: ping(connection, self.name, self._write_access))
 
     @asynccontextmanager
     async def _open_driver(self) -> AsyncIterator[None]:
+        warn_if_cannot_interrupt(self.name, self._engine)
         if self._bridge:
-            self._loop = self._bridge._open_loop()
+            self._loop = self._bridge._require_loop()
             yield
         else:
             async with open_loop() as self._loop:
                 yield
 
     async def _dispose(self) -> None:
-        await Call(self._loop, lambda: greenlet_spawn(self._engine.dispose)).ended.wait()
+        disposal = AsyncioTask(self._loop, lambda: run_in_greenlet(self._engine.dispose))
+        await disposal.ended.wait()
 
-    def _choose_limiter(self, size: int | None) -> trio.CapacityLimiter:
-        # Callers wait here, since the pool's own queue can lose a connection to a cancellation.
-        overflow = getattr(self._engine.pool, "_max_overflow", 0)
-        return trio.CapacityLimiter(math.inf if size is None or overflow < 0 else size + overflow)
+    def _choose_limiter(self, pool_size: int | None) -> trio.CapacityLimiter:
+        # The limiter admits as many callers as the pool has connections, so that none waits in the
+        # pool's own queue. That queue can lose a connection when a waiter is cancelled.
+        overflow = max_overflow(self._engine)
+        if pool_size is None or overflow < 0:
+            return trio.CapacityLimiter(math.inf)
+        return trio.CapacityLimiter(pool_size + overflow)

@@ -1,28 +1,40 @@
-"""What both kinds of database share: ownership, admission, observation and the health check."""
+"""What both kinds of database share: the engine, the permits, metrics and the health check."""
 
 import abc
-import copy
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from typing import Any, Unpack
+from dataclasses import dataclass
+from typing import Any, TypeVar, Unpack
 
 import trio
-from sqlalchemy import URL, Engine
+from sqlalchemy import URL, Connection, Engine
 
-from .._core.component import Component, ComponentOptions
-from .._core.errors import ConfigError, LifecycleError
-from .._core.health import Statistics
-from .._core.observations import Outcome, Stage
-from .._core.settings import Settings
-from ._engines import make_engine, pool_size, pool_wait
-from ._errors import TransactionError
-from ._ticket import Ticket
+from .. import Component, ComponentOptions, ConfigError, LifecycleError, Outcome, Stage, Statistics
+from ..lowlevel import Validator, get_logger
+from ._deadlines import MIN_CLEANUP_TIME, cleanup_shield, receive_due_cancellation
+from ._engines import make_engine, pool_size, pool_timeout, with_memory_shared
+from ._errors import CommitUnknown, DatabaseUnavailable
+from ._health import HealthCheck
+from ._permit import ConnectionPermit
+from ._url_function import Reconnector, UrlCache
+from ._urls import Address, parse_address
+from ._write_access import WriteAccess
+
+logger = get_logger("trioruntime")
+
+T = TypeVar("T")
 
 UrlSource = str | URL | Callable[[], Awaitable[str | URL]]
 
-BACKENDS = ("postgresql", "sqlite", "mysql", "mariadb", "mssql", "oracle")
+# The dialects whose name is used as `backend`. That becomes a label of metrics, so the list is
+# fixed, and any other dialect is reported as "database".
+KNOWN_BACKENDS = ("postgresql", "sqlite", "mysql", "mariadb", "mssql", "oracle")
+
+# The shares of `close_timeout` that the close may spend waiting for rollbacks, and then disposing
+# of the engine. The remaining quarter is left for closing the asyncio loop.
+ROLLBACK_SHARE = 0.25
+DISPOSE_SHARE = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,19 +52,12 @@ class DatabaseStatistics(Statistics):
         return self.active_jobs >= self.capacity
 
 
-@dataclass
-class Probe:
-    """One `SELECT 1`. It is *over* only once its connection is back, however late that is."""
-
-    answered: trio.Event = field(default_factory=trio.Event)
-    error: Exception | None = None
-    over: bool = False
-
-
 class BaseDatabase(Component, abc.ABC):
+    """Owns or borrows an engine, and gives each transaction a `ConnectionPermit`."""
+
     default_name = "db"
     backend = "database"
-    _is_async: bool
+    _is_async: bool  # Each subclass says whether it needs an async driver.
 
     def __init__(
         self,
@@ -65,65 +70,87 @@ class BaseDatabase(Component, abc.ABC):
         **options: Unpack[ComponentOptions],
     ) -> None:
         super().__init__(**options)
-        self._settings = settings = Settings.of(self)
-        self._query_timeout = settings.positive("query_timeout", query_timeout)
-        self._cancel_timeout = settings.positive("cancel_timeout", cancel_timeout)
+        self._validator = Validator(self)
+        self._query_timeout = self._validator.positive("query_timeout", query_timeout)
+        self._cancel_timeout = self._validator.positive("cancel_timeout", cancel_timeout)
         if limiter is not None:
-            settings.instance("limiter", limiter, trio.CapacityLimiter)
+            self._validator.instance("limiter", limiter, trio.CapacityLimiter)
         self._given_limiter = limiter
+        # `_set_engine` replaces this. Until then it serves only `statistics`.
         self._limiter = limiter or trio.CapacityLimiter(math.inf)
         self._engine_options = engine_options or {}
         self._owns_engine = not isinstance(source, Engine)
         self._get_url = source if callable(source) else None
-        self._tickets: set[Ticket] = set()
-        self._probe = Probe(over=True)
-        self._probes: trio.Nursery | None = None
+        self._held_permits: set[ConnectionPermit] = set()
+        self._write_access = WriteAccess()
+        self._health_check = HealthCheck(
+            lambda: self._acquire_permit(math.inf),
+            self._ping,
+            self._write_access,
+            self._query_timeout,
+        )
+        # This is `None` unless the database is open.
+        self._nursery: trio.Nursery | None = None
         if engine_options and not self._owns_engine:
-            raise ConfigError(f"{settings.subject}: engine_options go with a URL, not an engine")
-        if not callable(source):
-            self._adopt(source)
+            subject = self._validator.subject
+            raise ConfigError(f"{subject}: engine_options go with a URL, not an engine")
+        if isinstance(source, Engine):
+            self._set_engine(source)
+        elif not callable(source):
+            subject = self._validator.subject
+            self._make_engine(parse_address(subject, source, is_async=self._is_async))
 
     @abc.abstractmethod
-    def _choose_limiter(self, size: int | None) -> trio.CapacityLimiter:
-        """Return what bounds the transactions, given the pool's *size*."""
+    def _choose_limiter(self, pool_size: int | None) -> trio.CapacityLimiter:
+        """Return the limiter that bounds how many transactions run at once."""
 
     @abc.abstractmethod
-    async def _ping(self, ticket: Ticket) -> None:
-        """Run `SELECT 1`, and see to it that *ticket* is given back."""
+    async def _run_blocking(self, fn: Callable[[Connection], T]) -> T:
+        """Call `fn(connection)` as one transaction. The outbox uses both kinds of database so."""
 
     @abc.abstractmethod
-    async def _dispose(self) -> None: ...
+    async def _ping(self, permit: ConnectionPermit) -> None:
+        """Run the health check's query. If cancelled, do not wait for the rollback.
+
+        However this ends, *permit* is released once the connection is back in the pool.
+        """
+
+    @abc.abstractmethod
+    async def _dispose(self) -> None:
+        """Close the connections in the pool."""
 
     def _open_driver(self) -> AbstractAsyncContextManager[None]:
+        """Open what the driver needs. It stays open until the engine has been disposed of."""
         return nullcontext()
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
-        if self._get_url:
-            self._adopt(await self._get_url())
+        reconnector = await self._make_engine_from(self._get_url) if self._get_url else None
         async with self._open_driver():
             try:
                 if self._owns_engine:
-                    await self._ping(await self._take_ticket())
-                async with trio.open_nursery() as self._probes:
-                    yield
-                    self._probes.cancel_scope.cancel()
+                    # A wrong URL or password fails the start, and not the first transaction.
+                    permit = await self._acquire_permit(pool_timeout(self._engine))
+                    await self._ping(permit)
+                async with trio.open_nursery() as self._nursery:
+                    with reconnector.calling_in(self._nursery) if reconnector else nullcontext():
+                        yield
+                    self._nursery.cancel_scope.cancel()
             finally:
-                self._probes = None
-                await self._close()  # noqa: ASYNC102 - it has its own shield
+                # New transactions are refused from here on, so `_close` sees every one.
+                was_open = self._is_open
+                self._nursery = None
+                # A start that was cancelled has no time left, so its cleanup is given some. A
+                # close has a deadline of its own. Under a grace period, it is reported as stuck
+                # if it overruns that by even a few milliseconds.
+                at_least = 0 if was_open else MIN_CLEANUP_TIME
+                await self._close(at_least)  # noqa: ASYNC102 - the disposal has its own shield
+        await receive_due_cancellation()
 
     async def check(self) -> None:
-        """Run `SELECT 1` within `query_timeout`. While one is stuck, no other is begun."""
-        if self._probe.over and self._probes:
-            self._probe = Probe()
-            self._probes.start_soon(self._run_probe, self._probe, name=f"{self.name} probe")
-        probe = self._probe
-        with trio.move_on_after(self._query_timeout):
-            await probe.answered.wait()
-        if probe.error:
-            raise copy.copy(probe.error)
-        if not probe.answered.is_set():
-            raise TimeoutError(f"SELECT 1 took over {self._query_timeout:g} s")
+        """Run a query within `query_timeout`, unless a busy pool's transactions are succeeding."""
+        saturated = self._limiter.available_tokens <= 0
+        await self._health_check.check(self.name, self._nursery, saturated=saturated)
 
     def statistics(self) -> DatabaseStatistics:
         limiter = self._limiter.statistics()
@@ -136,45 +163,90 @@ class BaseDatabase(Component, abc.ABC):
 
     @property
     def _is_open(self) -> bool:
-        return self._probes is not None
+        return self._nursery is not None
 
-    async def _close(self) -> None:
-        left = list(self._tickets)
-        for ticket in left:
-            ticket.revoke()
-        with trio.move_on_after(self.close_timeout / 4):
-            for ticket in left:
-                await ticket.returned.wait()
+    @property
+    def _dialect_name(self) -> str | None:
+        """SQLAlchemy's name for the database. It is `None` until a URL function has been called."""
+        return self._engine.dialect.name if hasattr(self, "_engine") else None
+
+    def _has_engine(self, engine: Engine) -> bool:
+        return getattr(self, "_engine", None) is engine
+
+    async def _close(self, at_least: float) -> None:
+        """Roll back the transactions that are still running, and dispose of an owned engine."""
+        permits = list(self._held_permits)
+        for permit in permits:
+            permit.revoke()
+        with cleanup_shield(self.close_timeout * ROLLBACK_SHARE, at_least=at_least) as rollbacks:
+            for permit in permits:
+                if not permit.released.is_set():
+                    await permit.released.wait()
+        # A probe is cancelled without a wait for its rollback, and is counted here too.
+        if rollbacks.cancelled_caught:
+            text = "%s ran out of time to close, with %d of its connections still in use"
+            logger.warning(text, self.name, sum(not each.released.is_set() for each in permits))
         if self._owns_engine:
-            with trio.move_on_after(self.close_timeout / 2, shield=True):
+            # The shield lets the connections be closed after a start that was cancelled, too.
+            with cleanup_shield(self.close_timeout * DISPOSE_SHARE, at_least=at_least) as disposal:
                 await self._dispose()
+            if disposal.cancelled_caught:
+                text = "%s ran out of time to close its idle connections, and has abandoned them"
+                logger.warning(text, self.name)
 
-    def _adopt(self, source: str | URL | Engine) -> None:
-        if not isinstance(source, Engine):
-            subject, options = self._settings.subject, self._engine_options
-            source = make_engine(subject, source, options, is_async=self._is_async)
-        self._engine = source
-        self._limiter = self._choose_limiter(pool_size(source))
-        if source.dialect.name in BACKENDS:
-            self.backend = source.dialect.name
+    async def _make_engine_from(self, get_url: Callable[[], Awaitable[str | URL]]) -> Reconnector:
+        cache = UrlCache(self._validator.subject, get_url, is_async=self._is_async)
+        address = await cache.load()
+        self._make_engine(address)
+        fixed = with_memory_shared(address.url, self._engine_options).get("connect_args", {})
+        return Reconnector(cache, self._engine, fixed)
 
-    async def _take_ticket(self) -> Ticket:
-        ticket = Ticket(self._limiter, self._tickets)
-        await ticket.take(self.name, pool_wait(self._engine))
-        return ticket
+    def _make_engine(self, address: Address) -> None:
+        subject, options = self._validator.subject, self._engine_options
+        self._set_engine(make_engine(subject, address, options, is_async=self._is_async))
 
-    async def _admit(self) -> Ticket:
-        """Take a ticket for a user's transaction, if the database is open before and after."""
+    def _set_engine(self, engine: Engine) -> None:
+        self._engine = engine
+        self._limiter = self._choose_limiter(pool_size(self._engine))
+        if self._engine.dialect.name in KNOWN_BACKENDS:
+            self.backend = self._engine.dialect.name
+
+    async def _acquire_permit(self, timeout: float) -> ConnectionPermit:
+        permit = ConnectionPermit(self._limiter, self._held_permits)
+        await permit.acquire(self.name, timeout)
+        return permit
+
+    async def _acquire_observed_permit(self) -> ConnectionPermit:
+        began = trio.current_time()
+        outcome = Outcome.CANCELLED
+        try:
+            permit = await self._acquire_permit(pool_timeout(self._engine))
+            outcome = Outcome.SUCCESS
+        except DatabaseUnavailable:
+            outcome = Outcome.TIMEOUT
+            raise
+        finally:
+            self.observe(Stage.CHECKOUT, outcome, seconds=trio.current_time() - began)
+        return permit
+
+    async def _acquire_permit_if_open(self) -> ConnectionPermit:
+        """Return a permit for a user's transaction, or raise if the database is not open.
+
+        The caller must call `on_revoke` before its next checkpoint, or a close could miss it.
+        """
         if self._is_open:
-            ticket = await self._take_ticket()
+            permit = await self._acquire_observed_permit()
+            # The close may have begun during the wait. It revokes only the permits that were held
+            # when it began, so nothing would stop this transaction.
             if self._is_open:
-                return ticket
-            ticket.give_back()
+                return permit
+            permit.release()
         raise LifecycleError(f"{self.name} is not open; list it before whatever uses it")
 
     @contextmanager
-    def _observed(self) -> Iterator[None]:
-        began, outcome = trio.current_time(), Outcome.CANCELLED
+    def _observe_transaction(self) -> Iterator[None]:
+        began = trio.current_time()
+        outcome = Outcome.CANCELLED  # It stays so unless the block ends or raises an `Exception`.
         try:
             yield
             outcome = Outcome.SUCCESS
@@ -184,15 +256,12 @@ class BaseDatabase(Component, abc.ABC):
         finally:
             self.observe(Stage.TRANSACTION, outcome, seconds=trio.current_time() - began)
 
-    async def _run_probe(self, probe: Probe) -> None:
-        ticket = None
-        with trio.move_on_after(self._query_timeout):
-            try:
-                ticket = await self._take_ticket()
-                await self._ping(ticket)
-            except TransactionError as error:
-                probe.error = error
-            probe.answered.set()
-        if ticket and not ticket.returned.is_set():
-            await ticket.returned.wait()
-        probe.over = True
+    @contextmanager
+    def _inform_health_check(self) -> Iterator[None]:
+        """Tell the health check what the transaction in the block showed about the server."""
+        try:
+            yield
+        except (DatabaseUnavailable, CommitUnknown):
+            self._health_check.record_failure()
+            raise
+        self._health_check.record_success()

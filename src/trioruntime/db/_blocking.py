@@ -1,4 +1,4 @@
-"""Blocking drivers: each transaction on one bounded thread."""
+"""`BlockingDatabase`, which runs each transaction of a blocking driver in one thread."""
 
 import inspect
 import math
@@ -9,15 +9,16 @@ from typing import Any, TypeVar, TypeVarTuple, Unpack
 import trio
 from sqlalchemy import Connection, Engine
 
-from .._core.component import ComponentOptions
-from .._core.errors import ConfigError
-from .._core.threads import call_in_trio, fulfil
+from .. import ComponentOptions, ConfigError
+from .._core.threads import run_into_future
+from ..lowlevel import call_in_trio
 from ._base import BaseDatabase, UrlSource
-from ._errors import unanswered_commit
-from ._interrupts import INTERRUPT_EVERY
-from ._job import Job
-from ._ticket import Ticket
-from ._unit import SELECT_ONE
+from ._deadlines import cleanup_shield
+from ._drivers import INTERRUPT_INTERVAL
+from ._errors import unanswered_commit_error
+from ._permit import ConnectionPermit
+from ._thread_transaction import ThreadTransaction
+from ._transaction import ping
 
 T = TypeVar("T")
 ArgsT = TypeVarTuple("ArgsT")
@@ -28,10 +29,11 @@ class BlockingDatabase(BaseDatabase):
 
     Args:
         url_or_engine: A URL, or an async function that returns one, makes an engine that this
-            owns, proves at the start and disposes of. An `Engine` is only borrowed.
+            owns, tests at the start and disposes of. The function is called again for new
+            connections. An `Engine` is only borrowed.
         limiter: Bounds the threads. It defaults to the pool's size, and may not exceed that.
         engine_options: For `create_engine`.
-        query_timeout: The seconds for the health check's `SELECT 1`.
+        query_timeout: The seconds for the health check's query.
         cancel_timeout: How long a cancelled caller waits for its rollback, or for its commit.
     """
 
@@ -57,8 +59,10 @@ class BlockingDatabase(BaseDatabase):
             cancel_timeout=cancel_timeout,
             **options,
         )
-        # Tickets bound the transactions, and each has one interrupt at most.
-        self._threads = trio.CapacityLimiter(math.inf)
+        # The permits already bound the threads: each transaction has one, and a cancelled caller
+        # uses one more to interrupt it. With a limit here, as with Trio's default limiter, an
+        # interrupt could wait for the very thread that it is meant to stop.
+        self._thread_limiter = trio.CapacityLimiter(math.inf)
 
     async def run(self, fn: Callable[[Connection, *ArgsT], T], *args: *ArgsT) -> T:
         """Call `fn(connection, *args)` in a thread, as one transaction, and return its result.
@@ -72,53 +76,86 @@ class BlockingDatabase(BaseDatabase):
         """
         if inspect.iscoroutinefunction(fn):
             raise TypeError(f"{self.name}.run takes a plain function, since it runs in a thread")
-        with self._observed():
-            ticket = await self._admit()
-            return await self._transact(ticket, lambda each: fn(each, *args), self._cancel_timeout)
 
-    async def _ping(self, ticket: Ticket) -> None:
-        await self._transact(ticket, lambda connection: connection.scalar(SELECT_ONE), patience=0)
+        def call_fn(connection: Connection) -> T:
+            return fn(connection, *args)
 
-    async def _transact(self, ticket: Ticket, fn: Callable[[Connection], T], patience: float) -> T:
-        job, call = Job(self.name, self._engine, fn), Future[T]()
+        with self._observe_transaction():
+            permit = await self._acquire_permit_if_open()
+            with self._inform_health_check():
+                return await self._transact(permit, call_fn, self._cancel_timeout)
+
+    async def _run_blocking(self, fn: Callable[[Connection], T]) -> T:
+        return await self.run(fn)
+
+    async def _ping(self, permit: ConnectionPermit) -> None:
+        def run_query(connection: Connection) -> None:
+            ping(connection, self.name, self._write_access)
+
+        await self._transact(permit, run_query, cancel_timeout=0)
+
+    async def _transact(
+        self, permit: ConnectionPermit, fn: Callable[[Connection], T], cancel_timeout: float
+    ) -> T:
+        """Run *fn* as one transaction, and release *permit* when its thread has ended."""
+        transaction = ThreadTransaction(self.name, self._engine, self._write_access, fn)
+        # Trio discards the result of a thread whose caller was cancelled. The outcome of a commit
+        # is still needed then, so the thread puts it in this future.
+        result = Future[T]()
 
         def revoke() -> None:
-            if job.forbid_commit():
-                trio.lowlevel.start_thread_soon(job.interrupt, lambda _: None)
+            if transaction.forbid_commit():
+                # This is one interrupt, in a thread that nobody waits for.
+                trio.lowlevel.start_thread_soon(transaction.interrupt, lambda _: None)
 
-        ticket.revoke = revoke
+        permit.on_revoke(revoke)
         try:
-            await self._in_thread(lambda: fulfil(call, job.perform))
-            ticket.give_back()
-        except BaseException:  # noqa: ASYNC103 - a commit outranks a cancellation
+            await self._run_in_thread(lambda: run_into_future(result, transaction.run))
+            permit.release()
+        except BaseException:  # noqa: ASYNC103 - raised again unless the commit has begun
+            # The caller was cancelled, but the thread may still be using the connection. The
+            # permit is released when the thread ends, even if the caller has left by then.
             token = trio.lowlevel.current_trio_token()
-            call.add_done_callback(lambda _: call_in_trio(token, ticket.give_back))
-            forbidden = call.cancel() or job.forbid_commit()
-            with trio.move_on_after(patience, shield=True):
-                await (self._interrupt(job, ticket) if forbidden else ticket.returned.wait())
-            if forbidden:
+            result.add_done_callback(lambda _: call_in_trio(token, permit.release))
+            # `cancel` succeeds only if the thread has not begun, and the thread then does nothing.
+            will_not_commit = result.cancel() or transaction.forbid_commit()
+            if will_not_commit:
+                with cleanup_shield(cancel_timeout):
+                    await self._interrupt_until_released(transaction, permit)  # noqa: ASYNC102
                 raise
-        if not call.done():
-            raise unanswered_commit(self.name)
-        return call.result()
+            # The commit has begun. Raising `Cancelled` would tell the caller that nothing was
+            # saved, so the commit's own outcome is reported, even after the deadline of the
+            # caller's hook. The next checkpoint raises `Cancelled` again.
+            with trio.move_on_after(cancel_timeout, shield=True):
+                await permit.released.wait()
+        if not result.done():
+            raise unanswered_commit_error(self.name)
+        value = result.result()
+        transaction.core.after_commit()
+        return value
 
-    async def _interrupt(self, job: Job[T], ticket: Ticket) -> None:
-        while not ticket.returned.is_set():
-            await self._in_thread(job.interrupt)
-            with trio.move_on_after(INTERRUPT_EVERY):
-                await ticket.returned.wait()
+    async def _interrupt_until_released(
+        self, transaction: ThreadTransaction[T], permit: ConnectionPermit
+    ) -> None:
+        while not permit.released.is_set():
+            await self._run_in_thread(transaction.interrupt)
+            with trio.move_on_after(INTERRUPT_INTERVAL):
+                await permit.released.wait()
 
     async def _dispose(self) -> None:
-        await self._in_thread(self._engine.dispose)
+        await self._run_in_thread(self._engine.dispose)
 
-    async def _in_thread(self, fn: Callable[[], None]) -> None:
-        await trio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=self._threads)
+    async def _run_in_thread(self, fn: Callable[[], None]) -> None:
+        await trio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=self._thread_limiter)
 
-    def _choose_limiter(self, size: int | None) -> trio.CapacityLimiter:
+    def _choose_limiter(self, pool_size: int | None) -> trio.CapacityLimiter:
         given = self._given_limiter
-        if given is None and size is None:
-            self._settings.refuse("limiter", "given, since this pool has no size", given)
-        if given and size and given.total_tokens > size:
-            allowed = f"no larger than the pool's size of {size}"
-            self._settings.refuse("limiter", allowed, given.total_tokens)
-        return given or trio.CapacityLimiter(size or 1)
+        if given is None:
+            if pool_size is None:
+                self._validator.refuse("limiter", "given, since this pool has no size", given)
+            return trio.CapacityLimiter(pool_size)
+        # A thread beyond the pool's size could block in the pool, where it cannot be interrupted.
+        if pool_size is not None and given.total_tokens > pool_size:
+            allowed = f"no larger than the pool's size of {pool_size}"
+            self._validator.refuse("limiter", allowed, given.total_tokens)
+        return given

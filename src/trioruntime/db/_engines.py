@@ -1,4 +1,7 @@
-"""From a URL to an engine, and what its pool allows. No URL appears in an error."""
+"""Making an engine from an address, and reading the limits of its pool.
+
+A URL may hold a password, so no error quotes one or keeps a cause that might.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,33 +9,36 @@ from typing import Any
 import sqlalchemy
 from sqlalchemy import URL, Engine, exc, pool
 
-from .._core.errors import ConfigError
+from .. import ConfigError
 from .._core.extras import needing_extra
+from ._urls import Address
 
-DEFAULT_WAIT = 30  # For a connection, as in SQLAlchemy's own pool.
+# The seconds that a caller waits for a free connection, if the pool has no timeout of its own. It
+# is the default of SQLAlchemy's `QueuePool`.
+DEFAULT_POOL_TIMEOUT = 30
 
 
 def make_engine(
-    subject: str, url: str | URL, options: Mapping[str, Any], *, is_async: bool
+    subject: str, address: Address, options: Mapping[str, Any], *, is_async: bool
 ) -> Engine:
-    """Return an engine that has not connected yet: for an async one, its `sync_engine`."""
-    url = _parse(subject, url, is_async)
+    """Return an engine that has not connected yet. For an async one, return its `sync_engine`."""
+    driver = address.url.drivername
     try:
-        options = {"hide_parameters": True, **_with_memory_shared(url, options)}
-        with needing_extra("sqlite" if url.get_backend_name() == "sqlite" else "postgres", subject):
-            if is_async:
-                from sqlalchemy.ext.asyncio import create_async_engine
-
-                return create_async_engine(url, **options).sync_engine
-            engine = sqlalchemy.create_engine(url, **options)
-    except TypeError as error:
-        raise ConfigError(f"{subject}: engine_options were refused: {error}") from None
+        engine = _create_engine(subject, address, options, is_async)
+    except ConfigError:
+        raise
     except exc.NoSuchModuleError:
-        raise ConfigError(f"{subject}: SQLAlchemy has no dialect {url.drivername!r}") from None
+        raise ConfigError(f"{subject}: SQLAlchemy has no dialect {driver!r}") from None
     except exc.InvalidRequestError:
-        raise ConfigError(f"{subject}: {url.drivername} blocks; use BlockingDatabase") from None
-    if engine.dialect.is_async:
-        raise ConfigError(f"{subject}: {url.drivername} is an async driver; use Database")
+        raise ConfigError(f"{subject}: {driver} blocks; use BlockingDatabase") from None
+    except (TypeError, ValueError, exc.ArgumentError) as error:
+        # The error's text may quote the URL, so it is shown only if the URL is not at fault.
+        if options and _accepts_url(subject, address, is_async):
+            raise ConfigError(f"{subject}: engine_options were refused: {error}") from None
+        text = f"{subject}: {driver} refused the URL; check its host, its port and its options"
+        raise ConfigError(text) from None
+    if engine.dialect.is_async and not is_async:
+        raise ConfigError(f"{subject}: {driver} is an async driver; use Database")
     return engine
 
 
@@ -41,30 +47,47 @@ def pool_size(engine: Engine) -> int | None:
     if isinstance(engine.pool, pool.StaticPool):
         return 1
     if isinstance(engine.pool, pool.QueuePool):
-        return engine.pool.size() or None  # 0 is no limit.
+        return engine.pool.size() or None  # A size of 0 means that there is no limit.
     return None
 
 
-def pool_wait(engine: Engine) -> float:
-    return engine.pool.timeout() if isinstance(engine.pool, pool.QueuePool) else DEFAULT_WAIT
+def pool_timeout(engine: Engine) -> float:
+    """Return how many seconds a caller may wait for a free connection."""
+    if isinstance(engine.pool, pool.QueuePool):
+        return engine.pool.timeout()
+    return DEFAULT_POOL_TIMEOUT
 
 
-def _parse(subject: str, text: str | URL, is_async: bool) -> URL:
+def _create_engine(
+    subject: str, address: Address, options: Mapping[str, Any], is_async: bool
+) -> Engine:
+    url = address.url
+    # `hide_parameters` keeps the values of a statement out of SQLAlchemy's errors and logs.
+    options = {"hide_parameters": True, **with_memory_shared(url, options)}
+    if address.connect_args:
+        options["connect_args"] = {**address.connect_args, **options.get("connect_args", {})}
+    extra = "sqlite" if url.get_backend_name() == "sqlite" else "postgres"
+    with needing_extra(extra, subject):
+        if is_async:
+            from sqlalchemy.ext.asyncio import create_async_engine
+
+            return create_async_engine(url, **options).sync_engine
+        return sqlalchemy.create_engine(url, **options)
+
+
+def _accepts_url(subject: str, address: Address, is_async: bool) -> bool:
     try:
-        url = sqlalchemy.make_url(text.strip() if isinstance(text, str) else text)
-    except (exc.ArgumentError, ValueError):
-        url = None
-    if url is None or "@" in (url.host or ""):
-        raise ConfigError(
-            f"{subject}: the URL must look like postgresql://user:password@host/name, with any "
-            "'@', ':' or '/' in the password percent-encoded"
-        )
-    known = {"postgres": "postgresql", "sqlite": "sqlite+aiosqlite" if is_async else "sqlite"}
-    return url.set(drivername=known.get(url.drivername, url.drivername))
+        _create_engine(subject, address, {}, is_async)
+    except (TypeError, ValueError, exc.ArgumentError):
+        return False
+    return True
 
 
-def _with_memory_shared(url: URL, options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """An in-memory SQLite database lives in one connection, which every thread must share."""
+def with_memory_shared(url: URL, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return *options*, with those added that an in-memory SQLite database needs.
+
+    Such a database exists only within one connection, so every thread must share that connection.
+    """
     if url.get_backend_name() != "sqlite" or url.database not in (None, "", ":memory:"):
         return options
     connect_args = {"check_same_thread": False, **options.get("connect_args", {})}

@@ -1,11 +1,14 @@
-"""What Trio code holds during a transaction. Results come back whole, so reading them is free."""
+"""What Trio code holds during a transaction on a `Database`.
+
+Every row of a result is fetched before the result is returned, so reading it does no I/O.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import Connection, CursorResult, Executable, Result, ScalarResult, orm
 
-from ._lane import Lane
+from ._async_transaction import AsyncTransaction
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -14,12 +17,14 @@ P = ParamSpec("P")
 class Transaction:
     """A connection inside `Database.transaction()`. Its methods are SQLAlchemy's."""
 
-    def __init__(self, lane: Lane) -> None:
-        self._lane = lane
+    def __init__(self, transaction: AsyncTransaction) -> None:
+        self._transaction = transaction
 
     async def execute(self, statement: Executable, *args: Any, **options: Any) -> CursorResult[Any]:
-        connection = self._lane.unit.connection
-        return await self._lane.step(lambda: connection.execute(statement, *args, **options))
+        connection = self._transaction.core.connection
+        return await self._transaction.run_step(
+            lambda: connection.execute(statement, *args, **options)
+        )
 
     async def scalar(self, statement: Executable, *args: Any, **options: Any) -> Any:
         return (await self.execute(statement, *args, **options)).scalar()
@@ -31,8 +36,8 @@ class Transaction:
         self, fn: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Call `fn(connection, ...)`, which may use the blocking API: savepoints, DDL and so on."""
-        self._lane.suspect = True
-        return await self._lane.step(lambda: fn(self._lane.unit.connection, *args, **kwargs))
+        connection = self._transaction.core.connection
+        return await self._transaction.run_user_step(lambda: fn(connection, *args, **kwargs))
 
 
 class Session:
@@ -41,11 +46,9 @@ class Session:
     Objects stay readable after the commit. Load relationships eagerly, or in `run_sync`.
     """
 
-    def __init__(self, lane: Lane) -> None:
-        self._lane = lane
-        self._session = lane.unit.session = orm.Session(
-            lane.unit.connection, expire_on_commit=False, join_transaction_mode="control_fully"
-        )
+    def __init__(self, transaction: AsyncTransaction) -> None:
+        self._transaction = transaction
+        self._session = transaction.core.open_session()
 
     def add(self, instance: object) -> None:
         self._session.add(instance)
@@ -54,9 +57,10 @@ class Session:
         self._session.add_all(instances)
 
     async def execute(self, statement: Executable, *args: Any, **options: Any) -> Result[Any]:
+        # The ORM would otherwise load rows as they are read, which Trio code cannot wait for.
         given = options.get("execution_options", {})
         options["execution_options"] = {**given, "prebuffer_rows": True}
-        return await self._call(self._session.execute, statement, *args, **options)
+        return await self._run_step(self._session.execute, statement, *args, **options)
 
     async def scalar(self, statement: Executable, *args: Any, **options: Any) -> Any:
         return (await self.execute(statement, *args, **options)).scalar()
@@ -65,29 +69,37 @@ class Session:
         return (await self.execute(statement, *args, **options)).scalars()
 
     async def get(self, entity: type[T], key: Any, **options: Any) -> T | None:
-        return await self._call(self._session.get, entity, key, **options)
+        return await self._run_step(self._session.get, entity, key, **options)
 
     async def get_one(self, entity: type[T], key: Any, **options: Any) -> T:
-        return await self._call(self._session.get_one, entity, key, **options)
+        return await self._run_step(self._session.get_one, entity, key, **options)
 
     async def merge(self, instance: T, **options: Any) -> T:
-        return await self._call(self._session.merge, instance, **options)
+        return await self._run_step(self._session.merge, instance, **options)
 
     async def delete(self, instance: object) -> None:
-        await self._call(self._session.delete, instance)
+        await self._run_step(self._session.delete, instance)
 
     async def flush(self) -> None:
-        await self._call(self._session.flush)
+        await self._run_step(self._session.flush)
 
     async def refresh(self, instance: object, *args: Any, **options: Any) -> None:
-        await self._call(self._session.refresh, instance, *args, **options)
+        await self._run_step(self._session.refresh, instance, *args, **options)
 
     async def run_sync(
         self, fn: Callable[Concatenate[orm.Session, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Call `fn(session, ...)` with the blocking `Session`, in which lazy loading works."""
-        self._lane.suspect = True
-        return await self._call(fn, self._session, *args, **kwargs)
 
-    async def _call(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        return await self._lane.step(lambda: fn(*args, **kwargs))
+        def call_fn() -> T:
+            result = fn(self._session, *args, **kwargs)
+            # The session puts off a SAVEPOINT until it needs the connection. If *fn* left one open
+            # it is sent now, because Trio code that stages something in it could not wait for that.
+            if self._session.in_nested_transaction() and self._session.is_active:
+                self._session.connection()
+            return result
+
+        return await self._transaction.run_user_step(call_fn)
+
+    async def _run_step(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        return await self._transaction.run_step(lambda: fn(*args, **kwargs))

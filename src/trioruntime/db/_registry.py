@@ -1,11 +1,10 @@
-"""Several databases under their names."""
+"""An App that holds several databases, each under its own name."""
 
 from collections.abc import Mapping
 from typing import Any, Unpack
 
-from .._core.app import App
-from .._core.component import NAME_RULE, ComponentOptions, is_name
-from .._core.errors import ConfigError
+from .. import App, ComponentOptions, ConfigError
+from .._core.validation import NAME_RULE, is_name
 from ._base import BaseDatabase
 
 
@@ -27,10 +26,12 @@ class Databases(App):
         for name, database in databases.items():
             if not is_name(name):
                 raise ConfigError(f"{subject}: a name must be {NAME_RULE}, got {name!r}")
-            if not isinstance(database, BaseDatabase):  # It may be a URL, so it is not quoted.
+            if not isinstance(database, BaseDatabase):
+                # The value may be a URL with a password, so the error does not quote it.
                 raise ConfigError(f"{subject}: {name!r} must be a Database or a BlockingDatabase")
+            # A database that is already in an App keeps its name, and `add` refuses it.
             if database.app is None:
-                database.name = name
+                database._take_name(name)
             self.add(database)
 
     def __getitem__(self, name: str) -> Any:

@@ -1,0 +1,251 @@
+"""One transaction on an async driver, as Trio code sees it.
+
+A step is one use of the connection, such as connecting or running a statement. Each step is an
+asyncio task, and they run one at a time in the order in which they were started. A step goes on
+until it ends even if its Trio caller was cancelled. The task that closes the connection queues
+behind it, so the connection always returns to the pool, and never while it is in use.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import trio
+from sqlalchemy import Engine
+
+from .. import LifecycleError
+from ..bridge._task import AsyncioTask, LoopHandle
+from ._deadlines import cleanup_shield
+from ._drivers import (
+    INTERRUPT_INTERVAL,
+    can_cancel_task,
+    interrupt_async,
+    is_inside_greenlet,
+    run_in_greenlet,
+)
+from ._errors import TransactionError, unanswered_commit_error
+from ._permit import ConnectionPermit
+from ._transaction import TransactionCore
+from ._write_access import WriteAccess
+
+T = TypeVar("T")
+
+
+class AsyncTransaction:
+    """Runs the steps of one transaction on *loop*, and releases *permit* when it has closed.
+
+    Args:
+        cancel_timeout: How long a cancelled caller waits for the rollback, or for the commit.
+
+    Attributes:
+        core: The connection and its transaction. It exists once `connect` has returned.
+    """
+
+    core: TransactionCore
+
+    def __init__(
+        self,
+        database_name: str,
+        engine: Engine,
+        write_access: WriteAccess,
+        loop: LoopHandle,
+        permit: ConnectionPermit,
+        cancel_timeout: float,
+    ) -> None:
+        self._database_name = database_name
+        self._engine = engine
+        self._write_access = write_access
+        self._loop = loop
+        self._permit = permit
+        self._cancel_timeout = cancel_timeout
+        # This says that a statement may have failed, and that the caller may have caught the
+        # error. Both Trio's thread and the asyncio loop set it, and nothing clears it.
+        self._needs_verify = False
+
+        # This counts the calls of `run_user_step` that have not returned. Trio's thread sets it.
+        self._user_steps = 0
+
+        # Only Trio's thread uses the next three fields.
+        # These are the steps for which a caller is still waiting.
+        self._awaited_steps: set[AsyncioTask[Any]] = set()
+        # Once this is set, every further step raises an error of this type and text.
+        self._unusable_error: tuple[type[Exception], str] | None = None
+        # The commit, the rollback and the database's close race to end the transaction. The first
+        # sets this with no checkpoint after its test, so the permit is released exactly once.
+        self._is_ending = False
+
+        # Only the asyncio loop uses the next three fields.
+        self._connected = False
+        # Each step holds this, and so does the close. asyncio's locks are first come, first served.
+        self._connection_lock = asyncio.Lock()
+        # Each interrupt holds this, and so does the close. Otherwise the connection could go back
+        # to the pool while an interrupt is on its way, and the interrupt would stop a statement
+        # of the connection's next user.
+        self._interrupt_lock = asyncio.Lock()
+
+        permit.on_revoke(self._revoke)
+
+    async def connect(self) -> None:
+        await self.run_step(self._connect)
+
+    async def run_step(self, fn: Callable[[], T]) -> T:
+        """Call *fn*, which uses SQLAlchemy's blocking API, once the earlier steps have ended.
+
+        Cancelling this stops the statement, and the transaction can then only roll back.
+        """
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._check_usable()
+        step = AsyncioTask(self._loop, lambda: self._run_step_on_loop(fn))
+        self._awaited_steps.add(step)
+        try:
+            await step.ended.wait()
+        except BaseException:
+            # Nobody will know whether the statement took effect, so nothing may be committed.
+            self._mark_unusable(
+                TransactionError, "was rolled back, because a statement was cancelled"
+            )
+            self._stop_step(step)
+            raise
+        finally:
+            self._awaited_steps.remove(step)
+        # The database may have closed during the step, or another task's step may have been
+        # cancelled. That is then the error to raise, whatever this step's own result is.
+        self._check_usable()
+        return step.result()
+
+    async def run_user_step(self, fn: Callable[[], T]) -> T:
+        """Like `run_step`, for the user's own code, which may catch failures and use savepoints."""
+        self._needs_verify = True
+        self._user_steps += 1
+        try:
+            return await self.run_step(fn)
+        finally:
+            self._user_steps -= 1
+
+    def core_for_staging(self) -> TransactionCore:
+        """Return `core`, for a caller that stages something without waiting for its turn."""
+        self._check_usable()
+        # The other task's function may be inside a savepoint, whose rollback would drop the item.
+        if self._user_steps and not is_inside_greenlet():
+            raise TransactionError(
+                f"another task is in run_sync of this transaction on {self._database_name}; "
+                "wait for it to return"
+            )
+        return self.core
+
+    async def commit(self) -> None:
+        """Commit and close. Once the commit has begun, a cancellation only limits the wait."""
+        # The commit would flush the session too, but as a step the flush can still be cancelled.
+        if self.core.session is not None:
+            await self.run_step(self.core.session.flush)
+        if self._needs_verify:
+            await self.run_step(lambda: self.core.verify(always_query=True))
+        self.core.end_staging()
+        if self.core.hooks:
+            await self.run_step(self.core.before_commit)
+        # This is the last point at which a cancellation causes a rollback.
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._check_usable()
+        ending = self._start_ending(commit=True)
+        try:
+            await ending.ended.wait()
+        except trio.Cancelled:  # noqa: ASYNC103 - the next checkpoint raises it again
+            # Raising `Cancelled` would tell the caller that nothing was saved, which may be false.
+            # The commit's own outcome is reported instead. That is worth the wait even after the
+            # deadline of the caller's hook, since it decides whether a message is handled twice.
+            with trio.move_on_after(self._cancel_timeout, shield=True):
+                await ending.ended.wait()
+        if not ending.ended.is_set() or ending.was_cancelled:
+            raise unanswered_commit_error(self._database_name)
+        ending.result()
+        self.core.after_commit()
+
+    async def roll_back(self) -> None:
+        """Roll back and close, unless the transaction is already ending. This is shielded."""
+        if not self._is_ending:
+            ending = self._start_ending(commit=False)
+            with cleanup_shield(self._cancel_timeout):
+                await ending.ended.wait()
+
+    def _revoke(self) -> None:
+        """Start the rollback, because the database is closing."""
+        if not self._is_ending:
+            self._mark_unusable(LifecycleError, "was rolled back, because the database closed")
+            for step in self._awaited_steps:
+                self._stop_step(step)
+            self._start_ending(commit=False)
+
+    def _mark_unusable(self, error_type: type[Exception], reason: str) -> None:
+        # The first reason is kept, because the later ones follow from it.
+        if self._unusable_error is None:
+            text = f"this transaction on {self._database_name} {reason}"
+            self._unusable_error = (error_type, text)
+
+    def _check_usable(self) -> None:
+        if self._unusable_error is not None:
+            error_type, text = self._unusable_error
+            raise error_type(text)
+
+    def _start_ending(self, *, commit: bool) -> AsyncioTask[None]:
+        """Start the task that commits or rolls back, and then closes the connection."""
+        self._mark_unusable(TransactionError, "has ended")
+        ending = AsyncioTask(
+            self._loop, lambda: self._end_on_loop(commit), on_end=self._permit.release
+        )
+        self._is_ending = True
+        return ending
+
+    def _stop_step(self, step: AsyncioTask[T]) -> None:
+        """Start to stop the statement that *step* is running. This does not wait."""
+        if can_cancel_task(self._engine):
+            # The driver now interrupts the statement itself, but only once, which may be too
+            # early. Further interrupts follow if the step has not ended after a short time.
+            step.cancel()
+            delay = INTERRUPT_INTERVAL
+        else:
+            delay = 0
+        AsyncioTask(self._loop, lambda: self._interrupt_until_ended(step, delay))
+
+    # The methods below run on the asyncio loop.
+
+    def _connect(self) -> None:
+        self.core = TransactionCore(self._database_name, self._engine, self._write_access)
+        self._connected = True
+
+    async def _run_step_on_loop(self, fn: Callable[[], T]) -> T:
+        def call_fn() -> T:
+            try:
+                return fn()
+            except Exception as error:
+                self._needs_verify = True
+                # A failure to connect has been translated already, and there is no `core` yet.
+                # Translating may use the connection, so it is done inside the greenlet.
+                if self._connected:
+                    self.core.raise_translated(error)
+                raise
+
+        async with self._connection_lock:
+            return await run_in_greenlet(call_fn)
+
+    async def _interrupt_until_ended(self, step: AsyncioTask[T], delay: float) -> None:
+        await asyncio.sleep(delay)
+        while not step.ended.is_set():
+            async with self._interrupt_lock:
+                # `ended` is set on Trio's thread, a little after the step ends. By then the close
+                # may have run, and the connection may belong to another transaction.
+                if self._connected:
+                    await interrupt_async(self._engine.dialect.driver, self.core.driver_connection)
+            await asyncio.sleep(INTERRUPT_INTERVAL)
+
+    async def _end_on_loop(self, commit: bool) -> None:
+        def commit_and_close() -> None:
+            # Closing rolls back whatever was not committed.
+            with contextlib.closing(self.core):
+                if commit:
+                    self.core.commit()
+
+        async with self._connection_lock, self._interrupt_lock:
+            if self._connected:
+                self._connected = False
+                await run_in_greenlet(commit_and_close)

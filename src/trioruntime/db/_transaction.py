@@ -1,0 +1,250 @@
+"""How a transaction begins and ends, written in SQLAlchemy's blocking API.
+
+`ThreadTransaction` runs this code in a thread, and `AsyncTransaction` runs it in a greenlet.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar, cast
+
+from sqlalchemy import Connection, Engine, Integer, event, literal_column, orm, select, text
+
+from ..lowlevel import get_logger
+from ._commit_hook import CommitHook, HookGuard
+from ._drivers import (
+    commit_replacement,
+    discard_pooled_connections,
+    is_autocommitting,
+    is_in_failed_transaction,
+    replace_commit,
+    restore_commit,
+)
+from ._errors import (
+    DatabaseUnavailable,
+    TransactionError,
+    connect_error,
+    is_refused_write,
+    read_only_error,
+    translate_error,
+)
+from ._write_access import WriteAccess
+
+logger = get_logger("trioruntime")
+
+HookT = TypeVar("HookT", bound=CommitHook)
+
+# The query that tests a connection. SQLAlchemy words it to suit each database.
+SELECT_ONE = select(literal_column("1", Integer))
+
+# What libpq asks for `target_session_attrs`. It is "on" in a standby, and wherever
+# `default_transaction_read_only` is set.
+SHOW_READ_ONLY = text("SHOW transaction_read_only")
+
+# The statements that write, but for which SQLite's driver begins no transaction: changes to the
+# schema, and writes that start with WITH. A SAVEPOINT that is written as text counts too, since its
+# RELEASE would commit. Spaces and comments may come first.
+SQLITE_WRITE_WITHOUT_BEGIN = re.compile(
+    r"""(?: \s | --[^\n]* | /\*.*?\*/ )*+
+    (?: ALTER | CREATE | DROP | SAVEPOINT
+      | WITH \b .* \b (?: INSERT | UPDATE | DELETE | REPLACE \s+ INTO ) ) \b
+    """,
+    re.IGNORECASE | re.DOTALL | re.VERBOSE,
+)
+
+
+class TransactionCore:
+    """A connection from the pool, with a transaction begun on it. Making one may block.
+
+    Attributes:
+        connection: SQLAlchemy's connection.
+        driver_connection: The driver's own connection, through which a statement is interrupted.
+        session: The ORM session, if `open_session` was called. The commit then goes through it.
+        hooks: The commit hooks that have been asked for, by their type.
+    """
+
+    def __init__(self, database_name: str, engine: Engine, write_access: WriteAccess) -> None:
+        try:
+            self.connection = engine.connect()
+        except Exception as error:
+            raise connect_error(database_name, error) from error
+        self.driver_connection: Any = self.connection.connection.driver_connection
+        self.session: orm.Session | None = None
+        self.hooks: dict[type[CommitHook], HookGuard] = {}
+        self._is_staging_over = False
+        self._database_name = database_name
+        self._write_access = write_access
+        self._transaction = self.connection.begin()
+        # A commit by the user's code would save part of a transaction that may yet be cancelled.
+        replace_commit(self.connection, self._refuse_commit)
+        if engine.dialect.name == "sqlite":
+            _begin_before_sqlite_writes(self.connection, self.driver_connection)
+
+    @staticmethod
+    def of(connection: Connection) -> "TransactionCore | None":
+        """Return the transaction that holds *connection*, unless there is none or it has closed."""
+        # The replacement is a method of the transaction, so no other record has to be kept.
+        core = getattr(commit_replacement(connection), "__self__", None)
+        return core if isinstance(core, TransactionCore) else None
+
+    def check_can_stage(self) -> None:
+        """Raise unless what is staged now would be saved together with the transaction's writes."""
+        subject = f"this transaction on {self._database_name}"
+        if self._is_staging_over or not self._transaction.is_active:
+            raise TransactionError(f"{subject} has ended")
+        if self.connection.invalidated:
+            raise DatabaseUnavailable(f"{subject} has lost its connection")
+        if is_autocommitting(self.connection):
+            raise TransactionError(
+                f"{subject} saves each statement by itself; remove isolation_level='AUTOCOMMIT'"
+            )
+
+    def commit_hook(self, kind: type[HookT]) -> HookT:
+        """Return this transaction's hook of that *kind*, making it if need be. This does no I/O."""
+        if kind not in self.hooks:
+            self.hooks[kind] = HookGuard(kind(), self.connection, self._database_name)
+        return cast(HookT, self.hooks[kind].hook)
+
+    def end_staging(self) -> None:
+        """Refuse whatever would be staged from now on, since `before_commit` could miss it."""
+        self._is_staging_over = True
+
+    def before_commit(self) -> None:
+        """Run the hooks' statements. Call this while a cancellation can still stop the commit."""
+        for guard in self.hooks.values():
+            guard.before_commit(self.connection)
+
+    def after_commit(self) -> None:
+        """Tell the hooks of the commit. Call this on Trio's thread, once the permit is released."""
+        for guard in self.hooks.values():
+            guard.hook.after_commit()
+
+    def open_session(self) -> orm.Session:
+        """Return a new ORM session that works in this transaction. This does no I/O."""
+        self.session = orm.Session(
+            self.connection,
+            # The connection is gone after the commit, so expired objects could not be reloaded.
+            expire_on_commit=False,
+            join_transaction_mode="control_fully",
+        )
+        return self.session
+
+    def raise_translated(self, error: Exception, *, committing: bool = False) -> NoReturn:
+        """Raise *error* as a `TransactionError`, or unchanged if it is the caller's own."""
+        connection_lost = self.connection.invalidated
+        if is_refused_write(error) and self._is_read_only_after_rollback():
+            self._write_access.record_refused_write(self._database_name)
+            # After a failover every pooled connection leads to the old writer. A new one may not.
+            discard_pooled_connections(self.connection)
+            if self._write_access.is_lost:
+                raise read_only_error(self._database_name) from error
+        failure = translate_error(
+            self._database_name,
+            error,
+            connection_lost=connection_lost,
+            committing=committing,
+        )
+        # Naming the cause that it already has leaves that cause as it is.
+        raise failure from failure.__cause__
+
+    def verify(self, *, always_query: bool = False) -> None:
+        """Raise if a COMMIT would silently do nothing, after a failure that the caller caught.
+
+        Once a statement has failed, PostgreSQL answers COMMIT by rolling back, with no error. Any
+        other statement does raise an error, so one is run if there is a sign of a failure.
+
+        Args:
+            always_query: Run the statement even if neither SQLAlchemy nor the driver shows a sign.
+        """
+        if not self._transaction.is_active:
+            raise TransactionError(
+                f"this transaction on {self._database_name} was rolled back from inside"
+            )
+        if (
+            always_query
+            or self.connection.invalidated
+            or is_in_failed_transaction(self.driver_connection)
+        ):
+            self.connection.execute(SELECT_ONE)
+
+    def commit(self) -> None:
+        try:
+            if self.session is None:
+                self._transaction.commit()
+            else:
+                self.session.commit()
+        except Exception as error:
+            # After a failed commit SQLite keeps the transaction open. Without this rollback, the
+            # connection's next user would commit it.
+            if not self.connection.invalidated:
+                self._clean_up(self.connection.connection.rollback)
+            self.raise_translated(error, committing=True)
+
+    def close(self) -> None:
+        """Roll back whatever is not committed, and return the connection to the pool."""
+        if self.session is not None:
+            self._clean_up(self.session.close)
+        self._clean_up(self.connection.close)
+        # The replacement refers to this object, so leaving it would leave a reference cycle.
+        restore_commit(self.connection)
+
+    def _is_read_only_after_rollback(self) -> bool:
+        """Tell a read-only server from a transaction that the caller itself made read-only."""
+        try:
+            self.connection.rollback()
+            return _is_read_only(self.connection)
+        except Exception:
+            return True  # A connection that cannot answer is of no more use than a read-only one.
+
+    def _clean_up(self, fn: Callable[[], object]) -> None:
+        """Call *fn* and only log its failure, which must not hide how the transaction ended."""
+        try:
+            fn()
+        except Exception as error:
+            kind = type(error).__name__
+            logger.debug("%s could not clean up a connection: %s", self._database_name, kind)
+
+    def _refuse_commit(self) -> NoReturn:
+        raise TransactionError(
+            f"{self._database_name} commits when the transaction ends; don't commit inside"
+        )
+
+
+def ping(connection: Connection, database_name: str, write_access: WriteAccess) -> None:
+    """Run the health check's query, and raise if the server no longer takes the writes it must."""
+    if connection.dialect.name != "postgresql":
+        connection.scalar(SELECT_ONE)
+        return
+    write_access.record_answer(read_only=_is_read_only(connection))
+    if write_access.is_lost:
+        discard_pooled_connections(connection)
+        raise read_only_error(database_name)
+
+
+def _is_read_only(connection: Connection) -> bool:
+    return bool(connection.scalar(SHOW_READ_ONLY) == "on")
+
+
+def _begin_before_sqlite_writes(connection: Connection, driver_connection: Any) -> None:
+    """Send the BEGINs that SQLite's driver leaves out.
+
+    The driver begins a transaction only for a statement that starts with INSERT, UPDATE, DELETE or
+    REPLACE. Any other write would be saved at once, and could not be rolled back.
+
+    Sending BEGIN at the start of every transaction would be simpler. But a transaction that has
+    read, and then writes while another is writing, fails at once instead of waiting for the lock.
+    """
+
+    def before_savepoint(*_: object) -> None:
+        # Outside a transaction, releasing a savepoint commits.
+        if not driver_connection.in_transaction:
+            connection.exec_driver_sql("BEGIN")
+
+    def before_statement(_: object, cursor: object, statement: str, *rest: object) -> None:
+        autocommits = driver_connection.isolation_level is None
+        if autocommits or driver_connection.in_transaction:
+            return
+        if SQLITE_WRITE_WITHOUT_BEGIN.match(statement):
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    event.listen(connection, "savepoint", before_savepoint)
+    event.listen(connection, "before_cursor_execute", before_statement)
