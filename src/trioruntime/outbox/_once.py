@@ -1,0 +1,134 @@
+"""Calls a user's handler in the same transaction that records its event."""
+
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Any
+
+from sqlalchemy import Connection, Executable, orm
+
+from ..db import BlockingDatabase, Database, Session
+from ..lowlevel import Validator
+from ..sqs import Message
+from ..sqs._handlers.routes import argument_annotation, underlying_function
+from ..sqs._message import DELETE, Verdict
+
+
+class HeldDelivery:
+    """The `Delivery` of a message inside a transaction. It keeps a verdict, and sends nothing.
+
+    An `ack()` that took effect at once would lose the work if the commit then failed. A `retry()`
+    or `reject()` followed by a commit would record an event that is still to be handled.
+    """
+
+    def __init__(self, message: Message[Any]) -> None:
+        self._message = message
+        self.received = message._delivery.received
+        self.body = message.body
+        self.verdict: Verdict | None = None
+
+    @property
+    def stopping(self) -> bool:
+        return self._message.stopping
+
+    @property
+    def is_declined(self) -> bool:
+        """Whether the handler has called `retry`, `defer` or `reject`."""
+        return self.verdict not in (None, DELETE)
+
+    def submit(self, verdict: Verdict) -> None:
+        if self.verdict is None:
+            self.verdict = verdict
+
+
+class Declined(Exception):
+    """Rolls back the transaction of a handler that has called `retry`, `defer` or `reject`."""
+
+
+class TransactionalHandler:
+    """A handler of two arguments, and the kind of transaction that its signature asks for.
+
+    Attributes:
+        message_type: The `Message[T]` that a consumer must decode for it.
+    """
+
+    def __init__(
+        self, db: BlockingDatabase | Database, handler: Callable[..., Any], validator: Validator
+    ) -> None:
+        self._db = db
+        self._handler = handler
+        function = underlying_function(validator.async_function("handler", handler))
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            validator.refuse("handler", "a function that returns, not a generator", handler)
+        is_async = isinstance(db, Database)
+        if inspect.iscoroutinefunction(function) != is_async:
+            form = "an `async def (body, tx)`" if is_async else "a plain `def (body, connection)`"
+            validator.refuse("handler", f"{form} on a {type(db).__name__}", handler)
+
+        first = argument_annotation(handler, validator, position=0, count=2)
+        # As in any handler, a parameter without an annotation is given a `Message[str]`.
+        self._wants_message = first is None or Message in (first, typing.get_origin(first))
+        if self._wants_message:
+            self.message_type: Any = first or Message[str]
+        else:
+            self.message_type = Message[first]  # type: ignore[valid-type]
+
+        second = argument_annotation(handler, validator, position=1, count=2)
+        self._wants_session = second is (Session if is_async else orm.Session)
+        if not self._wants_session and getattr(second, "__name__", "").endswith("Session"):
+            session = "trioruntime.db.Session" if is_async else "sqlalchemy.orm.Session"
+            validator.refuse(f"a session on a {type(db).__name__}", f"a {session}", second)
+
+    async def call(self, message: Message[Any], record: Executable) -> bool:
+        """Run *record* and then the handler. Return `False` at once if *record* gives no row."""
+        held = HeldDelivery(message)
+        argument = Message(held) if self._wants_message else message.body
+        try:
+            if isinstance(self._db, Database):
+                return await self._call_async(self._db, record, argument, held)
+            return await self._db.run(self._call_blocking, record, argument, held)
+        except Declined:
+            return True
+        finally:
+            # An `ack()` is never passed on. The consumer acknowledges when this returns, which
+            # is after the commit.
+            if held.verdict is not None and held.is_declined:
+                message._delivery.submit(held.verdict)
+
+    async def _call_async(
+        self, db: Database, record: Executable, argument: Any, held: HeldDelivery
+    ) -> bool:
+        async with db.session() if self._wants_session else db.transaction() as transaction:
+            if await transaction.scalar(record) is None:
+                return False
+            await self._handler(argument, transaction)
+            if held.is_declined:
+                raise Declined
+        return True
+
+    def _call_blocking(
+        self, connection: Connection, record: Executable, argument: Any, held: HeldDelivery
+    ) -> bool:
+        if connection.scalar(record) is None:
+            return False
+        if not self._wants_session:
+            self._call_in_thread(argument, connection, held)
+            return True
+        # In this mode the session's commit only flushes, and `db.run` commits the transaction.
+        with orm.Session(
+            connection, expire_on_commit=False, join_transaction_mode="rollback_only"
+        ) as session:
+            self._call_in_thread(argument, session, held)
+            session.commit()
+        return True
+
+    def _call_in_thread(
+        self, argument: Any, transaction: Connection | orm.Session, held: HeldDelivery
+    ) -> None:
+        result = self._handler(argument, transaction)
+        # A lambda or a decorator can hide an async function. Its work has then not been done.
+        if inspect.iscoroutine(result):
+            result.close()
+            raise TypeError("the handler returned a coroutine, which a BlockingDatabase cannot run")
+        if held.is_declined:
+            raise Declined

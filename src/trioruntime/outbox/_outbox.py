@@ -1,0 +1,272 @@
+"""`Outbox`, which stores messages in the transaction that causes them, and sends them later."""
+
+import re
+import time
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Unpack
+from uuid import UUID, uuid4
+
+import trio
+from sqlalchemy import MetaData
+
+from .. import Component, ComponentOptions, ConfigError
+from .._core.validation import is_number
+from ..db import BlockingDatabase, Database
+from ..db._lookup import TransactionHandle, running_transaction
+from ..lowlevel import Validator
+from ..sns import TopicPublisher
+from ..sqs import InvalidMessage, Outgoing, Publisher
+from ..sqs._base_publisher import BasePublisher
+from ..sqs._content import AttributeValue
+from ..sqs._outgoing import Encoded
+from ._clock import EPOCH
+from ._monitor import OutboxStatistics
+from ._relay import Relay
+from ._rows import row_values
+from ._staging import StagedRows, TableWriter
+from ._tables import (
+    EVENT_ID_ATTRIBUTE,
+    check_dialect,
+    outbox_table,
+    require_tables,
+    schedules_table,
+)
+
+# PostgreSQL cuts a name at 63 bytes, and the schedules' table and its key add 15 to this one.
+TABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,47}")
+
+# A stored time must be readable as a `datetime` in any time zone, and those end with this year.
+LATEST_TIME = datetime(9999, 1, 1, tzinfo=UTC)
+
+
+class Outbox(Component):
+    """Sends a message if and only if the transaction that added it commits.
+
+    `add` stores the message in a table of *db*. While this component runs, it sends the stored
+    messages and deletes them. Every replica may run one. A message is sent at least once, and each
+    copy carries the same event ID in the attribute `trioruntime.event_id`.
+
+    A relay leases the rows that it sends for 30 seconds, so those of a process that was killed are
+    sent again after that time. An outage of the database or of a destination is retried for ever,
+    and holds up no other destination. A row is parked only if AWS refuses what it holds. A parked
+    row stays in the table, and holds back the rest of its FIFO group.
+
+    Its health is DOWN once its transactions, or the sends of a row, have failed for 30 seconds. A
+    backlog or a parked row does not make it so. It counts towards the App's health only with
+    `readiness=True`.
+
+    Observers get these stages:
+
+    - `poll`: a transaction that claims or settles rows.
+    - `forward`: rows that were sent, or that failed and will be tried again.
+    - `failure`: rows that were parked.
+    - `release`: rows that were given back unsent.
+    - `heartbeat`: once a poll, with the age of the oldest due row as its `seconds`.
+
+    List it after *db* and the publishers, and before whatever adds messages.
+
+    Args:
+        db: A database on PostgreSQL or SQLite.
+        publishers: Where messages may go. A row stores its publisher's `name`, so keep the names
+            the same from release to release. Rows for any other name stay in the table.
+        metadata: Gets the tables, so that your migrations create them.
+        table: The table's name. Schedules use a second table, whose name adds `_schedules`.
+        create: Whether to make missing tables at the start. Otherwise they fail the start.
+        poll_interval: The seconds between looks for messages that another process added, or whose
+            delay has ended. A commit in this process is noticed at once.
+    """
+
+    default_name = "outbox"
+    # A replica can still store messages while they cannot be sent.
+    default_readiness = False
+
+    def __init__(
+        self,
+        db: Database | BlockingDatabase,
+        *publishers: Publisher | TopicPublisher,
+        metadata: MetaData | None = None,
+        table: str = "trioruntime_outbox",
+        create: bool = False,
+        poll_interval: float = 1.0,
+        **options: Unpack[ComponentOptions],
+    ) -> None:
+        super().__init__(**options)
+        validator = Validator(self)
+        self._subject = validator.subject
+        if not isinstance(db, Database | BlockingDatabase):
+            validator.refuse("db", "a Database or a BlockingDatabase", db)
+        # A database that gets its URL from a function has no dialect yet, so `open` checks again.
+        if db._dialect_name is not None:
+            check_dialect(self._subject, db._dialect_name)
+        self._db = db
+        self._publishers = _by_name(validator, publishers)
+        # An App may rename a member later. The stored name is the one that it had here.
+        self._destinations = {publisher: name for name, publisher in self._publishers.items()}
+        self._create = validator.instance("create", create, bool)
+        self._poll_interval = validator.positive("poll_interval", poll_interval)
+        allowed = "1 to 48 ASCII letters, digits or underscores, with no digit first"
+        validator.matching("table", table, TABLE_NAME, allowed)
+        metadata = MetaData() if metadata is None else metadata
+        validator.instance("metadata", metadata, MetaData)
+        self._table = outbox_table(metadata, table)
+        self._schedules_table = schedules_table(metadata, table)
+        self._relay = Relay(self, db, self._table, self._publishers, self._poll_interval)
+        self._writer = TableWriter(self._table, on_commit=self._relay.wake)
+
+    def add(
+        self,
+        transaction: TransactionHandle,
+        publisher: Publisher | TopicPublisher,
+        body: object,
+        *,
+        attributes: Mapping[str, AttributeValue] | None = None,
+        group: str | None = None,
+        subject: str | None = None,
+        delay: float | None = None,
+        at: datetime | None = None,
+    ) -> str:
+        """Have *publisher* send *body* once *transaction* has committed, and return the event's ID.
+
+        The message is checked and encoded now, and its row is inserted just before the commit. A
+        savepoint that rolls back takes its messages with it. For a savepoint of an ORM session,
+        pass that session. The outbox need not be running.
+
+        One transaction may add 100,000 messages, of 256 MiB of text in all, to 500 FIFO groups.
+
+        Args:
+            transaction: The `Connection` of `db.run` or `run_sync`, an ORM `Session` on it, or
+                what `db.transaction()` or `db.session()` gives.
+            publisher: One of this outbox's publishers.
+            body: Text goes as it is, bytes as UTF-8, and anything else as JSON.
+            attributes: Up to nine, or eight if the publisher has `payloads`.
+            group: A FIFO queue or topic needs one. A group's messages are sent in the order of
+                their commits, and those of one transaction in the order in which they were added.
+            subject: For a topic only.
+            delay: The seconds to wait from the end of the transaction, by the database's clock.
+                SQS's limit of 15 minutes does not apply. A FIFO queue or topic takes none.
+            at: In place of *delay*, the time to wait for. It must have a time zone.
+
+        Raises:
+            InvalidMessage: AWS would refuse the message, or *delay* or *at* is not allowed.
+            ConfigError: *publisher* was not given to this outbox.
+            TransactionError: *transaction* is not a running transaction of this outbox's
+                database, or has reached a limit. This message is not added.
+        """
+        message = Outgoing(body, attributes=attributes, group=group, subject=subject)
+        event_id = uuid4()
+        self._add(transaction, publisher, message, event_id, delay=delay, at=at)
+        return str(event_id)
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        tables = [self._table, self._schedules_table]
+        await self._db._run_blocking(
+            lambda connection: require_tables(connection, self._subject, tables, self._create)
+        )
+        yield
+
+    async def work(self, stopping: trio.Event) -> None:
+        await self._relay.run(stopping)
+
+    async def settle(self) -> None:
+        """Send what was committed during the drain, for up to 2 seconds, and give back the rest."""
+        await self._relay.settle()
+
+    async def check(self) -> None:
+        self._relay.check()
+
+    def statistics(self) -> OutboxStatistics:
+        return self._relay.statistics(super().statistics())
+
+    def describe_work(self) -> Iterable[str]:
+        return self._relay.describe_work()
+
+    def _add(
+        self,
+        transaction: TransactionHandle,
+        publisher: BasePublisher,
+        message: Outgoing,
+        event_id: UUID,
+        *,
+        delay: float | None = None,
+        at: datetime | None = None,
+    ) -> None:
+        """Like `add`, for a caller that chooses the event's ID."""
+        destination = self._destination_of(publisher)
+        _check_timing(delay, at, fifo=publisher._fifo)
+        values = row_values(
+            _encode(publisher, message, event_id),
+            event_id=event_id,
+            destination=destination,
+            fifo=publisher._fifo,
+            delay=delay,
+            at=None if at is None else max(at, EPOCH).astimezone(UTC),
+        )
+        core = running_transaction(f"{self.name}.add", self._db, transaction)
+        check_dialect(self._subject, core.connection.dialect.name)
+        core.commit_hook(StagedRows).add(self._subject, self._writer, values)
+
+    def _destination_of(self, publisher: BasePublisher) -> str:
+        """Return the name that rows store for *publisher*, or raise `ConfigError`."""
+        if not isinstance(publisher, BasePublisher):
+            given = type(publisher).__name__
+            raise TypeError(f"{self._subject} needs a Publisher or a TopicPublisher, got {given}")
+        if publisher not in self._destinations:
+            raise ConfigError(
+                f"{self._subject} was not given this publisher, {publisher.name!r}; pass the same "
+                "object to Outbox(db, ...)"
+            )
+        return self._destinations[publisher]
+
+
+def _by_name(
+    validator: Validator, publishers: tuple[BasePublisher, ...]
+) -> dict[str, BasePublisher]:
+    if not publishers:
+        raise ConfigError(f"{validator.subject} needs a publisher, as in Outbox(db, publisher)")
+    by_name: dict[str, BasePublisher] = {}
+    for publisher in publishers:
+        if not isinstance(publisher, BasePublisher):
+            validator.refuse("each publisher", "a Publisher or a TopicPublisher", publisher)
+        if publisher.name in by_name:
+            raise ConfigError(
+                f"{validator.subject} has two publishers named {publisher.name!r}; rows store "
+                "that name, so list each publisher once and give each its own name="
+            )
+        by_name[publisher.name] = publisher
+    return by_name
+
+
+def _encode(publisher: BasePublisher, message: Outgoing, event_id: UUID) -> Encoded:
+    """Check *message* as it will be sent, with the event's ID in it."""
+    if publisher._fifo:
+        message = replace(message, dedup_id=str(event_id))
+    encoded = publisher._encode(message, reserved=1)
+    if EVENT_ID_ATTRIBUTE in encoded.attributes:
+        raise InvalidMessage(f"the attribute {EVENT_ID_ATTRIBUTE!r} is kept for the event's ID")
+    return encoded
+
+
+def _check_timing(delay: float | None, at: datetime | None, *, fifo: bool) -> None:
+    if delay is not None and at is not None:
+        raise InvalidMessage("a message takes delay or at, not both")
+    if delay is not None and not (
+        is_number(delay) and 0 <= delay < LATEST_TIME.timestamp() - time.time()
+    ):
+        raise InvalidMessage(
+            f"delay must be 0 or more seconds that end before the year 9999, got {delay!r:.100}"
+        )
+    if at is not None and not (
+        isinstance(at, datetime) and at.utcoffset() is not None and at < LATEST_TIME
+    ):
+        raise InvalidMessage(
+            f"at must be a datetime with a time zone, before the year 9999, got {at!r:.100}"
+        )
+    if fifo and (delay or at is not None):
+        raise InvalidMessage(
+            "a message to a FIFO queue or topic takes no delay or at, since it would hold back "
+            "the rest of its group"
+        )
