@@ -14,8 +14,8 @@ from starlette.background import BackgroundTask
 from starlette.responses import PlainTextResponse, StreamingResponse
 from starlette.routing import Route
 
-from trioruntime._core.waiting import Changes
 from trioruntime.http import client_disconnected
+from trioruntime.lowlevel import Notifier
 
 
 def client_of(server, **options):
@@ -97,7 +97,9 @@ class Chunks:
 
 class Shop:
     def __init__(self):
-        self.log, self.go, self._changes = [], trio.Event(), Changes()
+        self.log = []
+        self.go = trio.Event()
+        self._changes = Notifier()
 
     def note(self, what):
         self.log.append(what)

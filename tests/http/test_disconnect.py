@@ -22,7 +22,8 @@ async def pass_on(request, call_next):
     return await call_next(request)
 
 
-BASE, CANCEL = Middleware(BaseHTTPMiddleware, dispatch=pass_on), Middleware(CancelOnDisconnect)
+BASE = Middleware(BaseHTTPMiddleware, dispatch=pass_on)
+CANCEL = Middleware(CancelOnDisconnect)
 
 
 @pytest.fixture(params=["option", "both", "inside", "outside"])
@@ -50,7 +51,8 @@ async def test_a_disconnect_cancels_that_request_and_nothing_else(shop, server, 
 async def test_an_http2_reset_cancels_only_its_stream(shop, server, caplog):
     async with server.running():
         client = await Http2.connect(server)
-        leaving, staying = await client.ask("/slow"), await client.ask("/slow")
+        leaving = await client.ask("/slow")
+        staying = await client.ask("/slow")
         await shop.noted("child began", 2)
         client.h2.reset_stream(leaving)
         await client.flush()
@@ -83,7 +85,8 @@ async def test_a_background_task_survives_the_clients_close(shop, server):
 
 async def test_an_unread_upload_is_buffered_only_so_far(shop, server):
     async with server.running():
-        stream, sent = await request(server, "POST /slow", "Content-Length: 1000000000"), 0
+        stream = await request(server, "POST /slow", "Content-Length: 1000000000")
+        sent = 0
         await shop.noted("handler began")
         with trio.move_on_after(0.3):
             while sent < 10**9:
@@ -123,7 +126,8 @@ async def test_it_can_go_around_a_single_route(shop):
 
 @pytest.mark.parametrize("cancel", [False, True])
 async def test_a_thousand_abandoned_requests_leave_nothing_behind(shop, cancel, caplog):
-    chance, room = random.Random(4), trio.Semaphore(50)
+    chance = random.Random(4)
+    room = trio.Semaphore(50)
 
     async def abandon(path, http2, steps, how):
         async with room:
@@ -195,7 +199,8 @@ def test_the_middleware_works_under_uvicorn_on_asyncio(caplog):
         server.should_exit = True
         await serving
 
-    log, closed = asyncio.Queue(), asyncio.Event()
+    log = asyncio.Queue()
+    closed = asyncio.Event()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         asyncio.run(main(listener))
     assert caplog.text == ""

@@ -9,7 +9,8 @@ from trioruntime.telemetry import PrometheusMetrics
 
 
 class Dependency(Component):
-    mood, checks = "well", 0
+    mood = "well"
+    checks = 0
 
     async def check(self):
         self.checks += 1
@@ -33,7 +34,8 @@ async def test_readiness_reports_each_component_and_liveness_checks_none(shop):
         sqs.mood = "broken"
         details = {"db": "UP", "inner": "UP", "sqs": "DOWN"}
         assert await probe(client, "/readyz") == (200, {"status": "UP", "details": details})
-        db.mood, cache.mood = "broken", "frozen"
+        db.mood = "broken"
+        cache.mood = "frozen"
         details = {"db": "DOWN", "inner": "TIMEOUT", "sqs": "DOWN"}
         assert await probe(client, "/readyz") == (503, {"status": "DOWN", "details": details})
         frozen = {"status": "TIMEOUT", "details": {"cache": "TIMEOUT"}}
@@ -54,7 +56,8 @@ async def test_a_server_with_no_app_answers_probes_and_metrics_all_through_the_d
         async def work(self, stopping):
             await finished.wait()
 
-    finished, server = trio.Event(), HttpServer(port=0)
+    finished = trio.Event()
+    server = HttpServer(port=0)
     app = App(PrometheusMetrics(), server, Draining())
     async with app.running(), client_of(server) as client:
         assert (await client.get("/readyz")).status_code == 200
@@ -82,7 +85,9 @@ def test_routes_are_checked_before_they_are_installed(shop, components, options,
 
 
 class SoldOut(ServiceError):
-    code, status, public_message = "sold_out", 409, "That item is sold out."
+    code = "sold_out"
+    status = 409
+    public_message = "That item is sold out."
 
 
 @pytest.mark.parametrize("merged", [False, True])
@@ -106,3 +111,28 @@ async def test_a_service_error_becomes_its_fixed_reply(merged):
         expected = {"error": "sold_out", "message": "That item is sold out.", "status": 409}
         assert await probe(client, "/ours") == (409, expected)
         assert (await client.get("/theirs")).status_code == 418
+
+
+class RelabelledMetrics(PrometheusMetrics):
+    backend = "victoria"
+
+
+class OwnExporter(Component):
+    backend = "prometheus"
+    asgi_app = fastapi.Response("trioruntime_active_jobs 0")
+
+
+class PrometheusQueries(Component):
+    backend = "prometheus"
+
+
+class AdminSite(Component):
+    asgi_app = fastapi.Response("private")
+
+
+@pytest.mark.parametrize("exporter", [RelabelledMetrics, OwnExporter])
+async def test_metrics_come_from_the_component_that_can_serve_them(exporter):
+    server = HttpServer(port=0)
+    app = App(PrometheusQueries(), AdminSite(), exporter(), server)
+    async with app.running(), client_of(server) as client:
+        assert "trioruntime_active_jobs" in (await client.get("/metrics")).text

@@ -15,7 +15,16 @@ from trio.testing import wait_all_tasks_blocked
 from wsproto import events as ws
 
 from tests.http.clients import Http2, client_of, hang_up, read_to_end, read_until, request
-from trioruntime import App, ConfigError, LifecycleError, ShutdownError, StartError, StartTimeout
+from trioruntime import (
+    App,
+    Component,
+    ConfigError,
+    LifecycleError,
+    ShutdownError,
+    StartError,
+    StartTimeout,
+    State,
+)
 from trioruntime.http import HttpServer
 
 
@@ -25,7 +34,8 @@ async def test_fastapi_is_served_with_its_lifespan_state(observations):
         yield {"greeting": "hello"}
         log.append("shut down")
 
-    api, log = fastapi.FastAPI(lifespan=lifespan), []
+    api = fastapi.FastAPI(lifespan=lifespan)
+    log = []
 
     @api.get("/orders/{number}")
     def order(number: int, request: fastapi.Request):
@@ -48,7 +58,8 @@ async def test_tls_carries_both_versions_and_files(http2, version):
         if scope["type"] == "http":
             await FileResponse(__file__, headers={"scheme": scope["scheme"]})(scope, receive, send)
 
-    authority, ours = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority = trustme.CA()
+    ours = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(ours)
     authority.configure_trust(theirs := ssl.create_default_context())
     async with HttpServer(app, port=0, ssl_context=ours).running() as server:
@@ -59,8 +70,9 @@ async def test_tls_carries_both_versions_and_files(http2, version):
     assert len(reply.content) == os.path.getsize(__file__)
 
 
-async def test_a_websocket_echoes_and_is_sent_away_at_the_drain():
-    api, codes = fastapi.FastAPI(), []
+async def test_a_websocket_echoes_and_is_closed_at_the_drain():
+    api = fastapi.FastAPI()
+    codes = []
 
     @api.websocket("/")
     async def echo(socket: fastapi.WebSocket):
@@ -198,7 +210,8 @@ async def test_pipelined_requests_are_answered_and_an_idle_connection_is_closed(
 async def test_the_drain_finishes_requests_and_closes_idle_connections(shop, observations):
     server = HttpServer(shop.app(), port=0, shutdown_timeout=100, observers=[observations])
     async with server.running():
-        idle, busy = await request(server), await request(server, "GET /slow")
+        idle = await request(server)
+        busy = await request(server, "GET /slow")
         await read_until(idle, b"hello")
         await shop.noted("handler began")
         assert server.statistics().active_jobs == 1
@@ -227,7 +240,8 @@ async def test_the_deadline_ends_a_handler_and_a_client_that_stopped_reading(sho
 
 async def test_running_out_of_descriptors_pauses_accepting(shop, caplog):
     async with HttpServer(shop.app(), port=0).running() as server:
-        socket, limits = trio.socket.socket(), resource.getrlimit(resource.RLIMIT_NOFILE)
+        socket = trio.socket.socket()
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
         try:
             await socket.connect(("127.0.0.1", server.port))
@@ -261,6 +275,14 @@ def test_a_bad_setting_is_named(options):
 async def test_a_drain_delay_must_fit_the_apps_timeout():
     with pytest.raises(StartError, match="drain_delay must be less than"):
         await App(HttpServer(port=0, drain_delay=5), shutdown_timeout=3).serve()
+
+
+async def test_a_drain_delay_that_cannot_fit_the_grace_period_opens_nothing():
+    first = Component(name="first")
+    app = App(first, App(HttpServer(port=0, drain_delay=25), name="web"), grace_period=30)
+    with pytest.raises(ConfigError, match=r"drain_delay must be less than .* of 19\.\d+ s"):
+        await app.serve()
+    assert first.state is State.NEW
 
 
 def test_the_missing_extra_is_named(monkeypatch):
@@ -300,11 +322,12 @@ async def test_an_unread_http2_upload_holds_up_no_other_stream(shop):
 
 
 @pytest.mark.parametrize("kind", ["stream", "websocket", "oversized"])
-async def test_an_app_that_talks_on_to_nobody_is_stopped(shop, kind, caplog):
+async def test_an_app_that_sends_on_after_a_disconnect_is_stopped(shop, kind, caplog):
     async def chatter(scope, receive, send):
         if scope["type"] == "lifespan":
             return
-        first, more = {"type": "websocket.accept"}, {"type": "websocket.send", "text": "x"}
+        first = {"type": "websocket.accept"}
+        more = {"type": "websocket.send", "text": "x"}
         if kind == "stream":
             first = {"type": "http.response.start", "status": 200}
             more = {"type": "http.response.body", "body": b"x", "more_body": True}

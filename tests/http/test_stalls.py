@@ -40,7 +40,8 @@ async def test_an_http2_stream_with_no_window_is_reset_alone(mock_clock, server,
     client = await Http2.connect(server)
     client.h2.increment_flow_control_window(2**24)
     async with client.stream:
-        stalled, slow = await client.ask("/endless"), await client.ask("/endless")
+        stalled = await client.ask("/endless")
+        slow = await client.ask("/endless")
         await read_the_window(client, stalled, slow)
         for _ in range(3):
             await let_pass(mock_clock, 100)

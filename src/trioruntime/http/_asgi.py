@@ -1,6 +1,7 @@
-"""ASGI's shapes, and the little of its rules that the modules here share."""
+"""ASGI's types, and the helpers that both the server and the middleware use."""
 
 import json
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
@@ -11,8 +12,20 @@ Receive = Callable[[], Awaitable[Event]]
 Send = Callable[[Event], Awaitable[None]]
 AsgiApp = Callable[..., Awaitable[None]]
 
-CLIENT_CLOSED = 499  # The customary status for a request that its client gave up on.
-MOST_UNREAD = 256 * 2**10
+# The customary status for a request that its client gave up on.
+CLIENT_CLOSED = 499
+
+# `CancelOnDisconnect` puts this key in the scope of a request that it has cancelled. The server
+# then knows that the request was cancelled, whatever the app goes on to send.
+ABANDONED_KEY = "trioruntime.abandoned"
+
+# A response with one of these statuses is complete once its headers have been sent.
+STATUSES_WITHOUT_BODY = (204, 304)
+
+# How many bytes of one request may wait for the app before the server stops reading more.
+MAX_BUFFERED_BYTES = 256 * 2**10
+
+# How many bytes each event counts for besides its content, so that empty ones are bounded too.
 EVENT_OVERHEAD = 256
 
 
@@ -28,8 +41,19 @@ async def reply(send: Send, status: int, content: object = None) -> None:
     await send({"type": "http.response.body", "body": body})
 
 
-class Unread:
-    """Events from the client that the app has not received yet. The reader waits while `full`."""
+async def refuse(scope: Scope, send: Send, status: int) -> None:
+    """Answer a request or a WebSocket's handshake with *status*, and no body."""
+    prefix = "websocket." if scope["type"] == "websocket" else ""
+    headers = [(b"content-length", b"0")]
+    await send({"type": f"{prefix}http.response.start", "status": status, "headers": headers})
+    await send({"type": f"{prefix}http.response.body", "body": b""})
+
+
+class ReceiveBuffer:
+    """Events from the client that the app has not received yet. It is false when empty.
+
+    `put` never refuses an event. The caller keeps the bound, by waiting while `full` is true.
+    """
 
     def __init__(self) -> None:
         self._events: deque[Event] = deque()
@@ -40,7 +64,7 @@ class Unread:
 
     @property
     def full(self) -> bool:
-        return self._bytes >= MOST_UNREAD
+        return self._bytes >= MAX_BUFFERED_BYTES
 
     def put(self, event: Event) -> None:
         self._events.append(event)
@@ -53,29 +77,48 @@ class Unread:
 
 
 def _size(event: Event) -> int:
-    return EVENT_OVERHEAD + len(event.get("body") or event.get("bytes") or event.get("text") or "")
+    content = event.get("body") or event.get("bytes") or event.get("text") or ""
+    return EVENT_OVERHEAD + len(content)
 
 
-class Progress:
-    """Follows a response, to know when the client has all of it and may leave in good faith."""
+class ResponseProgress:
+    """Follows a response, to tell a client that has all of it from one that left early.
+
+    Attributes:
+        status: The response's status, or 0 until it has begun.
+        finished: Whether the app has sent all that the client expects. That can be so before the
+            app's last event, because a client may leave once it has the declared length.
+    """
 
     def __init__(self, scope: Scope) -> None:
         self.status = 0
         self.finished = False
-        self._left: float = 0 if scope.get("method") == "HEAD" else float("inf")
-        self._trailers = False
+        # The response to HEAD has no body. Any other is unlimited until it declares a length.
+        self._bytes_left: float = 0 if scope.get("method") == "HEAD" else math.inf
+        self._has_trailers = False
 
-    def note(self, event: Event) -> None:
-        """Call this before *event* is sent: the disconnect can come before the send returns."""
+    def record(self, event: Event) -> Event:
+        """Note *event*, and return the event to send in its place. *event* is not changed.
+
+        Call this before the send, because the disconnect can come before the send returns.
+        """
         if event["type"] == "http.response.start":
-            self.status, self._trailers = event["status"], event.get("trailers", False)
-            event["headers"] = headers = list(event.get("headers", ()))
-            for name, value in headers:
-                if name.lower() == b"content-length" and value.isdigit():
-                    self._left = min(self._left, int(value))
-            self.finished = not self._trailers and (not self._left or self.status in (204, 304))
+            # The headers may be an iterator, which reading them here would use up.
+            event = {**event, "headers": list(event.get("headers", ()))}
+            self._record_start(event)
         elif event["type"] == "http.response.trailers":
             self.finished = not event.get("more_trailers")
-        elif self.status and not self._trailers:
-            self._left -= len(event.get("body", b""))
-            self.finished |= self._left <= 0 or not event.get("more_body")
+        elif self.status and not self._has_trailers:
+            self._bytes_left -= len(event.get("body", b""))
+            if self._bytes_left <= 0 or not event.get("more_body"):
+                self.finished = True
+        return event
+
+    def _record_start(self, event: Event) -> None:
+        self.status = event["status"]
+        self._has_trailers = event.get("trailers", False)
+        for name, value in event["headers"]:
+            if name.lower() == b"content-length" and value.isdigit():
+                self._bytes_left = min(self._bytes_left, int(value))
+        has_body = self._bytes_left != 0 and self.status not in STATUSES_WITHOUT_BODY
+        self.finished = not has_body and not self._has_trailers

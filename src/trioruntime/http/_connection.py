@@ -1,174 +1,358 @@
-"""One client's connection: its socket, around anycorn's HTTP/1.1, HTTP/2 and WebSocket protocols.
+"""One client's connection: its socket, its tasks and how it closes.
 
-anycorn's own server shields its writes, which lets a client outlast any deadline, and it leaves
-tasks waiting for good after some disconnects. So only its protocols are used.
+A connection has one task that times its idleness, one that writes and one that reads. An HTTP/2
+request or a WebSocket gets a task of its own.
+
+Starting a task costs about as much as the rest of a small request, so an HTTP/1 request runs in the
+task that read it. Another reading task is started only if the app waits while input matters.
 """
 
 import contextlib
+import contextvars
 import math
+import socket
 import ssl
-from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import trio
-from anycorn import events
 
-from .._core.errors import describe
-from .._core.logs import logger
-from .._core.waiting import Changes
-from ._asgi import Event, Scope
-from ._exchange import Exchange
-from ._protocols import Http2, Protocols
-from ._site import Site
+from ..lowlevel import Notifier, describe_error, get_logger
+from ._anycorn import AnycornRequest, HttpProtocol, ProtocolSettings, SendToProtocol
+from ._asgi import AsgiApp, Receive, Scope, Send, refuse
+from ._http1 import Http1Protocol, Http1Request, Upgrade
+from ._idle import IdleTimer
+from ._limit import MAX_EXCESS_TIME, ConnectionLimit
+from ._request import AsgiRequest
+from ._server_state import ServerState
 from ._writer import Writer
 
-LAST_CALL = 0.1  # At the drain, for a request that is already on its way over an idle connection.
-LINGER = 5
-HTTP2_QUIET = 0.5  # Such a client sends window updates for as long as it reads.
-GONE = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
+logger = get_logger("trioruntime")
+
+# The most bytes that are read from a socket at once.
+RECEIVE_SIZE = 64 * 2**10
+
+# The most seconds that a closing connection spends discarding input. See `Connection._linger`.
+MAX_LINGER_TIME = 5
+
+# After how many seconds without input an HTTP/2 connection stops lingering. Such a client sends
+# window updates for as long as it is reading the response.
+HTTP2_QUIET_TIME = 0.5
+
+# What a stream raises when the client has gone, or when another task has closed the socket.
+CONNECTION_ERRORS = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 
 
 class Connection:
-    """`spawn_app` and `spawn` make this the task group that anycorn's protocols ask for."""
+    """Serves one accepted socket, and closes it."""
 
+    # `serve` sets these before any other method can be called.
     _nursery: trio.Nursery
-    _protocols: Protocols | None = None
+    _context: contextvars.Context
 
-    def __init__(self, site: Site, tcp: trio.SocketStream) -> None:
-        self._site = site
-        self._tcp = tcp
-        self._stream: trio.abc.Stream = tcp
-        if site.tls:
-            self._stream = trio.SSLStream(tcp, site.tls, server_side=True, https_compatible=True)
-        self._writer = Writer(self._stream)
-        self._reading = trio.CancelScope()
-        self._in_progress: set[Exchange] = set()
-        self._answering = 0
-        self._input_left = self._closing = False
-        self._changes = Changes()
+    def __init__(
+        self,
+        state: ServerState,
+        protocol_settings: ProtocolSettings,
+        accepted: trio.SocketStream,
+        limit: ConnectionLimit,
+    ) -> None:
+        self._state = state
+        self._protocol_settings = protocol_settings
+        self._limit = limit
+        self._is_admitted = limit.try_admit(self)
+        # This scope ends a connection that stays past the limit.
+        self._excess_scope = trio.CancelScope(
+            relative_deadline=math.inf if self._is_admitted else MAX_EXCESS_TIME
+        )
+        # Trio's own reads and writes each add a checkpoint, which the plain socket avoids.
+        self._socket = socket.socket(fileno=accepted.socket.detach())
+        self._tcp = trio.SocketStream(trio.socket.from_stdlib_socket(self._socket))
+        self._tls: trio.SSLStream[trio.SocketStream] | None = None
+        if state.ssl_context:
+            self._tls = trio.SSLStream(
+                self._tcp, state.ssl_context, server_side=True, https_compatible=True
+            )
+        self._writer = Writer(self._tls or self._tcp, None if self._tls else self._socket)
+        self._catch_up_soon = partial(state.next_turn.call, self._catch_up)
+        self._idle_timer = IdleTimer(state)
+        # Both are None until the TLS handshake has succeeded. An upgrade replaces one by the other.
+        self._http1: Http1Protocol | None = None
+        self._anycorn: HttpProtocol | None = None
+        # This is the scope of the latest wait for input. It never contains the app.
+        self._read_scope = trio.CancelScope()
+        # The request that is running in the reading task, and so keeps that from reading.
+        self._inline_request: Http1Request | None = None
+        # Whether the reading task is in `_read_idle`, which `_read_scope` cannot interrupt.
+        self._is_reading_idle = False
+        # A request is open until its response is over or its input has ended. In the second case
+        # it may still be answered, so those that have not been are counted separately.
+        self._open_requests: set[AsgiRequest] = set()
+        self._unanswered = 0
+        # Whether the request that ended last did so before the client had sent all of its body.
+        self._has_unread_body = False
+        # Whether the connection has failed or timed out, or either side has finished with it.
+        self._closing = False
+        # This wakes `_finish` when a request has been answered or `_close` is called.
+        self._changed = Notifier()
 
     async def serve(self) -> None:
-        """Serve until the connection closes and its requests end. No error gets out."""
+        """Serve until the connection closes and its requests end. Errors are logged, not raised."""
+        self._context = contextvars.copy_context()
         try:
-            async with trio.open_nursery() as self._nursery:
-                self._site.connections.add(self)
-                self._nursery.start_soon(self._write)
-                self._set_idle_deadline()
-                await self._read()
-                await self._hang_up()
+            with self._state.track_connection(self), self._excess_scope:
+                async with trio.open_nursery() as self._nursery:
+                    self._nursery.start_soon(self._write)
+                    self._start_reading()
+                    if await self._idle_timer.wait():
+                        self._close()
         except Exception as error:
-            logger.warning("%s dropped a connection: %s", self._site.server.name, describe(error))
+            name = self._state.server.name
+            logger.warning("%s dropped a connection: %s", name, describe_error(error))
         finally:
-            self._site.connections.discard(self)
-            self._tcp.socket.close()
+            self._close_socket()
 
     def drain(self) -> None:
-        self._set_idle_deadline()
-        for exchange in self._in_progress:
-            self._nursery.start_soon(exchange.send_away)
+        """Shorten the idle timeout, and close the WebSockets. Requests are left to finish."""
+        self._idle_timer.restart()
+        for request in self._open_requests:
+            if isinstance(request, AnycornRequest):
+                self._nursery.start_soon(request.close_websocket)
 
-    async def spawn_app(
-        self, app: object, config: object, scope: Scope, send: Callable[..., Awaitable[None]]
-    ) -> Callable[[Event], Awaitable[None]]:
-        scope["extensions"].pop("http.response.pathsend", None)
-        exchange = Exchange(self._site, scope, send, self._note_end, self._is_listening)
-        self._in_progress.add(exchange)
-        self._answering += 1
-        self._set_idle_deadline()
-        self._nursery.start_soon(self._answer, exchange, name=f"{self._site.server.name} request")
-        return exchange.put
+    def request_began(self, request: AsgiRequest) -> None:
+        self._unanswered += 1
+        self._open_requests.add(request)
+        self._idle_timer.pause()
 
-    def spawn(self, async_fn: Callable[..., Awaitable[None]], *args: object) -> None:
-        self._nursery.start_soon(async_fn, *args)
+    def request_answered(self) -> None:
+        self._unanswered -= 1
+        self._changed.notify()
 
-    async def _answer(self, exchange: Exchange) -> None:
-        await exchange.run()
-        self._answering -= 1
-        self._changes.notify()
+    def request_ended(self, request: AsgiRequest) -> None:
+        self._open_requests.remove(request)
+        self._has_unread_body = request.more_body
+        if not self._open_requests:
+            self._idle_timer.resume()
 
-    def _note_end(self, exchange: Exchange) -> None:
-        self._in_progress.remove(exchange)
-        self._input_left = exchange.more_body
-        self._set_idle_deadline()
+    def client_may_be_reading(self) -> bool:
+        """Say whether a client whose input has ended may still be waiting for its response.
 
-    def _set_idle_deadline(self) -> None:
-        allowed = LAST_CALL if self._site.draining else self._site.keep_alive_timeout
-        self._reading.deadline = math.inf if self._in_progress else trio.current_time() + allowed
+        An HTTP/1.1 client may close only its sending half. That looks the same as a full close
+        until a write fails.
+        """
+        return not (self._closing or self._is_http2)
+
+    def _catch_up(self) -> None:
+        """Send the output that was held, and see that the input is read if that matters."""
+        self._writer.flush()
+        # This runs in another task, so a request that is still inline is waiting.
+        if self._inline_request is not None and self._inline_request.needs_reader:
+            self._inline_request = None
+            self._start_reading()
+
+    def _start_reading(self) -> None:
+        self._nursery.start_soon(self._read, name=f"{self._state.server.name} request")
 
     async def _read(self) -> None:
+        """Read and run requests, until the input ends or another task has taken over."""
+        task = trio.lowlevel.current_task()
+        while not self._closing:
+            # Each request gets context variables of its own. They apply from the next checkpoint.
+            task.context = self._context.copy()
+            request = None
+            if self._tls is None and self._http1 is not None and self._http1.is_idle:
+                request = await self._read_idle(self._http1)
+            if not isinstance(request, Http1Request):
+                request = await self._next_http1_request(request)
+                if request is None:
+                    break
+            app = self._state.app if self._is_admitted else self._choose_app()
+            if not self._is_admitted:
+                request.make_last()
+            self._inline_request = request
+            if request.needs_reader:
+                self._catch_up_soon()
+            try:
+                await request.run(app)
+            finally:
+                is_still_reader = self._inline_request is request
+                if is_still_reader:
+                    self._inline_request = None
+            if not is_still_reader:
+                return
+        await self._finish()
+
+    async def _read_idle(self, http1: Http1Protocol) -> Http1Request | Upgrade | None:
+        """Read once, without the cost of a cancel scope. That is enough for most requests."""
+        self._is_reading_idle = True
         try:
-            with self._reading:
-                protocols = self._protocols = await self._choose_protocol()
-                await protocols.current.initiate()
-                while data := await self._stream.receive_some():
-                    await protocols.feed(bytes(data))
-        except GONE:
+            data = await self._receive()
+        except CONNECTION_ERRORS:
             self._closing = True
-        except Exception as error:  # Its text may quote the request.
-            name, kind = self._site.server.name, type(error).__name__
-            logger.debug("%s closed a connection whose input gave %s", name, kind)
+            return None
+        finally:
+            self._is_reading_idle = False
+        return None if self._closing else http1.request_in(data)
+
+    async def _next_http1_request(self, upgrade: Upgrade | None) -> Http1Request | None:
+        """Return None once there are no more. Other protocols are served to their end first."""
+        if self._closing:
+            return None
+        try:
+            with trio.CancelScope() as self._read_scope:
+                http1 = self._http1
+                found = upgrade or await (http1.next_request() if http1 else self._negotiate())
+                if not isinstance(found, Upgrade):
+                    return found
+                await self._feed_anycorn(found.unread)
+        except CONNECTION_ERRORS:
             self._closing = True
+        except Exception as error:
+            # Only the error's type is logged, because its text may quote the request.
+            name = self._state.server.name
+            logger.debug("%s closed a connection whose input gave %s", name, type(error).__name__)
+            self._closing = True
+        return None
 
-    async def _choose_protocol(self) -> Protocols:
-        site, socket, alpn, tls = self._site, self._tcp.socket, None, None
-        if isinstance(self._stream, trio.SSLStream):
-            await self._stream.do_handshake()
-            alpn, tls = self._stream.selected_alpn_protocol(), _tls_extension(self._stream)
-        ends = socket.getpeername()[:2], socket.getsockname()[:2]
-        shared = site.app, site.config, site.context
-        return Protocols(*shared, self, site.state, *ends, self._take_event, tls, alpn=alpn)
+    async def _negotiate(self) -> Http1Request | Upgrade | None:
+        """Do the TLS handshake, if there is one, and return what the client asks for first."""
+        if self._tls is not None:
+            await self._tls.do_handshake()
+            if self._tls.selected_alpn_protocol() == "h2":
+                return Upgrade(b"")
+        self._http1 = Http1Protocol(
+            self._state,
+            self,
+            **self._describe_ends(),
+            receive=self._receive,
+            writer=self._writer,
+            on_change=self._catch_up_soon,
+            on_closed=self._close,
+        )
+        return await self._http1.next_request()
 
-    async def _take_event(self, event: events.Event) -> None:
-        if isinstance(event, events.RawData):
-            self._writer.write(event.data)
-            await self._writer.wait_for_room()
-        elif isinstance(event, events.Closed):
-            self._close()
+    async def _feed_anycorn(self, data: bytes) -> None:
+        self._http1 = None
+        self._anycorn = HttpProtocol(
+            self._protocol_settings,
+            **self._describe_ends(),
+            alpn_protocol=self._tls.selected_alpn_protocol() if self._tls else None,
+            writer=self._writer,
+            nursery=self._nursery,
+            start_request=self._start_anycorn_request,
+            on_closed=self._close,
+        )
+        await self._anycorn.start()
+        data = data or await self._receive()
+        while data:
+            await self._anycorn.feed(data)
+            data = await self._receive()
+
+    def _describe_ends(self) -> dict[str, Any]:
+        return {
+            "tls_extension": _tls_extension(self._tls) if self._tls else None,
+            "client_address": self._socket.getpeername()[:2],
+            "server_address": self._socket.getsockname()[:2],
+        }
+
+    async def _receive(self) -> bytes:
+        if self._tls is not None:
+            return bytes(await self._tls.receive_some())
+        while True:
+            # The wait comes first, because a client seldom sends again before it has its response.
+            await trio.lowlevel.wait_readable(self._socket)
+            try:
+                return self._socket.recv(RECEIVE_SIZE)
+            except BlockingIOError:
+                continue
+
+    def _start_anycorn_request(self, scope: Scope, send: SendToProtocol) -> AnycornRequest:
+        request = AnycornRequest(self._state, self, scope, send)
+        app = _refuse_large_headers if request.has_large_headers else self._choose_app()
+        self._nursery.start_soon(request.run, app, name=f"{self._state.server.name} request")
+        return request
+
+    def _choose_app(self) -> AsgiApp:
+        # A client that closes one connection and opens another can be accepted before its close
+        # has been seen. So a connection that is past the limit asks again for each request.
+        if not (self._is_admitted or self._closing) and self._limit.try_admit(self):
+            self._is_admitted = True
+            self._excess_scope.deadline = math.inf
+        if self._is_admitted:
+            return self._state.app
+        self._limit.log_refusal()
+        return self._limit.busy_app
 
     def _close(self) -> None:
+        """Stop reading. What has been queued for the client is still written."""
         self._closing = True
-        self._reading.cancel()
-        self._changes.notify()
+        self._read_scope.cancel()
+        if self._is_reading_idle:
+            # No request is open, so the writer can finish. Closing the socket then ends the read.
+            self._writer.close()
+        self._changed.notify()
 
     @property
     def _is_http2(self) -> bool:
-        return self._protocols is not None and isinstance(self._protocols.current, Http2)
+        return self._anycorn is not None and self._anycorn.is_http2
 
-    def _is_listening(self) -> bool:
-        """Say whether a client that has ended an exchange may only have closed its half."""
-        return not (self._closing or self._is_http2)
-
-    async def _hang_up(self) -> None:
-        half_closed = not self._reading.cancelled_caught and self._is_listening()
-        if self._protocols:
-            protocol = self._protocols.current
-            await protocol.handle(events.Closed())
-            if isinstance(protocol, Http2):
-                protocol.connection.close_connection()
-                self._writer.write(protocol.connection.data_to_send())
+    async def _finish(self) -> None:
+        """End the open requests once reading has stopped, and then let the writer finish."""
+        self._idle_timer.stop()
+        # This is decided first, because closing the protocol can call `_close`.
+        half_closed = self.client_may_be_reading()
+        if self._http1 is not None:
+            self._http1.close()
+        if self._anycorn is not None:
+            await self._anycorn.close()
         if half_closed:
-            await self._changes.wait_until(lambda: self._closing or not self._answering)
+            # The writer stays open for the responses. If the client has really gone, a write
+            # fails, and `_write` ends this wait.
+            await self._changed.wait_until(lambda: self._closing or not self._unanswered)
         self._writer.close()
 
     async def _write(self) -> None:
+        """Run the writer, and then close the socket, although an app may still be running."""
         await self._writer.run()
         self._close()
-        if self._input_left or self._is_http2:
-            await self._linger(LINGER if self._input_left else HTTP2_QUIET)
-        self._tcp.socket.close()
+        if self._http1.has_unread_input if self._http1 else self._has_unread_body:
+            await self._linger(quiet_time=MAX_LINGER_TIME)
+        elif self._is_http2:
+            await self._linger(quiet_time=HTTP2_QUIET_TIME)
+        self._close_socket()
 
-    async def _linger(self, quiet: float) -> None:
-        """Discard input for a while. Closing on it sends a reset, which can destroy the reply."""
-        with trio.move_on_after(LINGER), contextlib.suppress(*GONE, trio.BusyResourceError):
+    def _close_socket(self) -> None:
+        self._tcp.socket.close()
+        self._limit.release(self)
+
+    async def _linger(self, quiet_time: float) -> None:
+        """Discard input until the client closes, or sends nothing for *quiet_time* seconds.
+
+        Closing a socket that has unread input sends a TCP reset. The reset can make the client
+        lose a response that it has not read yet.
+        """
+        # If the writer failed first, the reading task has been cancelled but may not have left
+        # its own `receive_some` yet. Trio then raises `BusyResourceError` here.
+        with (
+            trio.move_on_after(MAX_LINGER_TIME),
+            contextlib.suppress(*CONNECTION_ERRORS, trio.BusyResourceError),
+        ):
             await self._tcp.send_eof()
-            with trio.move_on_after(quiet) as silence:
+            with trio.move_on_after(quiet_time) as quiet_scope:
                 while await self._tcp.receive_some():
-                    silence.deadline = trio.current_time() + quiet
+                    quiet_scope.deadline = trio.current_time() + quiet_time
+
+
+async def _refuse_large_headers(scope: Scope, receive: Receive, send: Send) -> None:
+    await refuse(scope, send, 431)
 
 
 def _tls_extension(stream: trio.SSLStream[Any]) -> dict[str, Any]:
-    """Return what ASGI's TLS extension puts in a scope."""
+    """Return what ASGI's TLS extension puts in a scope. None stands for an unknown value."""
     certificate = stream.getpeercert(True)
-    chain = [ssl.DER_cert_to_PEM_cert(certificate)] if certificate else []
-    unknown = dict.fromkeys(["server_cert", "tls_version", "cipher_suite"])
-    return unknown | {"client_cert_chain": chain}
+    return {
+        "server_cert": None,
+        "tls_version": None,
+        "cipher_suite": None,
+        "client_cert_chain": [ssl.DER_cert_to_PEM_cert(certificate)] if certificate else [],
+    }

@@ -1,64 +1,89 @@
 """An ASGI app's lifespan, as a context manager."""
 
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
 import trio
 
-from .._core.errors import describe
-from .._core.logs import logger
+from .._core.errors import needs_bridge
+from ..lowlevel import describe_error, flatten_group, get_logger
 from ._asgi import AsgiApp, Event
+
+logger = get_logger("trioruntime")
 
 
 @asynccontextmanager
 async def lifespan(app: AsgiApp) -> AsyncIterator[dict[str, Any]]:
     """Start *app*, yield its state, and shut it down. Whatever fails in it is raised."""
-    run = Lifespan(app)
+    protocol = LifespanProtocol(app)
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(run.host, name="lifespan")
-        await run.ask("startup")
-        yield run.state
-        await run.ask("shutdown")
+        nursery.start_soon(protocol.run_app, name="lifespan")
+        await protocol.run_phase("startup")
+        yield protocol.state
+        await protocol.run_phase("shutdown")
+        # The app has confirmed its shutdown, but it need not have returned.
         nursery.cancel_scope.cancel()
 
 
-class Lifespan:
+class LifespanProtocol:
+    """The server's side of ASGI's lifespan protocol. `run_app` needs a task of its own."""
+
     def __init__(self, app: AsgiApp) -> None:
         self.state: dict[str, Any] = {}
         self._app = app
-        self._to_app, self._from_server = trio.open_memory_channel[Event](2)
-        self._answered = trio.Event()
-        self._answer: Event | None = None
-        self._ended = False
-        self._scope = trio.CancelScope()
+        # There is room for both events, startup and shutdown, so sending never has to wait.
+        self._send_channel, self._receive_channel = trio.open_memory_channel[Event](2)
+        self._phase_done = trio.Event()
+        self._last_reply: Event | None = None
+        self._app_ended = False
+        self._app_scope = trio.CancelScope()
 
-    async def host(self) -> None:
-        scope = {"type": "lifespan", "asgi": {"version": "3.0"}, "state": self.state}
+    async def run_app(self) -> None:
+        """Call the app with a lifespan scope. Raise if it has a lifespan, and that fails."""
+        versions = {"version": "3.0", "spec_version": "2.0"}
+        scope = {"type": "lifespan", "asgi": versions, "state": self.state}
         try:
-            with self._scope:
-                await self._app(scope, self._from_server.receive, self._send)
+            with self._app_scope:
+                await self._app(scope, self._receive_channel.receive, self._send)
         except Exception as error:
-            if self._answer is not None:
+            if self._last_reply is not None:
                 raise
-            # By ASGI's rules, this is how an app says that it has no lifespan.
-            why = describe(error)
-            logger.info("The ASGI app is served without a lifespan, since it raised %s", why)
-        if self._answer is not None and self._answer["type"].endswith(".failed"):
-            why = self._answer.get("message", "").strip().rpartition("\n")[2]
-            raise RuntimeError(f"the ASGI app sent {self._answer['type']}: {why}")
-        self._ended = True
-        self._answered.set()
+            # By ASGI's rules, an app that raises before any reply is saying it has no lifespan.
+            reason = describe_error(error)
+            # An app that called asyncio did mean to start something, so that deserves a warning.
+            level = logging.WARNING if needs_bridge(flatten_group(error)[0]) else logging.INFO
+            logger.log(
+                level, "The ASGI app is served without a lifespan, since it raised %s", reason
+            )
+        reply = self._last_reply
+        if reply is not None and reply["type"].endswith(".failed"):
+            # The message may be a whole traceback, whose last line names the error.
+            reason = reply.get("message", "").strip().rpartition("\n")[2]
+            as_error = RuntimeError(reason.removeprefix("RuntimeError: "))
+            if needs_bridge(as_error):
+                reason = describe_error(as_error)
+            raise RuntimeError(f"the ASGI app sent {reply['type']}: {reason}")
+        # No reply can come now, so neither this phase nor a later one may wait for one.
+        self._app_ended = True
+        self._phase_done.set()
 
-    async def ask(self, phase: str) -> None:
-        if not self._ended:
-            self._answered = trio.Event()
-            self._to_app.send_nowait({"type": f"lifespan.{phase}"})
-            await self._answered.wait()
+    async def run_phase(self, phase: str) -> None:
+        """Send the app "startup" or "shutdown", and wait until it confirms that or ends.
+
+        If the phase fails, this does not return: `run_app` raises, and their nursery cancels it.
+        """
+        if not self._app_ended:
+            self._phase_done = trio.Event()
+            self._send_channel.send_nowait({"type": f"lifespan.{phase}"})
+            await self._phase_done.wait()
 
     async def _send(self, event: Event) -> None:
-        self._answer = event
+        self._last_reply = event
         if event["type"].endswith(".failed"):
-            self._scope.cancel()  # An app that raises next, as Starlette does, gives the cause.
+            # The app is cancelled at its next checkpoint. An app that raises before then, as
+            # Starlette does, gets its own exception reported, which says more than the message.
+            self._app_scope.cancel()
         else:
-            self._answered.set()
+            self._phase_done.set()

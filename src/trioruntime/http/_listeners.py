@@ -6,46 +6,55 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from .._core.logs import logger, worth_logging
+from ..lowlevel import get_logger, should_log
 
-EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
-PAUSE = 0.1
+logger = get_logger("trioruntime")
+
+# The errors from `accept` which mean that descriptors or memory have run out for the moment.
+OUT_OF_RESOURCES_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
+
+# How many seconds to wait after one of those errors, so that other connections can close.
+ACCEPT_RETRY_DELAY = 0.1
 
 
 @asynccontextmanager
-async def listening(host: str, port: int) -> AsyncIterator[Sequence[trio.SocketListener]]:
+async def open_listeners(host: str, port: int) -> AsyncIterator[Sequence[trio.SocketListener]]:
+    """Listen on every address of *host* during the block. The listeners may be closed sooner."""
     try:
         listeners = await trio.open_tcp_listeners(port, host=host)
     except OSError as error:
-        text = f"cannot listen on {host} port {port}: {error.strerror}"
+        message = f"cannot listen on {host} port {port}: {error.strerror}"
         if error.errno == errno.EADDRINUSE:
-            text += "; stop what is using it, or choose another"
-        raise OSError(error.errno, text) from None
+            message += "; stop what is using it, or choose another"
+        raise OSError(error.errno, message) from None
     try:
         yield listeners
     finally:
-        close(listeners)
+        close_listeners(listeners)
 
 
-def close(listeners: Sequence[trio.SocketListener]) -> None:
+def close_listeners(listeners: Sequence[trio.SocketListener]) -> None:
     for listener in listeners:
         listener.socket.close()
 
 
-async def accept(
-    name: str, listener: trio.SocketListener, take: Callable[[trio.SocketStream], None]
+async def accept_connections(
+    name: str, listener: trio.SocketListener, on_connection: Callable[[trio.SocketStream], None]
 ) -> None:
-    """Hand each connection to *take*, until the listener is closed."""
+    """Hand each connection to *on_connection*, until the listener is closed."""
     pauses = 0
+    # A closed socket's descriptor is -1. The listener may be closed during a pause, or before
+    # this task begins.
     while listener.socket.fileno() != -1:
         try:
-            take(await listener.accept())
+            stream = await listener.accept()
+            on_connection(stream)
         except trio.ClosedResourceError:
             return
         except OSError as error:
-            if error.errno not in EXHAUSTED:
+            if error.errno not in OUT_OF_RESOURCES_ERRORS:
                 raise
             pauses += 1
-            if worth_logging(pauses):
+            if should_log(pauses):
                 logger.warning("%s has paused accepting: %s", name, error.strerror)
-            await trio.sleep(PAUSE)
+            await trio.sleep(ACCEPT_RETRY_DELAY)

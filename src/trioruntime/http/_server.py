@@ -1,29 +1,32 @@
-"""The HTTP server, fitted to the lifecycle."""
-
-from __future__ import annotations
+"""The component that serves HTTP: its settings, and what it does at each step of its life."""
 
 import dataclasses
+import importlib
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Unpack
 
 import trio
 
-from .._core.component import Component, ComponentOptions
-from .._core.errors import LifecycleError
+from .. import Component, ComponentOptions, LifecycleError, Statistics
 from .._core.extras import needing_extra
-from .._core.health import Statistics
-from .._core.logs import logger
-from .._core.settings import Settings
+from ..lowlevel import Validator, get_logger
 from ._asgi import AsgiApp, Receive, Scope, Send, reply
-from ._disconnect import CancelOnDisconnect
 from ._health import HealthRoutes
 from ._lifespan import lifespan
-from ._listeners import accept, close, listening
+from ._limit import ConnectionLimit, reply_busy
+from ._listeners import accept_connections, close_listeners, open_listeners
+from ._proxies import TrustedProxies
+from ._server_state import ServerState
 
 if TYPE_CHECKING:
-    from ._site import Site
+    from ..bridge import AsyncioBridge
+
+logger = get_logger("trioruntime")
+
+# A client cannot connect to a wildcard address, so `url` gives the loopback address instead.
+LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class HttpServer(Component):
@@ -40,6 +43,12 @@ class HttpServer(Component):
         health: Whether to answer /healthz and /readyz; by default, only if there is no app.
         ssl_context: For TLS. Its ALPN protocols are set to HTTP/2 and HTTP/1.1.
         keep_alive_timeout: How long an idle connection stays. Keep it above the load balancer's.
+        access_log: Whether to log each request on the logger `trioruntime.access`.
+        trusted_proxies: The addresses or networks whose `X-Forwarded-For` and `X-Forwarded-Proto`
+            headers set a request's client and scheme.
+        max_header_bytes: The most bytes in a request's line and headers. More get a 431.
+        max_connections: The most open connections. A request on a further one gets a 503.
+        bridge: The bridge on whose asyncio loop the app and its lifespan run. List it first.
     """
 
     default_name = "http"
@@ -56,26 +65,52 @@ class HttpServer(Component):
         health: bool | None = None,
         ssl_context: ssl.SSLContext | None = None,
         keep_alive_timeout: float = 75,
+        access_log: bool = False,
+        trusted_proxies: Iterable[str] = (),
+        max_header_bytes: int = 64 * 1024,
+        max_connections: int | None = None,
+        bridge: "AsyncioBridge | None" = None,
         **options: Unpack[ComponentOptions],
     ) -> None:
         super().__init__(**options)
+        # A missing extra is reported now, although anycorn is not used until the server accepts.
         with needing_extra("http", "HttpServer"):
-            import anycorn  # noqa: F401
-        self._settings = settings = Settings(f"HttpServer {self.name!r}")
-        self._app = None if asgi_app is None else settings.function("asgi_app", asgi_app)
-        self._host = settings.instance("host", host, str)
-        self._port = settings.whole("port", port, 0, 65_535)
-        self._cancels = settings.instance("cancel_on_disconnect", cancel_on_disconnect, bool)
-        self._drain_delay = settings.between("drain_delay", drain_delay, 0)
-        health = asgi_app is None if health is None else health
-        self._health = settings.instance("health", health, bool)
+            importlib.import_module("anycorn")
+        validator = Validator(f"HttpServer {self.name!r}")
+        self._validator = validator
+        self._asgi_app = None if asgi_app is None else validator.function("asgi_app", asgi_app)
+        self._host = validator.instance("host", host, str)
+        self._port = validator.whole("port", port, 0, 65_535)
+        self._cancel_on_disconnect = validator.instance(
+            "cancel_on_disconnect", cancel_on_disconnect, bool
+        )
+        self._drain_delay = validator.between("drain_delay", drain_delay, 0)
+        if health is None:
+            health = asgi_app is None
+        self._answers_probes = validator.instance("health", health, bool)
         if ssl_context is not None:
-            settings.instance("ssl_context", ssl_context, ssl.SSLContext)
-        self._tls = ssl_context
-        self._keep_alive_timeout = settings.positive("keep_alive_timeout", keep_alive_timeout)
-        self._site: Site | None = None
+            validator.instance("ssl_context", ssl_context, ssl.SSLContext)
+        self._ssl_context = ssl_context
+        self._keep_alive_timeout = validator.positive("keep_alive_timeout", keep_alive_timeout)
+        self._access_log = validator.instance("access_log", access_log, bool)
+        self._proxies = TrustedProxies.parse(validator, trusted_proxies)
+        self._max_header_bytes = validator.whole("max_header_bytes", max_header_bytes, 256)
+        if max_connections is not None:
+            validator.whole("max_connections", max_connections, 1)
+        self._max_connections = max_connections
+        self._bridge = bridge
+        if bridge is not None:
+            # A server without a bridge does not pay for importing asyncio.
+            from ._bridged import on_bridge
+
+            self._asgi_app = on_bridge(validator, bridge, asgi_app)
+        # These two are set by `open`.
+        self._listeners: Sequence[trio.SocketListener] = ()
+        self._server_state: ServerState | None = None
+        # A timeout that is inherited from the App is not known yet. The App checks it under a grace
+        # period, and `open` does otherwise.
         if options.get("shutdown_timeout") is not None:
-            self._check_drain_delay()
+            self.check_timeouts()
 
     @property
     def port(self) -> int:
@@ -87,78 +122,123 @@ class HttpServer(Component):
     @property
     def url(self) -> str:
         """An address at which this machine reaches the server, with no '/' at its end."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._host, self._host)
-        host = f"[{host}]" if ":" in host else host
-        return f"{'https' if self._tls else 'http'}://{host}:{self.port}"
+        scheme = "https" if self._ssl_context else "http"
+        host = LOOPBACK_FOR_WILDCARD.get(self._host, self._host)
+        if ":" in host:
+            host = f"[{host}]"  # A URL puts an IPv6 address in brackets.
+        return f"{scheme}://{host}:{self.port}"
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
-        from ._site import Site
-
-        self._check_drain_delay()
-        if self._tls:
-            self._tls.set_alpn_protocols(["h2", "http/1.1"])
-        app = self._assemble()
-        async with listening(self._host, self._port) as self._listeners, lifespan(app) as state:
+        self.check_timeouts()
+        if self._bridge is not None:
+            # The error of a bridge that is not open would be taken for an app without a lifespan.
+            self._bridge._require_loop()
+        if self._ssl_context:
+            self._ssl_context.set_alpn_protocols(["h2", "http/1.1"])
+        app = self._with_probes(self._serve_metrics if self._asgi_app is None else self._asgi_app)
+        # The port is bound first, so that a busy one fails the start before the app's startup runs.
+        async with (
+            open_listeners(self._host, self._port) as self._listeners,
+            lifespan(app) as lifespan_state,
+        ):
             self._port = self._listeners[0].socket.getsockname()[1]
-            self._site = Site(
+            self._server_state = ServerState(
                 server=self,
                 app=app,
-                state=state,
-                tls=self._tls,
+                lifespan_state=lifespan_state,
+                ssl_context=self._ssl_context,
                 keep_alive_timeout=self._keep_alive_timeout,
+                cancel_on_disconnect=self._cancel_on_disconnect,
+                access_log=self._access_log,
+                proxies=self._proxies,
+                max_header_bytes=self._max_header_bytes,
             )
             logger.info("%s is listening at %s", self.name, self.url)
             async with trio.open_nursery() as nursery:
-                if self._app is None:
+                nursery.start_soon(self._server_state.next_turn.run, name=f"{self.name} flush")
+                # A server with no app answers probes while the other components start and drain.
+                # So it accepts here, and not in `work`.
+                if self._asgi_app is None:
                     self._start_accepting(nursery)
                 yield
                 nursery.cancel_scope.cancel()
 
     async def work(self, stopping: trio.Event) -> None:
-        assert self._site is not None
-        if self._app is None:
+        assert self._server_state is not None
+        if self._asgi_app is None:
             await stopping.wait()
             await trio.sleep(self._drain_delay)
             return
+        # The connections run in this nursery, so `work` returns when the last one has closed.
         async with trio.open_nursery() as nursery:
             self._start_accepting(nursery)
             await stopping.wait()
             await trio.sleep(self._drain_delay)
-            close(self._listeners)
-            await self._site.drain()
+            close_listeners(self._listeners)
+            self._server_state.drain()
 
     def statistics(self) -> Statistics:
         """`active_jobs` counts requests and WebSockets."""
-        active = self._site.active if self._site else 0
+        active = self._server_state.active_requests if self._server_state else 0
         return dataclasses.replace(super().statistics(), active_jobs=active)
 
-    def _check_drain_delay(self) -> None:
+    def check_timeouts(self) -> None:
+        """Refuse a `drain_delay` that would take up the whole drain."""
         if self._drain_delay and self._drain_delay >= self.shutdown_timeout:
             allowed = f"less than the shutdown_timeout of {self.shutdown_timeout:g} s"
-            self._settings.refuse("drain_delay", allowed, self._drain_delay)
+            allowed += " (which a grace_period sets, if it is not given)"
+            self._validator.refuse("drain_delay", allowed, self._drain_delay)
 
-    def _assemble(self) -> AsgiApp:
-        app = self._serve_metrics if self._app is None else self._app
-        app = CancelOnDisconnect(app) if self._cancels else app
-        return HealthRoutes(app, self.app or self) if self._health else app
+    def _with_probes(self, app: AsgiApp) -> AsgiApp:
+        # `self.app` is the App that this component belongs to, if any.
+        return HealthRoutes(app, self.app or self) if self._answers_probes else app
 
     def _start_accepting(self, nursery: trio.Nursery) -> None:
+        # These modules need the `http` extra, and the rest of this package must work without it.
+        from ._anycorn import ProtocolSettings
         from ._connection import Connection
 
-        def take(stream: trio.SocketStream) -> None:
-            assert self._site is not None
-            nursery.start_soon(Connection(self._site, stream).serve, name=f"{self.name} connection")
+        state = self._server_state
+        assert state is not None
+        protocol_settings = ProtocolSettings(state)
+        # Probes are answered past the limit, or a busy server would be restarted as a dead one.
+        limit = ConnectionLimit(self.name, self._max_connections, self._with_probes(reply_busy))
+
+        def start_connection(stream: trio.SocketStream) -> None:
+            if limit.is_overrun:
+                limit.log_refusal()
+                stream.socket.close()
+                return
+            connection = Connection(state, protocol_settings, stream, limit)
+            nursery.start_soon(connection.serve, name=f"{self.name} connection")
 
         for listener in self._listeners:
-            nursery.start_soon(accept, self.name, listener, take, name=f"{self.name} accept")
+            nursery.start_soon(
+                accept_connections,
+                self.name,
+                listener,
+                start_connection,
+                name=f"{self.name} accept",
+            )
 
     async def _serve_metrics(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Act as the ASGI app of a server that was given none."""
         members: tuple[Any, ...] = self.app.components if self.app else ()
-        exporters = [member for member in members if member.backend == "prometheus"]
+        exporters = [member for member in members if _is_exporter(member)]
         if scope["type"] == "http" and scope["path"] == "/metrics" and exporters:
             await exporters[0].asgi_app(scope, receive, send)
         elif scope["type"] == "http":
             await reply(send, 404)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
+
+
+def _is_exporter(component: Component) -> bool:
+    """Say whether *component* has an ASGI app that serves Prometheus metrics."""
+    # An `asgi_app` alone is not enough, since it may be an app that must not be on this port.
+    if not callable(getattr(component, "asgi_app", None)):
+        return False
+    has_registry = hasattr(getattr(component, "registry", None), "collect")
+    # An exporter that does not expose its registry can identify itself by its backend.
+    return has_registry or component.backend == "prometheus"

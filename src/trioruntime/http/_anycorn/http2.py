@@ -1,0 +1,163 @@
+"""anycorn's HTTP/2 protocol, with corrections to its flow control and to how its streams end."""
+
+import contextlib
+from typing import Any
+
+import h2.events
+from anycorn.events import Closed, Event
+from anycorn.protocol import events
+from anycorn.protocol.h2 import H2Protocol
+from h2.errors import ErrorCodes
+from h2.exceptions import ProtocolError
+
+from ...lowlevel import Notifier
+from .._request import AsgiRequest
+from .stalls import StallTimers
+
+# How many bytes are added to the connection's receive window. All streams share that window, so
+# at its default size one upload that the app does not read would hold up every other.
+EXTRA_CONNECTION_WINDOW = 2**24
+
+# h2 closes the whole connection when a client opens more streams than was advertised, which a
+# client may do before it has read the settings. So h2 is given this higher limit, and the streams
+# between the two limits are refused one by one. It also bounds h2's work on a single read.
+HARD_STREAM_LIMIT = 1000
+
+
+class Http2Protocol(H2Protocol):
+    """Overrides and calls private methods of `H2Protocol`.
+
+    It overrides `_handle_events`, `_send_data` and `_discard_send_state`. It also calls `_flush`
+    and `_close_stream`.
+
+    A stream is in anycorn's `stream_buffers` from its request until its response has been sent
+    in full or discarded. The client can close a stream or the connection during any wait. h2 then
+    raises `ProtocolError` for that stream, which is suppressed because nothing is left to do.
+    """
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        # This is notified whenever a stream may have left `stream_buffers`.
+        self._buffers_changed = Notifier()
+        self._stall_timers = StallTimers(
+            spawn=self.task_group.spawn, is_stalled=self._is_stalled, on_timeout=self._drop_stream
+        )
+
+    async def initiate(
+        self, headers: list[tuple[bytes, bytes]] | None = None, settings: str | None = None
+    ) -> None:
+        await super().initiate(headers, settings)
+        # The settings have been sent by now, so the client is not told of this change.
+        self.connection.local_settings.max_concurrent_streams = HARD_STREAM_LIMIT
+        self.connection.local_settings.acknowledge()
+        self.connection.increment_flow_control_window(EXTRA_CONNECTION_WINDOW)
+        await self._flush()
+
+    async def handle(self, event: Event) -> None:
+        await super().handle(event)
+        if isinstance(event, Closed):
+            # anycorn's sending task stops now, and nothing else empties the buffers. A request
+            # that is waiting for room in one would wait for ever.
+            for stream_id in list(self.stream_buffers):
+                await self._discard_send_state(stream_id)
+
+    async def stream_send(self, event: events.Event) -> None:
+        stream_id = event.stream_id
+        if isinstance(event, events.StreamClosed) and stream_id in self.stream_buffers:
+            # The app ended without finishing its response. Unless the stream is reset, the client
+            # goes on waiting for the rest.
+            await self._reset_stream(stream_id, ErrorCodes.INTERNAL_ERROR)
+        await super().stream_send(event)
+        if isinstance(event, events.EndBody | events.EndData):
+            # anycorn returns once the buffer is empty, which can be before END_STREAM is sent.
+            # During the drain, the GOAWAY that follows the last response could then overtake it.
+            await self._buffers_changed.wait_until(lambda: stream_id not in self.stream_buffers)
+
+    async def _send_data(self, stream_id: int) -> None:
+        self._stall_timers.update(stream_id)
+        await super()._send_data(stream_id)
+        self._buffers_changed.notify()
+
+    async def _discard_send_state(self, stream_id: int) -> None:
+        await super()._discard_send_state(stream_id)
+        # This stops the stream's timer, which would otherwise keep `Connection.serve` running.
+        self._stall_timers.update(stream_id)
+        self._buffers_changed.notify()
+
+    def _is_stalled(self, stream_id: int) -> bool:
+        """Say whether the stream has data to send, and no flow-control window to send it in."""
+        unsent = self.stream_buffers.get(stream_id)
+        with contextlib.suppress(ProtocolError):
+            if unsent and unsent.buffer:
+                return self.connection.local_flow_control_window(stream_id) <= 0
+        return False
+
+    async def _drop_stream(self, stream_id: int) -> None:
+        """Give the stream's request its disconnect, and tell the client."""
+        await self._close_stream(stream_id)
+        await self._reset_stream(stream_id, ErrorCodes.CANCEL)
+
+    async def _reset_stream(self, stream_id: int, code: ErrorCodes) -> None:
+        with contextlib.suppress(ProtocolError):
+            self.connection.reset_stream(stream_id, code)
+        await self._discard_send_state(stream_id)
+        await self._flush()
+
+    async def _handle_events(self, received: list[h2.events.Event]) -> None:
+        refused_id = None
+        for event in received:
+            if isinstance(event, h2.events.RequestReceived) and self._must_refuse_stream():
+                # Unlike the code that anycorn would send, REFUSED_STREAM tells the client that the
+                # request was not begun and is safe to retry.
+                refused_id = event.stream_id
+                with contextlib.suppress(ProtocolError):
+                    self.connection.reset_stream(event.stream_id, ErrorCodes.REFUSED_STREAM)
+            elif isinstance(event, h2.events.PriorityUpdated) and event.stream_id == refused_id:
+                # This came with the refused headers. anycorn would keep it for good.
+                continue
+            elif isinstance(event, h2.events.DataReceived):
+                await self._handle_data(event)
+            else:
+                await super()._handle_events([event])
+        await self._flush()
+
+    def _must_refuse_stream(self) -> bool:
+        """Say whether the server is draining, or the client has all the streams that it may."""
+        if self.context.terminated.is_set():
+            return True
+        limit = self.config.h2_max_concurrent_streams
+        if len(self.stream_buffers) < limit:
+            return False
+        # A buffer can outlast its stream, and pushed streams, whose ids are even, do not count.
+        # Only h2's states agree with the count that a client keeps.
+        streams = self.connection.streams
+        client_ids = [stream_id for stream_id in self.stream_buffers if stream_id % 2]
+        return sum(streams[known].open for known in client_ids if known in streams) >= limit
+
+    async def _handle_data(self, data: h2.events.DataReceived) -> None:
+        """Pass *data* to its request, and give its window back once the app has read it.
+
+        anycorn gives the window back at once. The client could then fill the request's buffer,
+        and the task that reads for all streams would have to wait for that one app.
+        """
+        request = self._find_request(data.stream_id)
+        if request is None:
+            # The stream has closed or was refused, so no app will read this.
+            await super()._handle_events([data])
+            return
+        body = events.Body(stream_id=data.stream_id, data=data.data)
+        await self.streams[data.stream_id].handle(body)
+        self.task_group.spawn(self._acknowledge_when_read, request, data)
+
+    def _find_request(self, stream_id: int) -> AsgiRequest | None:
+        # anycorn stores what `spawn_app` returned, which is the request's `put`, as `app_put`.
+        put = getattr(self.streams.get(stream_id), "app_put", None)
+        return getattr(put, "__self__", None)
+
+    async def _acknowledge_when_read(
+        self, request: AsgiRequest, data: h2.events.DataReceived
+    ) -> None:
+        await request.wait_until_read()
+        with contextlib.suppress(ProtocolError):
+            self.connection.acknowledge_received_data(data.flow_controlled_length, data.stream_id)
+        await self._flush()

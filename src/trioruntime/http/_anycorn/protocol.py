@@ -1,0 +1,186 @@
+"""An HTTP/2 or WebSocket connection, and the objects that anycorn expects a server to supply."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import trio
+from anycorn import events
+from anycorn.config import Config
+from anycorn.protocol.h11 import H2CProtocolRequiredError, H2ProtocolAssumedError, H11Protocol
+from anycorn.protocol.ws_stream import WSStream
+from anycorn.worker_context import EventWrapper, WorkerContext
+
+from .._asgi import Event, Scope
+from .._server_state import ServerState
+from .._writer import Writer
+from .http2 import Http2Protocol
+from .request import AnycornRequest, SendToProtocol
+
+StartRequest = Callable[[Scope, SendToProtocol], AnycornRequest]
+
+# After this many requests anycorn closes a connection, and on HTTP/2 that drops the requests in
+# flight. So the limit is set too high to be reached.
+MAX_REQUESTS_PER_CONNECTION = 2**30
+
+
+class ProtocolSettings:
+    """The arguments of anycorn's protocols that are the same for all of a server's connections."""
+
+    def __init__(self, state: ServerState) -> None:
+        self.app = state.app
+        self.lifespan_state = state.lifespan_state
+        self.context = ServerContext(state)
+        self.config = Config()
+        self.config.errorlog = None
+        # Past this, h2 closes the whole connection. A request that is only over `max_header_bytes`
+        # gets its own 431.
+        self.config.h2_max_header_list_size = 2 * max(state.max_header_bytes, 2**16)
+        self.config.include_server_header = False
+        self.config.keep_alive_max_requests = MAX_REQUESTS_PER_CONNECTION
+
+
+class ServerContext(WorkerContext):
+    """anycorn's context for a worker, which counts as terminated once the server is draining."""
+
+    def __init__(self, state: ServerState) -> None:
+        super().__init__(max_requests=None)
+        self.terminated = DrainingFlag(state)
+
+
+class DrainingFlag(EventWrapper):
+    """Shows `ServerState.draining` as an event. anycorn's protocols only ever call `is_set`."""
+
+    def __init__(self, state: ServerState) -> None:
+        super().__init__()
+        self._state = state
+
+    def is_set(self) -> bool:
+        return self._state.draining
+
+
+class TaskGroupAdapter:
+    """The task group that anycorn's protocols ask for. Its tasks belong to the connection."""
+
+    def __init__(self, nursery: trio.Nursery, start_request: StartRequest) -> None:
+        self._nursery = nursery
+        self._start_request = start_request
+
+    async def spawn_app(
+        self, app: object, config: object, scope: Scope, send: SendToProtocol
+    ) -> Callable[[Event], Awaitable[None]]:
+        """Start a request, and return the function by which anycorn passes it input."""
+        # This extension makes anycorn emit `SendFile` events, which `HttpProtocol` does not write.
+        scope["extensions"].pop("http.response.pathsend", None)
+        request = self._start_request(scope, send)
+        # This must be a bound method, because `Http2Protocol` finds the request by its `__self__`.
+        return request.put
+
+    def spawn(self, async_fn: Callable[..., Awaitable[None]], *args: object) -> None:
+        self._nursery.start_soon(async_fn, *args)
+
+
+class HttpProtocol:
+    """Turns one connection's input into requests, and their responses into bytes for *writer*.
+
+    Unless TLS has negotiated HTTP/2, its input must begin with HTTP/2's preface, or with the
+    HTTP/1.1 request that asks for HTTP/2 or a WebSocket.
+
+    Args:
+        start_request: Called when the headers of a request have arrived.
+        on_closed: Called when the protocol wants the connection closed, perhaps more than once.
+    """
+
+    def __init__(
+        self,
+        settings: ProtocolSettings,
+        *,
+        alpn_protocol: str | None,
+        tls_extension: dict[str, Any] | None,
+        client_address: tuple[str, int],
+        server_address: tuple[str, int],
+        writer: Writer,
+        nursery: trio.Nursery,
+        start_request: StartRequest,
+        on_closed: Callable[[], None],
+    ) -> None:
+        self._writer = writer
+        self._on_closed = on_closed
+        # Both of anycorn's protocols take these. They are kept for a later switch to HTTP/2.
+        self._arguments: dict[str, Any] = {
+            "app": settings.app,
+            "config": settings.config,
+            "context": settings.context,
+            "task_group": TaskGroupAdapter(nursery, start_request),
+            "connection_state": settings.lifespan_state,
+            "client": client_address,
+            "server": server_address,
+            "send": self._handle_output,
+            "tls": tls_extension,
+        }
+        self._current: H11Protocol | Http2Protocol
+        if alpn_protocol == "h2":
+            self._current = Http2Protocol(**self._arguments)
+        else:
+            self._current = H11Protocol(**self._arguments)
+
+    @property
+    def is_http2(self) -> bool:
+        return isinstance(self._current, Http2Protocol)
+
+    async def start(self) -> None:
+        """Send whatever the protocol opens with. Call this once, before `feed`."""
+        await self._current.initiate()
+
+    async def feed(self, data: bytes) -> None:
+        """Handle bytes from the client. If this raises, the connection must be closed.
+
+        It waits while a request's buffer is full, which is how a fast client is slowed down.
+        """
+        try:
+            await self._current.handle(events.RawData(data))
+        except H2ProtocolAssumedError as preface:
+            # The client began with HTTP/2's preface, without negotiating.
+            await self._switch_to_http2(preface.data)
+        except H2CProtocolRequiredError as upgrade:
+            # The client sent an HTTP/1.1 request with `Upgrade: h2c`.
+            await self._switch_to_http2(upgrade.data, upgrade.headers, upgrade.settings)
+        self._check_websocket_buffers()
+
+    async def close(self) -> None:
+        """Give each open request its disconnect. On HTTP/2, also queue a GOAWAY frame."""
+        current = self._current
+        await current.handle(events.Closed())
+        if isinstance(current, Http2Protocol):
+            current.connection.close_connection()
+            self._writer.write(current.connection.data_to_send())
+
+    async def _switch_to_http2(
+        self,
+        unread: bytes,
+        headers: list[tuple[bytes, bytes]] | None = None,
+        settings: str | None = None,
+    ) -> None:
+        self._current = Http2Protocol(**self._arguments)
+        await self._current.initiate(headers, settings)
+        await self._current.handle(events.RawData(unread))
+
+    def _check_websocket_buffers(self) -> None:
+        """Raise if a WebSocket message is too large.
+
+        anycorn has sent close code 1009 by now, but it would go on adding to the buffer.
+        """
+        current = self._current
+        streams = (
+            current.streams.values() if isinstance(current, Http2Protocol) else [current.stream]
+        )
+        for stream in streams:
+            if isinstance(stream, WSStream) and stream.buffer.length > stream.buffer.max_length:
+                raise OverflowError
+
+    async def _handle_output(self, event: events.Event) -> None:
+        # anycorn also reports when it is idle. That is ignored, as the connection tracks it.
+        if isinstance(event, events.RawData):
+            self._writer.write(event.data)
+            await self._writer.wait_for_room()
+        elif isinstance(event, events.Closed):
+            self._on_closed()

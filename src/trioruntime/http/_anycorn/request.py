@@ -1,0 +1,88 @@
+"""An HTTP/2 request or a WebSocket, whose response anycorn encodes."""
+
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from ...lowlevel import Notifier
+from .._asgi import Event, ResponseProgress, Scope
+from .._request import AsgiRequest, ClientGone, RequestOwner
+from .._server_state import ServerState
+
+# Passes an event from the app to the protocol. None says that the app has returned.
+SendToProtocol = Callable[[Event | None], Awaitable[None]]
+
+# The WebSocket close code which tells a client that the server is restarting.
+SERVICE_RESTART = 1012
+
+# The status of a WebSocket's handshake, by the app's first event.
+HANDSHAKE_STATUSES = {"websocket.accept": 101, "websocket.close": 403}
+
+
+class AnycornRequest(AsgiRequest):
+    """An `AsgiRequest` that passes the app's events to *send*.
+
+    Attributes:
+        has_large_headers: Whether it is over `max_header_bytes`, and must not reach the app.
+    """
+
+    def __init__(
+        self, state: ServerState, owner: RequestOwner, scope: Scope, send: SendToProtocol
+    ) -> None:
+        self._response = ResponseProgress(scope)
+        super().__init__(state, owner, scope, Notifier(), self._response)
+        self._send_to_protocol = send
+        self._is_open_websocket = False
+        self._handshake_status = 0
+        self.has_large_headers = _size_of_head(scope) > state.max_header_bytes
+        if self.has_large_headers:
+            allowed = f"max_header_bytes, which is {state.max_header_bytes:,}"
+            state.log_refusal(431, f"its headers are over {allowed}")
+
+    async def close_websocket(self) -> None:
+        """Close this if it is an open WebSocket, which would otherwise hold up the whole drain."""
+        if self._is_open_websocket and self._disconnect is None:
+            # The drain and the app's own send may both call this. The flag is cleared before the
+            # wait, so that the second caller does not send another close frame.
+            self._is_open_websocket = False
+            await self._send_to_protocol({"type": "websocket.close", "code": SERVICE_RESTART})
+            self._end({"type": "websocket.disconnect", "code": SERVICE_RESTART})
+
+    async def _send(self, event: Event) -> None:
+        if self._scope["type"] == "http":
+            if self._disconnect is not None:
+                await self._check_send_after_end()
+            await self._send_to_protocol(self._response.record(event))
+        else:
+            await self._send_websocket(event)
+        if event.get("more_body") or event["type"] == "websocket.send":
+            # A send waits only when a buffer is full. Without this checkpoint, an endless stream
+            # could keep other tasks from running, and could not be cancelled.
+            await trio.lowlevel.checkpoint()
+
+    async def _send_websocket(self, event: Event) -> None:
+        kind = event["type"]
+        if self._disconnect is not None:
+            if kind == "websocket.send":
+                raise ClientGone
+            return
+        if not self._handshake_status:
+            self._handshake_status = HANDSHAKE_STATUSES.get(kind) or event.get("status", 0)
+        self._is_open_websocket = kind in ("websocket.accept", "websocket.send")
+        await self._send_to_protocol(event)
+        # The drain closes only the WebSockets that are open when it begins. One that the app
+        # accepts after that is closed here.
+        if self._state.draining:
+            await self.close_websocket()
+
+    async def _end_response(self) -> None:
+        await self._send_to_protocol(None)
+
+    def _status(self) -> int:
+        return self._handshake_status or self._response.status
+
+
+def _size_of_head(scope: Scope) -> int:
+    """Count the target and the headers, without the separators that only HTTP/1 has."""
+    headers = sum(len(name) + len(value) for name, value in scope["headers"])
+    return len(scope["raw_path"]) + len(scope["query_string"]) + headers

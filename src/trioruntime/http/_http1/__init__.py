@@ -1,0 +1,7 @@
+"""HTTP/1.0 and HTTP/1.1, on the httptools parser."""
+
+from .parser import Upgrade
+from .protocol import Http1Protocol
+from .request import Http1Request
+
+__all__ = ["Http1Protocol", "Http1Request", "Upgrade"]

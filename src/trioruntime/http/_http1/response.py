@@ -1,0 +1,152 @@
+"""Turns an app's events into the bytes of an HTTP/1 response. It does no I/O."""
+
+import functools
+import re
+import time
+from collections.abc import Iterable
+from email.utils import formatdate
+from http import HTTPStatus
+
+from .._asgi import STATUSES_WITHOUT_BODY
+
+CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
+LAST_CHUNK = b"0\r\n\r\n"
+
+TOKEN = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
+FORBIDDEN_IN_VALUE = re.compile(rb"[\0\r\n]")
+
+# The headers that the server writes itself, or must know of.
+SERVER_HEADERS = frozenset((b"content-length", b"transfer-encoding", b"connection", b"date"))
+
+PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+STATUS_LINES = {
+    status: b"HTTP/1.1 %d %b" % (status, PHRASES.get(status, b"")) for status in range(200, 1000)
+}
+
+
+class InvalidResponse(RuntimeError):
+    """The app sent an event that HTTP does not allow. The message never quotes a header's value."""
+
+
+class ResponseEncoder:
+    """Encodes one response. A method that raises `InvalidResponse` has changed nothing.
+
+    Attributes:
+        status: The response's status, or 0 until it has begun.
+        finished: Whether the client has been given all that it expects.
+        ended: Whether the app has sent its last event, which may come later than that.
+        keep_alive: Whether the connection may carry another request after this one.
+    """
+
+    __slots__ = (
+        "_bytes_left",
+        "_can_chunk",
+        "_has_body",
+        "ended",
+        "finished",
+        "keep_alive",
+        "status",
+    )
+
+    def __init__(self, method: str, version: str, keep_alive: bool) -> None:
+        self.status = 0
+        self.finished = False
+        self.ended = False
+        self.keep_alive = keep_alive
+        self._has_body = method != "HEAD"
+        self._can_chunk = version == "1.1"
+        # This is None unless the response declares its length.
+        self._bytes_left: int | None = None
+
+    def forbid_keep_alive(self) -> None:
+        self.keep_alive = False
+
+    def start(self, status: int, headers: Iterable[tuple[bytes, bytes]], is_last: bool) -> bytes:
+        """Return the status line and the headers. *is_last* closes the connection afterwards."""
+        if self.status:
+            raise InvalidResponse("the response has already begun")
+        if (status_line := STATUS_LINES.get(status := int(status))) is None:
+            raise InvalidResponse(f"a response's status must be from 200 to 999, not {status}")
+        lines = [status_line]
+        length: int | None = None
+        keep_alive = self.keep_alive and not is_last
+        has_date = asks_for_chunks = False
+        for raw_name, raw_value in headers:
+            name, lower_name = _checked_name(bytes(raw_name))
+            value = bytes(raw_value).strip()
+            if lower_name in SERVER_HEADERS:
+                if lower_name == b"content-length":
+                    length = _checked_length(value, length)
+                    continue
+                if lower_name == b"transfer-encoding":
+                    if value.lower() != b"chunked":
+                        raise InvalidResponse("the only Transfer-Encoding allowed is chunked")
+                    asks_for_chunks = True
+                    continue
+                if lower_name == b"connection":
+                    keep_alive = keep_alive and b"close" not in value.lower()
+                    if not keep_alive:
+                        continue
+                has_date = has_date or lower_name == b"date"
+            if FORBIDDEN_IN_VALUE.search(value):
+                raise InvalidResponse(f"the header {name.decode()} holds a line break or a NUL")
+            lines.append(b"%b: %b" % (name, value))
+
+        self.status, self.keep_alive = status, keep_alive
+        if status in STATUSES_WITHOUT_BODY:
+            self._has_body = False
+        if length is not None and not asks_for_chunks and status != 204:
+            self._bytes_left = length
+            lines.append(b"content-length: %d" % length)
+        elif self._has_body and self._can_chunk:
+            lines.append(b"transfer-encoding: chunked")
+        self.finished = not self._has_body or self._bytes_left == 0
+        if not has_date:
+            lines.append(_date_line(int(time.time())))
+        lines.append(b"\r\n" if keep_alive else b"connection: close\r\n\r\n")
+        return b"\r\n".join(lines)
+
+    def body(self, data: bytes, more_body: bool) -> bytes:
+        """Return *data* with its framing, or nothing if this response can have no body."""
+        if self.ended or not self.status:
+            raise InvalidResponse(f"the response has {'ended' if self.ended else 'not begun'}")
+        if not self._has_body:
+            data = b""
+        elif self._bytes_left is not None:
+            bytes_left = self._bytes_left - len(data)
+            if bytes_left < 0 or (bytes_left and not more_body):
+                how = "longer" if bytes_left < 0 else "shorter"
+                raise InvalidResponse(f"the response's body is {how} than its Content-Length")
+            self._bytes_left, self.finished = bytes_left, not bytes_left
+        elif self._can_chunk:
+            ending = b"" if more_body else LAST_CHUNK
+            data = b"%x\r\n%b\r\n%b" % (len(data), data, ending) if data else ending
+        if not more_body:
+            self.ended = self.finished = True
+        return data
+
+
+def empty_response(status: int) -> bytes:
+    """Return a whole response without a body, after which the connection closes."""
+    encoder = ResponseEncoder("GET", "1.1", keep_alive=False)
+    return encoder.start(status, [(b"content-length", b"0")], is_last=True)
+
+
+@functools.lru_cache(maxsize=256)
+def _checked_name(name: bytes) -> tuple[bytes, bytes]:
+    """Return the name to send, and the same in lower case."""
+    name = name.strip(b" \t")
+    if not TOKEN.fullmatch(name):
+        raise InvalidResponse("a header's name is empty, or holds a character that HTTP forbids")
+    return name, name.lower()
+
+
+def _checked_length(value: bytes, earlier: int | None) -> int:
+    if not value.isdigit() or earlier not in (None, int(value)):
+        raise InvalidResponse("a response's Content-Length must be one whole number")
+    return int(value)
+
+
+@functools.lru_cache(maxsize=1)
+def _date_line(second: int) -> bytes:
+    return b"date: " + formatdate(second, usegmt=True).encode()

@@ -1,0 +1,299 @@
+"""One request or WebSocket: the call of the ASGI app, what it receives, and its outcome."""
+
+import abc
+import math
+from typing import Protocol
+
+import trio
+
+from .. import Outcome, ServiceError
+from .._core.errors import add_bridge_hint
+from ..lowlevel import Notifier, flatten_group, get_logger, split_failure
+from ._access_log import AccessRecord
+from ._asgi import ABANDONED_KEY, CLIENT_CLOSED, AsgiApp, Event, ReceiveBuffer, Scope, reply
+from ._disconnect import WATCHER_KEY, current_watcher
+from ._server_state import ServerState
+
+logger = get_logger("trioruntime")
+
+# How many events an app may send after its client has gone, before a send raises `ClientGone`.
+# This lets a short response end normally, and still stops an endless one.
+MAX_SENDS_AFTER_DISCONNECT = 100
+
+# The exceptions which mean only that the client has gone: ours, and Starlette's two. They are
+# matched by name because Starlette need not be installed.
+DISCONNECT_ERROR_NAMES = ("ClientGone", "ClientDisconnect", "WebSocketDisconnect")
+
+# Every request uses these, and on Python 3.11 a global is much faster to read than a member.
+_SUCCESS = Outcome.SUCCESS
+_CANCELLED = Outcome.CANCELLED
+
+LATE_COMMIT_HINT = (
+    ". If a FastAPI dependency commits after its `yield`, declare it with "
+    '`Depends(..., scope="function")`, so that it ends before the response is sent'
+)
+
+
+class ClientGone(OSError):
+    """Raised by a send, as ASGI allows, to stop an app that goes on after its client has gone."""
+
+
+class Progress(Protocol):
+    """How far a response has got. `ResponseProgress` describes the two attributes."""
+
+    status: int
+    finished: bool
+
+
+class RequestOwner(Protocol):
+    """A connection, as far as its requests need to know it."""
+
+    def request_began(self, request: "AsgiRequest") -> None: ...
+
+    def request_ended(self, request: "AsgiRequest") -> None: ...
+
+    def request_answered(self) -> None:
+        """Note that a request will write no more. This may come before or after its end."""
+
+    def client_may_be_reading(self) -> bool:
+        """Say whether a response could still reach the client, although its input has ended."""
+
+
+class AsgiRequest(abc.ABC):
+    """Runs the app for one request or WebSocket. The protocol passes it input with `put`.
+
+    A request ends when its response is over or its client has gone. The app may run for longer
+    than that, as it does for a background task. A subclass sends the response.
+
+    Args:
+        changed: It is notified whenever the buffer changes, and when the request ends.
+
+    Attributes:
+        more_body: Whether the client has more of its request to send.
+        abandoned: Whether `cancel_on_disconnect` has cancelled the app.
+    """
+
+    __slots__ = (
+        "_access",
+        "_app_scope",
+        "_buffer",
+        "_changed",
+        "_disconnect",
+        "_is_answered",
+        "_owner",
+        "_progress",
+        "_scope",
+        "_sends_after_disconnect",
+        "_state",
+        "_upload_abandoned",
+        "abandoned",
+        "more_body",
+    )
+
+    def __init__(
+        self,
+        state: ServerState,
+        owner: RequestOwner,
+        scope: Scope,
+        changed: Notifier,
+        progress: Progress,
+    ) -> None:
+        is_http = scope["type"] == "http"
+        self.more_body = is_http
+        self.abandoned = False
+        self._state = state
+        self._owner = owner
+        self._scope = scope
+        self._changed = changed
+        self._progress = progress
+        # This is None until the request ends. It is set once, and only by `_end`.
+        self._disconnect: Event | None = None
+        # Whether the client left in the middle of its upload, before it had its response.
+        self._upload_abandoned = False
+        self._is_answered = False
+        self._sends_after_disconnect = 0
+        self._buffer = ReceiveBuffer()
+        # This is None unless a disconnect is to cancel the app, which has not returned yet.
+        self._app_scope = trio.CancelScope() if state.cancel_on_disconnect and is_http else None
+        if state.proxies is not None:
+            state.proxies.apply(scope)
+        # This is None if there is no access log, and once the record has been logged.
+        self._access = AccessRecord(scope) if state.access_log else None
+        owner.request_began(self)
+
+    async def run(self, app: AsgiApp) -> None:
+        """Run *app* and observe the outcome. The app's failure is logged, and is not raised."""
+        state = self._state
+        began = state.request_began()
+        outcome = _CANCELLED  # It stays so unless the app returns or fails.
+        try:
+            if self._app_scope is None:
+                await app(self._scope, self._receive, self._send)
+            else:
+                await self._call_until_disconnect(app, self._app_scope)
+            outcome = self._outcome_on_return()
+        except BaseException as raised:  # noqa: ASYNC103 - a cancellation is raised again below
+            # An exception group can hold both a cancellation and a failure of the app.
+            to_reraise, failure = split_failure(raised)
+            if failure and not _is_only_disconnect(failure):
+                outcome = Outcome.FAILURE
+                self._log_failure(failure)
+            if to_reraise is not None:
+                raise to_reraise from to_reraise.__cause__  # noqa: ASYNC104
+        finally:
+            state.request_ended(outcome, began)
+            if self._access is not None:
+                self._log_access(self._status() or _status_without_response(outcome))
+        if self._disconnect is None or not self._progress.finished:
+            await self._end_response()
+            self.disconnect()
+        self._note_answered()
+
+    def put_first(self, event: Event) -> None:
+        """Queue the part of the body that came with the head, before the app has begun."""
+        self.more_body = event["more_body"]
+        self._buffer.put(event)
+
+    async def put(self, event: Event) -> None:
+        """Queue *event* for the app, waiting while the buffer is full.
+
+        A disconnect never waits. It also ends the wait of any other event, which is then dropped.
+        """
+        if event["type"].endswith(".disconnect"):
+            self._end(event)
+            return
+        self.more_body = event.get("more_body", False)
+        await self._changed.wait_until(lambda: self._disconnect or not self._buffer.full)
+        if self._disconnect is None:
+            self._buffer.put(event)
+            self._changed.notify()
+
+    async def wait_until_read(self) -> None:
+        """Wait until the app has received all that was queued, or the request has ended."""
+        await self._changed.wait_until(lambda: self._disconnect or not self._buffer)
+
+    def disconnect(self) -> None:
+        """End the request, because its response is over or its client has gone."""
+        self._end({"type": self._scope["type"] + ".disconnect"})
+
+    @abc.abstractmethod
+    async def _send(self, event: Event) -> None:
+        """Act as the app's `send`."""
+
+    @abc.abstractmethod
+    async def _end_response(self) -> None:
+        """Clean up after an app that has returned. If it began no response, send a 500."""
+
+    def _status(self) -> int:
+        return self._progress.status
+
+    async def _call_until_disconnect(self, app: AsgiApp, app_scope: trio.CancelScope) -> None:
+        # These two make `client_disconnected` work, and a `CancelOnDisconnect` inside do nothing.
+        current_watcher.set(self)
+        self._scope[WATCHER_KEY] = True
+        try:
+            with app_scope:
+                await app(self._scope, self._receive, self._send)
+        finally:
+            self._app_scope = None
+        if self.abandoned and not self._progress.status:
+            # A client that has closed only its sending half can still read this.
+            await reply(self._send, CLIENT_CLOSED)
+
+    def _log_failure(self, failure: BaseException) -> None:
+        name = self._state.server.name
+        add_bridge_hint(failure)
+        logger.error("%s: a request failed", name, exc_info=failure)
+        # An error status is left out, because Starlette sends one for an error and then raises it.
+        if self._progress.finished and self._progress.status < 400:
+            logger.warning(
+                "%s: the app raised after its response was complete, so the client got status %d "
+                "and does not know of the failure%s",
+                name,
+                self._progress.status,
+                LATE_COMMIT_HINT if _involves_service_error(failure) else "",
+            )
+
+    def _note_answered(self) -> None:
+        if not self._is_answered:
+            self._is_answered = True
+            if self._access is not None:
+                self._log_access(self._status())
+            self._owner.request_answered()
+
+    def _log_access(self, status: int) -> None:
+        if self._access is not None:
+            self._access.log(status)
+            self._access = None
+
+    def _outcome_on_return(self) -> Outcome:
+        if self._state.stopping and trio.current_effective_deadline() == -math.inf:
+            # The stop has cancelled the request, and the app has returned in spite of that.
+            return Outcome.CANCELLED
+        if self._scope["type"] != "http":
+            return Outcome.SUCCESS
+        progress = self._progress
+        abandoned = self.abandoned or self._upload_abandoned or ABANDONED_KEY in self._scope
+        if abandoned or progress.status == CLIENT_CLOSED:
+            return Outcome.CANCELLED
+        if not progress.finished:
+            return Outcome.CANCELLED if self._disconnect else Outcome.FAILURE
+        return _SUCCESS if progress.status < 500 else Outcome.FAILURE
+
+    def _end(self, disconnect: Event) -> None:
+        """End the request. The protocol, the drain and `run` may all try, and the first counts."""
+        if self._disconnect is not None:
+            return
+        self._disconnect = disconnect
+        if not self._progress.finished:
+            self._upload_abandoned = self.more_body
+            if self._app_scope is not None:
+                self.abandoned = True
+                self._app_scope.cancel()
+        elif self._access is not None:
+            # The record does not wait for a background task.
+            self._log_access(self._status())
+        self._changed.notify()
+        self._owner.request_ended(self)
+
+    async def _receive(self) -> Event:
+        """Act as the app's `receive`. Queued events come before the disconnect."""
+        # Starlette's `is_disconnected` calls this inside a scope that is already cancelled. So
+        # there must be no checkpoint when an event is ready, or it would never see the disconnect.
+        await self._changed.wait_until(lambda: self._buffer or self._disconnect)
+        if self.abandoned:
+            # The app has been cancelled. It must see that here, and not a disconnect event, which
+            # it might turn into an error of its own.
+            await trio.lowlevel.checkpoint()
+        # The tasks that this wakes run only after the event has been taken, below.
+        self._changed.notify()
+        if self._buffer:
+            return self._buffer.take()
+        return dict(self._disconnect or {})
+
+    async def _check_send_after_end(self) -> None:
+        """Stop an app that has been cancelled, or that goes on sending to nobody."""
+        if self.abandoned:
+            # An app that has caught its cancellation meets it again here, unless it is shielded.
+            await trio.lowlevel.checkpoint()
+        if not self._owner.client_may_be_reading():
+            self._sends_after_disconnect += 1
+            if self._sends_after_disconnect > MAX_SENDS_AFTER_DISCONNECT:
+                raise ClientGone
+
+
+def _status_without_response(outcome: Outcome) -> int:
+    return CLIENT_CLOSED if outcome is Outcome.CANCELLED else 500
+
+
+def _is_only_disconnect(failure: BaseException) -> bool:
+    """Say whether every exception in *failure* means no more than that the client has gone."""
+    return all(type(error).__name__ in DISCONNECT_ERROR_NAMES for error in flatten_group(failure))
+
+
+def _involves_service_error(failure: BaseException) -> bool:
+    """Say whether *failure* holds a `ServiceError`, or an error that was raised from one."""
+    # Starlette raises a RuntimeError from an error whose handler it is too late to call.
+    errors = flatten_group(failure)
+    causes = [error.__cause__ for error in errors]
+    return any(isinstance(error, ServiceError) for error in (*errors, *causes))

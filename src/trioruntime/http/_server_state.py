@@ -1,0 +1,117 @@
+"""The state that all the connections and requests of one server share."""
+
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from typing import Any, Protocol
+
+import trio
+
+from .. import Component, Outcome, Stage, State
+from ..lowlevel import get_logger, should_log
+from ._access_log import AccessRecord
+from ._asgi import AsgiApp
+from ._proxies import TrustedProxies
+from ._turns import NextTurn
+
+logger = get_logger("trioruntime")
+
+# Every request uses these, and on Python 3.11 a global is much faster to read than a member.
+_REQUEST = Stage.REQUEST
+_STOPPING = State.STOPPING
+
+
+class Drainable(Protocol):
+    """A connection, as far as the server needs to know one."""
+
+    def drain(self) -> None:
+        """Arrange to close once idle. The connection must stay tracked until this returns."""
+
+
+class ServerState:
+    """Holds one server's settings, and tracks its connections and requests.
+
+    Attributes:
+        server: The component, which gives its name to logs and receives the observations.
+        app: The ASGI app, inside whatever middleware the server adds.
+        lifespan_state: What the app stored at its startup. Each request gets a shallow copy.
+        active_requests: How many requests and WebSockets the app is running.
+        draining: Whether `drain` has been called.
+    """
+
+    def __init__(
+        self,
+        *,
+        server: Component,
+        app: AsgiApp,
+        lifespan_state: dict[str, Any],
+        ssl_context: ssl.SSLContext | None,
+        keep_alive_timeout: float,
+        cancel_on_disconnect: bool,
+        access_log: bool,
+        proxies: TrustedProxies | None,
+        max_header_bytes: int,
+    ) -> None:
+        self.server = server
+        self.app = app
+        self.lifespan_state = lifespan_state
+        self.ssl_context = ssl_context
+        self.keep_alive_timeout = keep_alive_timeout
+        self.cancel_on_disconnect = cancel_on_disconnect
+        self.access_log = access_log
+        self.proxies = proxies
+        self.max_header_bytes = max_header_bytes
+        self.next_turn = NextTurn()
+        self.now = trio.lowlevel.current_clock().current_time
+        self.active_requests = 0
+        self.draining = False
+        self._connections: set[Drainable] = set()
+        self._oversized_requests = 0
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the server has been told to stop. `draining` follows after `drain_delay`."""
+        return self.server.state is _STOPPING
+
+    def request_began(self) -> float:
+        """Count a request or WebSocket as active. Return the time, for `request_ended`."""
+        self.active_requests += 1
+        return self.now()
+
+    def request_ended(self, outcome: Outcome, began: float) -> None:
+        self.active_requests -= 1
+        self.server.observe(_REQUEST, outcome, seconds=self.now() - began)
+
+    def log_refusal(self, status: int, reason: str) -> None:
+        """Log why the app was not given a request. Only a limit, which may be too low, warns."""
+        text = f"{self.server.name} refused a request with status {status}, because {reason}"
+        if status != HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE:
+            logger.debug("%s", text)
+            return
+        self._oversized_requests += 1
+        if should_log(self._oversized_requests):
+            logger.warning("%s (%d so far)", text, self._oversized_requests)
+
+    def log_unparsed(self, client: tuple[str, int], status: int) -> None:
+        """Put a request in the access log that was refused before it had a scope."""
+        if self.access_log:
+            AccessRecord({"client": client}).log(status)
+
+    @contextmanager
+    def track_connection(self, connection: Drainable) -> Iterator[None]:
+        """Tell *connection* if the drain begins during the block."""
+        self._connections.add(connection)
+        try:
+            yield
+        finally:
+            self._connections.remove(connection)
+
+    def drain(self) -> None:
+        """Close the connections that are idle, and each of the others when it becomes so."""
+        # The flag is set first, because each connection reads it to choose its idle deadline. A
+        # connection that was accepted but whose task has not begun is missing from the set, and
+        # learns of the drain from the flag alone.
+        self.draining = True
+        for connection in self._connections:
+            connection.drain()
