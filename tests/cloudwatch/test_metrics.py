@@ -8,7 +8,7 @@ import boto3
 import pytest
 import trio
 
-from trioruntime import App, ConfigError, Periodic
+from trioruntime import App, ConfigError, Observation, Periodic
 from trioruntime.aws import AwsClient
 from trioruntime.cloudwatch import CloudWatchMetrics
 from trioruntime.local import Fault
@@ -107,6 +107,18 @@ async def test_its_observer_publishes_the_stages_of_the_others(local_aws, metric
     assert samples(local_aws, "Duration", component="tick", stage="invoke") == {0.25: 3}
     assert samples(local_aws, "Events", component="tick", stage="shutdown") == {1: 1}
     assert (metrics.statistics().buffered_events, metrics.statistics().dropped_events) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("stage", "durations"), [("invoke", {0.5: 1}), ("resize", {0.5: 1}), ("receive", {})]
+)
+async def test_its_observer_takes_a_stage_that_is_a_plain_str(
+    local_aws, metrics, autojump_clock, stage, durations
+):
+    async with metrics.running():
+        metrics.observer(Observation("images", "custom", stage, "success", seconds=0.5, count=3))
+    assert samples(local_aws, "Events", stage=stage) == {3: 1}
+    assert samples(local_aws, "Duration", stage=stage) == durations
 
 
 async def test_boto3_reads_the_samples_back_from_moto(moto_url):

@@ -3,7 +3,15 @@ import contextlib
 import pytest
 import trio
 
-from trioruntime import App, ConfigError, LifecycleError, Resource, ShutdownError, StartError
+from trioruntime import (
+    App,
+    ConfigError,
+    LifecycleError,
+    Periodic,
+    Resource,
+    ShutdownError,
+    StartError,
+)
 from trioruntime.aws import AwsClient
 from trioruntime.cloudwatch import (
     CloudWatchLogs,
@@ -150,3 +158,32 @@ async def test_a_failed_start_accounts_for_what_was_buffered(local_aws, autojump
     with pytest.raises(StartError, match="AccessDenied"):
         await logs_with_five(shutdown_observers=[seen.append]).serve()
     assert seen == [ShutdownObservation(outcome="failure", pending=5, dropped=5)]
+
+
+@pytest.mark.parametrize("grace_period", [2, 5, 30])
+@pytest.mark.parametrize("answers", [True, False])
+async def test_default_flushes_fit_any_grace_period(
+    local_aws, autojump_clock, grace_period, answers
+):
+    seen = []
+    shippers = [
+        make(shutdown_observers=[seen.append]) for make in (logs_with_five, metrics_with_five)
+    ]
+    slow = Periodic(trio.sleep_forever, every=1)
+    async with App(*shippers, slow, grace_period=grace_period).running():
+        await trio.sleep(0.5)
+        if not answers:
+            local_aws.inject("*", Fault.hang(), times=None)
+    outcome, unsent = ("success", 0) if answers else ("timeout", 5)
+    assert seen == [ShutdownObservation(outcome=outcome, pending=unsent, dropped=unsent)] * 2
+    assert trio.current_time() - 0.5 <= grace_period - 1
+
+
+async def test_a_given_flush_timeout_stands_under_a_grace_period(local_aws, make, autojump_clock):
+    component = make(shutdown_flush_timeout=12)
+    async with App(component, Periodic(trio.sleep_forever, every=1), grace_period=20).running():
+        await trio.sleep(0.5)
+        local_aws.inject("*", Fault.slow(11.9))
+    assert component.statistics().sent_events == 5
+    with pytest.raises(ConfigError, match="5 s for last flushes"):
+        await App(make(shutdown_flush_timeout=5), grace_period=5).serve()

@@ -8,7 +8,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.sqs.helpers import Handler, fill
-from trioruntime import App, ConfigError, Job, StartError
+from trioruntime import App, ConfigError, Job, Observation, StartError
 from trioruntime.aws import AwsError
 from trioruntime.cloudwatch import CloudWatchLogs
 from trioruntime.local import Fault
@@ -74,6 +74,18 @@ async def test_prometheus_gives_stages_levels_restarts_and_shutdown_time(local_a
     assert seen[key("trioruntime_restarts_total", component="flaky")] == 1
     final = await scrape(prometheus)
     assert final[key("trioruntime_shutdown_duration_seconds", component="orders")] == 15
+
+
+@pytest.mark.parametrize(("stage", "seconds"), [("invoke", 2), ("resize", 2), ("receive", None)])
+async def test_prometheus_takes_a_stage_that_is_a_plain_str(stage, seconds):
+    prometheus = PrometheusMetrics()
+    [observer] = prometheus.app_observers
+    labels = {**INVOKED, "stage": stage}
+    async with App(prometheus).running():
+        observer(Observation(**labels, seconds=2, count=3))
+    seen = await scrape(prometheus)
+    assert seen[key("trioruntime_stage_events_total", **labels)] == 3
+    assert seen.get(key("trioruntime_stage_duration_seconds_sum", **labels)) == seconds
 
 
 async def test_opentelemetry_gives_the_same_also_for_a_second_app(local_aws, autojump_clock):

@@ -1,9 +1,14 @@
 """Logs and metrics for CloudWatch, with every event either delivered or counted as dropped."""
 
+from ._base import (
+    ShippingStatistics,
+    ShutdownFlushTimeout,
+    ShutdownObservation,
+    ShutdownOutcome,
+    ShutdownPolicy,
+)
 from ._logs import CloudWatchLogs
 from ._metrics import CloudWatchMetrics
-from ._shipper import ShippingStatistics
-from ._shutdown import ShutdownFlushTimeout, ShutdownObservation, ShutdownOutcome, ShutdownPolicy
 
 __all__ = [
     "CloudWatchLogs",

@@ -5,19 +5,31 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Unpack
 
-from .._core.component import ComponentOptions
-from .._core.observations import UNTIMED, Observation
+from .. import ComponentOptions, Observation, Stage
 from ..aws import AwsClient
+from ..lowlevel import Validator
+from ._base import (
+    DEFAULT_FLUSH_TIMEOUT,
+    BufferedComponent,
+    ShutdownObserver,
+    ShutdownPolicy,
+    check_settings,
+)
 from ._metric_buffer import Datum, MetricBuffer
 from ._series import Series, series_of
-from ._shipper import Shipper
-from ._shutdown import ShutdownObserver, ShutdownPolicy
 
+# The namespaces that CloudWatch accepts. Those that begin with "AWS/" are reserved.
 NAMESPACE = re.compile(r"(?!:|AWS/| *$)[ -~]{1,255}")
-LARGEST = 2.0**360
+
+# CloudWatch refuses a value that is further from zero than this.
+MAX_VALUE = 2.0**360
+
+# A caller may build an `Observation` whose stage is a plain `str`, which has no `timed`. Looking
+# the stage up in this set works for both.
+UNTIMED_STAGES = frozenset(stage for stage in Stage if not stage.timed)
 
 
-class CloudWatchMetrics(Shipper[Datum]):
+class CloudWatchMetrics(BufferedComponent[Datum]):
     """Gathers samples by the minute, as values with counts, and sends them to *namespace*.
 
     It closes as `CloudWatchLogs` does, and takes the same options for that. An event is a sample.
@@ -39,7 +51,7 @@ class CloudWatchMetrics(Shipper[Datum]):
         aws: AwsClient | None = None,
         flush_interval: float = 60,
         max_series: int = 5000,
-        shutdown_flush_timeout: float = 5,
+        shutdown_flush_timeout: float = DEFAULT_FLUSH_TIMEOUT,
         shutdown_policy: ShutdownPolicy | str = ShutdownPolicy.WARN_AND_CONTINUE,
         shutdown_observers: Iterable[ShutdownObserver] = (),
         **options: Unpack[ComponentOptions],
@@ -52,9 +64,10 @@ class CloudWatchMetrics(Shipper[Datum]):
             shutdown_observers=shutdown_observers,
             **options,
         )
-        allowed = "1 to 255 printable ASCII characters, not beginning with ':' or 'AWS/'"
-        self._namespace = self._settings.matching("namespace", namespace, NAMESPACE, allowed)
-        self._buffer = MetricBuffer(self._settings.whole("max_series", max_series, 1))
+        validator = Validator(self)
+        rule = "1 to 255 printable ASCII characters, not beginning with ':' or 'AWS/'"
+        self._namespace = validator.matching("namespace", namespace, NAMESPACE, rule)
+        self._buffer = MetricBuffer(validator.whole("max_series", max_series, 1))
 
     def record(
         self,
@@ -70,31 +83,41 @@ class CloudWatchMetrics(Shipper[Datum]):
             ValueError: CloudWatch would refuse this sample, and every other in its batch.
         """
         series = series_of(name, unit, tuple(dimensions.items()) if dimensions else ())
-        if not -LARGEST <= value <= LARGEST:
+        if not -MAX_VALUE <= value <= MAX_VALUE:
             raise ValueError(f"{name}: a value must be finite and within 2**360, got {value!r}")
         self._add(series, float(value))
 
     def observer(self, observation: Observation) -> None:
         """Record the runtime's own stages: `App(..., observers=[metrics.observer])`."""
-        # Its own flushes would leave something to flush for ever.
+        # Flushes of metrics are not recorded, or each flush would leave a new sample to flush.
+        # Stages that end after the close are ignored, so that they do not count as dropped.
         if observation.backend == self.backend or self._buffer.closed:
             return
-        tags = (
-            ("component", observation.component.encode("ascii", "backslashreplace").decode()),
+        # A component's name may hold any character, but a dimension must be ASCII.
+        component = observation.component.encode("ascii", "backslashreplace").decode()
+        dimensions = (
+            ("component", component),
             ("backend", observation.backend),
             ("stage", observation.stage),
             ("outcome", observation.outcome),
         )
-        self._add(series_of("Events", "Count", tags), observation.count)
-        if observation.stage not in UNTIMED:
-            # Two digits are enough for a percentile, and let equal durations share a value.
-            self._add(series_of("Duration", "Seconds", tags), float(f"{observation.seconds:.2g}"))
+        self._add(series_of("Events", "Count", dimensions), observation.count)
+        if observation.stage not in UNTIMED_STAGES:
+            # Two significant digits are enough for a percentile. Rounding to them lets similar
+            # durations share one value in the buffer.
+            seconds = float(f"{observation.seconds:.2g}")
+            self._add(series_of("Duration", "Seconds", dimensions), seconds)
 
     def _add(self, series: Series, value: float) -> None:
-        if self._buffer.add(series, int(time.time()) // 60 * 60, value) and self._courier:
-            self._courier.wake()
+        minute = int(time.time()) // 60 * 60
+        batch_is_full = self._buffer.add(series, minute, value)
+        if batch_is_full and self._flusher:
+            self._flusher.wake()
+
+    async def _prepare(self, aws: AwsClient) -> None:
+        await check_settings(aws, "cloudwatch")
 
     async def _put(self, aws: AwsClient, items: list[Datum]) -> int:
         data = [datum.to_wire() for datum in items]
         await aws.call("cloudwatch", "PutMetricData", Namespace=self._namespace, MetricData=data)
-        return 0
+        return 0  # PutMetricData accepts or refuses a batch as a whole.

@@ -1,9 +1,9 @@
-"""Where in the service a log record was made."""
+"""A logging filter that says which component, and which message, a record belongs to."""
 
 import logging
 
-from .._core.host import enclosing
-from .._core.logs import current_message_id
+from .._core.context import current_message_id
+from ..lowlevel import current_component
 
 
 class LogContext(logging.Filter):
@@ -17,7 +17,9 @@ class LogContext(logging.Filter):
         self._absent = absent
 
     def filter(self, record: logging.LogRecord) -> bool:
-        inside = enclosing.get()
-        record.__dict__.setdefault("component", inside[-1].name if inside else self._absent)
+        component = current_component()
+        name = self._absent if component is None else component.name
+        # A record keeps any value that it already has, from `extra=` or from an earlier filter.
+        record.__dict__.setdefault("component", name)
         record.__dict__.setdefault("message_id", current_message_id.get() or self._absent)
         return True

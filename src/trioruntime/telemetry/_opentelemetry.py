@@ -1,4 +1,4 @@
-"""An App's stages and levels, for OpenTelemetry."""
+"""An App's stages and statistics, for OpenTelemetry."""
 
 from __future__ import annotations
 
@@ -7,17 +7,16 @@ from functools import partial
 from typing import TYPE_CHECKING, Unpack
 from weakref import WeakSet
 
-from .._core.component import Component, ComponentOptions
+from .. import Component, ComponentOptions, Observation, Stage, State
 from .._core.extras import needing_extra
-from .._core.observations import UNTIMED, Observation, Stage
-from .._core.settings import Settings
-from .._core.states import State
-from ._levels import BUCKETS, DESCRIPTIONS, levels
+from ..lowlevel import Validator
+from ._instruments import BUCKETS, DESCRIPTIONS, UNTIMED_STAGES, read_statistic
 
 if TYPE_CHECKING:
     from opentelemetry import metrics
 
-# A provider keeps only the first callback of an instrument, which must then serve later Apps too.
+# Every exporter that still exists. A provider keeps only the first callback that is registered for
+# an instrument, so that callback uses this set to report the Apps that are created later too.
 _exporters: WeakSet[OpenTelemetryMetrics] = WeakSet()
 
 
@@ -41,50 +40,64 @@ class OpenTelemetryMetrics(Component):
         with needing_extra("otel", "OpenTelemetryMetrics"):
             from opentelemetry import metrics
         self._provider = meter_provider or metrics.get_meter_provider()
-        settings = Settings(f"OpenTelemetryMetrics {self.name!r}")
-        settings.instance("meter_provider", self._provider, metrics.MeterProvider)
+        validator = Validator(f"OpenTelemetryMetrics {self.name!r}")
+        validator.instance("meter_provider", self._provider, metrics.MeterProvider)
         self.app_observers = (self._record,)
         meter = self._provider.get_meter("trioruntime")
-        histogram = partial(meter.create_histogram, explicit_bucket_boundaries_advisory=BUCKETS)
         self._events = meter.create_counter(
             "trioruntime.stage.events", "{event}", DESCRIPTIONS["events"]
         )
-        self._durations = histogram("trioruntime.stage.duration", "s", DESCRIPTIONS["duration"])
-        self._shutdown = histogram("trioruntime.shutdown.duration", "s", DESCRIPTIONS["shutdown"])
-        level = meter.create_observable_up_down_counter
-        total = meter.create_observable_counter
+        self._durations = meter.create_histogram(
+            "trioruntime.stage.duration",
+            "s",
+            DESCRIPTIONS["duration"],
+            explicit_bucket_boundaries_advisory=BUCKETS,
+        )
+        self._shutdown = meter.create_histogram(
+            "trioruntime.shutdown.duration",
+            "s",
+            DESCRIPTIONS["shutdown"],
+            explicit_bucket_boundaries_advisory=BUCKETS,
+        )
+        # These instruments are read from the App's statistics whenever the provider collects.
+        create_up_down_counter = meter.create_observable_up_down_counter
+        create_counter = meter.create_observable_counter
         for create, name, unit, field in (
-            (level, "jobs.active", "{job}", "active_jobs"),
-            (level, "events.buffered", "{event}", "buffered_events"),
-            (total, "events.dropped", "{event}", "dropped_events"),
-            (total, "restarts", "{restart}", "restarts"),
+            (create_up_down_counter, "trioruntime.jobs.active", "{job}", "active_jobs"),
+            (create_up_down_counter, "trioruntime.events.buffered", "{event}", "buffered_events"),
+            (create_counter, "trioruntime.events.dropped", "{event}", "dropped_events"),
+            (create_counter, "trioruntime.restarts", "{restart}", "restarts"),
         ):
-            read = partial(_read, self._provider, field)
-            create(f"trioruntime.{name}", [read], unit, DESCRIPTIONS[field])
+            callback = partial(_collect_statistic, self._provider, field)
+            create(name, [callback], unit, DESCRIPTIONS[field])
         _exporters.add(self)
 
-    def _record(self, seen: Observation) -> None:
+    def _record(self, observation: Observation) -> None:
         tags = {
-            "component": seen.component,
-            "backend": seen.backend,
-            "stage": seen.stage.value,
-            "outcome": seen.outcome.value,
+            "component": observation.component,
+            "backend": observation.backend,
+            "stage": observation.stage.value,
+            "outcome": observation.outcome.value,
         }
-        self._events.add(seen.count, tags)
-        if seen.stage not in UNTIMED:
-            self._durations.record(seen.seconds, tags)
-        if seen.stage is Stage.SHUTDOWN:
-            self._shutdown.record(seen.seconds, {"component": seen.component})
+        self._events.add(observation.count, tags)
+        if observation.stage not in UNTIMED_STAGES:
+            self._durations.record(observation.seconds, tags)
+        if observation.stage is Stage.SHUTDOWN:
+            self._shutdown.record(observation.seconds, {"component": observation.component})
 
 
-def _read(
+def _collect_statistic(
     provider: metrics.MeterProvider, field: str, _: metrics.CallbackOptions
 ) -> Iterator[metrics.Observation]:
+    """Yield one *field* of `Statistics` for the components of every App that uses *provider*."""
     from opentelemetry import metrics
 
-    latest: dict[str, int] = {}
-    for exporter in sorted(_exporters, key=lambda each: each.state is not State.STOPPED):
+    # Stopped exporters are read first. If two Apps have a component of the same name, the value
+    # from the App that has not stopped then replaces the other.
+    stopped_first = sorted(_exporters, key=lambda exporter: exporter.state is not State.STOPPED)
+    values: dict[str, int] = {}
+    for exporter in stopped_first:
         if exporter._provider is provider:
-            latest.update(levels(exporter, field))
-    for component, level in latest.items():
-        yield metrics.Observation(level, {"component": component})
+            values.update(read_statistic(exporter, field))
+    for component, value in values.items():
+        yield metrics.Observation(value, {"component": component})

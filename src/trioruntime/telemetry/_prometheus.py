@@ -1,4 +1,4 @@
-"""An App's stages and levels, for Prometheus."""
+"""An App's stages and statistics, for Prometheus."""
 
 from __future__ import annotations
 
@@ -8,20 +8,20 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Unpack
 from weakref import WeakValueDictionary
 
-from .._core.component import Component, ComponentOptions
+from .. import Component, ComponentOptions, Observation, Stage, State
 from .._core.extras import needing_extra
-from .._core.observations import UNTIMED, Observation, Stage
-from .._core.settings import Settings
-from .._core.states import State
-from ._levels import BUCKETS, DESCRIPTIONS, levels
+from ..lowlevel import Validator
+from ._instruments import BUCKETS, DESCRIPTIONS, UNTIMED_STAGES, read_statistic
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 
-TAGS = ("component", "backend", "stage", "outcome")
+# The labels of the stage metrics, in the order in which `_find_series` gives their values.
+LABELS = ("component", "backend", "stage", "outcome")
 
-# By the registry's id, so that nothing here keeps a registry alive.
-_latest_in: WeakValueDictionary[int, PrometheusMetrics] = WeakValueDictionary()
+# The exporter that registered last in each registry. The key is the registry's `id` and the value
+# is a weak reference, so this keeps neither of them alive.
+_latest_exporters: WeakValueDictionary[int, PrometheusMetrics] = WeakValueDictionary()
 
 
 class PrometheusMetrics(Component):
@@ -45,17 +45,19 @@ class PrometheusMetrics(Component):
         with needing_extra("prometheus", "PrometheusMetrics"):
             import prometheus_client as client
         self.registry = client.CollectorRegistry() if registry is None else registry
-        settings = Settings(f"PrometheusMetrics {self.name!r}")
-        settings.instance("registry", self.registry, client.CollectorRegistry)
+        validator = Validator(f"PrometheusMetrics {self.name!r}")
+        validator.instance("registry", self.registry, client.CollectorRegistry)
         self.asgi_app: Callable[..., Awaitable[None]] = client.make_asgi_app(self.registry)
         self.app_observers = (self._record,)
+        # These metrics are not registered one by one. `open` registers this component as their
+        # collector.
         self._events = client.Counter(
-            "trioruntime_stage_events", DESCRIPTIONS["events"], TAGS, registry=None
+            "trioruntime_stage_events", DESCRIPTIONS["events"], LABELS, registry=None
         )
         self._durations = client.Histogram(
             "trioruntime_stage_duration_seconds",
             DESCRIPTIONS["duration"],
-            TAGS,
+            LABELS,
             registry=None,
             buckets=BUCKETS,
         )
@@ -65,46 +67,56 @@ class PrometheusMetrics(Component):
             ["component"],
             registry=None,
         )
+        # `labels()` checks its arguments and takes a lock, so its results are cached.
         self._series = functools.cache(self._find_series)
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
-        earlier = _latest_in.get(id(self.registry))
+        # A stopped exporter stays registered so that its final figures can be read. It must be
+        # removed now, because a registry refuses two collectors with the same metric names.
+        earlier = _latest_exporters.get(id(self.registry))
         if earlier and earlier.state is State.STOPPED:
             self.registry.unregister(earlier)
         self.registry.register(self)
-        _latest_in[id(self.registry)] = self
+        _latest_exporters[id(self.registry)] = self
         yield
 
     def describe(self) -> Iterator[Metric]:
-        """For the registry: the metrics whose names this takes."""
+        """Yield the metrics, so that the registry can reserve their names."""
         return self.collect()
 
     def collect(self) -> Iterator[Metric]:
-        """For the registry: every metric, as it is now."""
+        """Yield every metric with its current value. The registry calls this for each scrape."""
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
         for metric in self._events, self._durations, self._shutdown:
             yield from metric.collect()
-        for kind, field in (
+        for family_type, field in (
             (GaugeMetricFamily, "active_jobs"),
             (GaugeMetricFamily, "buffered_events"),
             (CounterMetricFamily, "dropped_events"),
             (CounterMetricFamily, "restarts"),
         ):
-            family = kind(f"trioruntime_{field}", DESCRIPTIONS[field], labels=["component"])
-            for component, level in levels(self, field).items():
-                family.add_metric([component], level)
+            family = family_type(f"trioruntime_{field}", DESCRIPTIONS[field], labels=["component"])
+            for component, value in read_statistic(self, field).items():
+                family.add_metric([component], value)
             yield family
 
-    def _find_series(self, *tags: str) -> tuple[Counter, Histogram | None]:
-        timed = tags[TAGS.index("stage")] not in UNTIMED
-        return self._events.labels(*tags), self._durations.labels(*tags) if timed else None
+    def _find_series(
+        self, component: str, backend: str, stage: str, outcome: str
+    ) -> tuple[Counter, Histogram | None]:
+        """Return the counter for these labels, and the histogram if the stage has a duration."""
+        events = self._events.labels(component, backend, stage, outcome)
+        if stage in UNTIMED_STAGES:
+            return events, None
+        return events, self._durations.labels(component, backend, stage, outcome)
 
-    def _record(self, seen: Observation) -> None:
-        events, durations = self._series(seen.component, seen.backend, seen.stage, seen.outcome)
-        events.inc(seen.count)
+    def _record(self, observation: Observation) -> None:
+        events, durations = self._series(
+            observation.component, observation.backend, observation.stage, observation.outcome
+        )
+        events.inc(observation.count)
         if durations is not None:
-            durations.observe(seen.seconds)
-        if seen.stage is Stage.SHUTDOWN:
-            self._shutdown.labels(seen.component).set(seen.seconds)
+            durations.observe(observation.seconds)
+        if observation.stage is Stage.SHUTDOWN:
+            self._shutdown.labels(observation.component).set(observation.seconds)

@@ -1,0 +1,197 @@
+"""The component that holds a task's scale-in protection while its consumers have work."""
+
+import math
+import os
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from typing import Unpack
+
+import httpx
+import trio
+
+from .. import Component, ComponentOptions, ConfigError, State
+from ..lowlevel import Notifier, Validator, get_logger, should_log
+from ..sqs import Consumer
+from ._agent import AgentError, set_protection
+
+logger = get_logger("trioruntime")
+
+# Protection that is not renewed, because the process has died, ends after this many minutes.
+EXPIRY_MINUTES = 10
+
+# The seconds until protection is asked for again, after a success and after a failure.
+RENEW_INTERVAL = 120
+RETRY_INTERVAL = 15
+
+# The seconds between looks at the consumers, while the task is protected.
+CHECK_INTERVAL = 1
+
+# Protection is released once the consumers have been idle for this many seconds.
+IDLE_TIME = 10
+
+# The seconds for which a task stays unprotected so that ECS can stop it.
+RELEASE_TIME = 30
+
+# A task that is giving way waits for its handlers for this many seconds, or for `max_protected` if
+# that is more. Without a limit, one handler that hangs would stop all other work for good.
+MIN_FINISH_TIME = 3600
+
+# The reason that ECS gives when protected tasks are holding up a deployment.
+DEPLOYMENT_BLOCKED = "DEPLOYMENT_BLOCKED"
+
+
+class TaskProtection(Component):
+    """Protects this ECS task from scale-in and deployments while *consumers* are working.
+
+    A handler begins only once the agent has been asked. If the agent fails, the consumers work on
+    without protection. Without `ECS_AGENT_URI` in the environment, this component does nothing.
+
+    Args:
+        max_protected: After this many seconds of protection, the consumers finish their work and
+            the task is released for a while, so that a busy task cannot block a deployment.
+    """
+
+    default_name = "task-protection"
+    default_readiness = False
+    drains = False
+
+    def __init__(
+        self,
+        *consumers: Consumer,
+        max_protected: float = 3600,
+        **options: Unpack[ComponentOptions],
+    ) -> None:
+        super().__init__(**options)
+        validator = Validator(self)
+        if not consumers:
+            raise ConfigError(f"{validator.subject}: give it the consumers whose work it protects")
+        self._consumers = [validator.instance("each consumer", c, Consumer) for c in consumers]
+        self._max_protected = validator.positive("max_protected", max_protected)
+        self._client: httpx.AsyncClient | None = None
+        self._handlers_may_begin = False
+        # Whether a handler has begun, or has asked to, since this was last read.
+        self._has_had_work = False
+        self._changed = Notifier()
+        # A call that failed may still have taken effect, so it moves this too.
+        self._may_be_protected_until = -math.inf
+        self._error: AgentError | None = None
+        self._failures = 0
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        if not (uri := os.environ.get("ECS_AGENT_URI")):
+            logger.info("%s does nothing, because ECS_AGENT_URI is not set", self.name)
+            yield
+            return
+        # The agent is on the task's own host, so no proxy applies.
+        async with httpx.AsyncClient(base_url=uri, trust_env=False) as self._client:
+            with ExitStack() as stack:
+                for consumer in self._consumers:
+                    stack.enter_context(consumer._intake.gated_by(self._may_begin))
+                yield
+            await self._release()
+
+    async def work(self, stopping: trio.Event) -> None:
+        if self._client is None:
+            return
+        began = released_at = -math.inf
+        try:
+            while True:
+                await self._wait_for_work()
+                # A release that was too short for ECS to act on does not restart the count.
+                if trio.current_time() - released_at >= RELEASE_TIME:
+                    began = trio.current_time()
+                is_giving_way = await self._protect_work(until=began + self._max_protected)
+                self._handlers_may_begin = self._has_had_work = False
+                await self._release()
+                released_at = trio.current_time()
+                if is_giving_way:
+                    await trio.sleep(RELEASE_TIME)
+                    # The consumers go on only once ECS has agreed to protect the task again.
+                    self._has_had_work, released_at = True, -math.inf
+        finally:
+            for consumer in self._consumers:
+                consumer._intake.unsuspend()
+
+    async def check(self) -> None:
+        """Raise if the latest call to the agent failed."""
+        if self._error is not None:
+            raise AgentError(str(self._error))
+
+    def _may_begin(self) -> bool:
+        self._has_had_work = True
+        self._changed.notify()
+        return self._handlers_may_begin or self.state is State.STOPPING
+
+    async def _wait_for_work(self) -> None:
+        """Return when there is work. Until then, repeat a release that has failed."""
+        while not self._has_had_work:
+            with trio.move_on_after(RETRY_INTERVAL if self._may_be_protected else math.inf):
+                await self._changed.wait_until(lambda: self._has_had_work)
+                return
+            await self._release()
+
+    @property
+    def _may_be_protected(self) -> bool:
+        return trio.current_time() < self._may_be_protected_until
+
+    async def _protect_work(self, until: float) -> bool:
+        """Keep the task protected until the consumers are idle. Say whether they were made so."""
+        renew_at = idle_at = -math.inf
+        is_giving_way, give_up_at = False, math.inf
+        while True:
+            if trio.current_time() >= renew_at:
+                refusal = await self._set(EXPIRY_MINUTES)
+                renew_at = trio.current_time() + (RETRY_INTERVAL if refusal else RENEW_INTERVAL)
+                if refusal and refusal.reason == DEPLOYMENT_BLOCKED:
+                    until = -math.inf
+                elif not is_giving_way:
+                    self._let_handlers_begin()
+            now = trio.current_time()
+            if now >= until and not is_giving_way:
+                is_giving_way = True
+                give_up_at = now + max(self._max_protected, MIN_FINISH_TIME)
+                logger.info("%s is pausing the consumers, so that ECS may stop the task", self.name)
+                for consumer in self._consumers:
+                    consumer._intake.suspend()
+            if now >= give_up_at:
+                logger.warning("%s is releasing the task, although handlers still run", self.name)
+                return True
+            is_working = any(map(_is_working, self._consumers))
+            if is_working or self._has_had_work:
+                idle_at, self._has_had_work = now + IDLE_TIME, False
+            if not is_working and (is_giving_way or now >= idle_at):
+                return is_giving_way
+            await trio.sleep(CHECK_INTERVAL)
+
+    def _let_handlers_begin(self) -> None:
+        self._handlers_may_begin = True
+        for consumer in self._consumers:
+            consumer._intake.unsuspend()
+
+    async def _release(self) -> None:
+        if self._may_be_protected and await self._set(None) is None:
+            self._may_be_protected_until = -math.inf
+
+    async def _set(self, minutes: int | None) -> AgentError | None:
+        """Protect or release the task. A failure is logged and returned."""
+        assert self._client is not None
+        if minutes is not None:
+            self._may_be_protected_until = trio.current_time() + minutes * 60
+        try:
+            await set_protection(self._client, minutes)
+        except AgentError as error:
+            self._error = error
+            self._failures += 1
+            if should_log(self._failures):
+                what = "release" if minutes is None else "protect"
+                logger.warning("%s could not %s the task: %s", self.name, what, error)
+        else:
+            self._error = None
+        return self._error
+
+
+def _is_working(consumer: Consumer) -> bool:
+    """A message that only waits does not count. Its handler will ask before it begins."""
+    held = consumer.statistics()
+    return bool(held.active_jobs or held.unsent_verdicts)
