@@ -49,6 +49,7 @@ def test_how_a_file_was_saved_changes_nothing(save, text):
     [
         pytest.param(b"hunter2", "not JSON", id="text"),
         pytest.param(b'{"hunter2": ', "not JSON", id="cut off"),
+        pytest.param(b'{"hunter2": NaN}', "no NaN", id="NaN"),
         pytest.param(b'"hunter2" "more"', "not JSON", id="two values"),
         pytest.param(b'"hunter2\x00"', "not JSON", id="NUL"),
         pytest.param(b'"hunter2 caf\xe9"', "not UTF-8", id="Latin-1"),
@@ -63,6 +64,26 @@ def test_a_bad_line_is_named_by_its_number_and_never_quoted(save, line, cause):
     assert "in.jsonl, line 3: " in message
     assert cause in message
     assert "hunter2" not in message
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        pytest.param(json.dumps({"id": 1}, indent=2), id="pretty object"),
+        pytest.param(json.dumps([{"id": 1}], indent=2), id="pretty array"),
+        pytest.param('[{"id": 1},\n {"id": 2}]', id="an item on each line"),
+        pytest.param(json.dumps([{"id": 1}] * MIB), id="long array"),
+    ],
+)
+def test_json_that_is_not_json_lines_is_told_how_to_become_it(save, text):
+    message = refusal(save(text))
+    for part in ("line 1: ", "one JSON value on each line", "jq -c .", "jq -c '.[]'"):
+        assert part in message
+
+
+def test_half_an_emoji_and_a_long_integer_are_json(save):
+    lines = [json.dumps({"note": "ok \ud83d"}), "9" * 5000]
+    assert list(read_bodies(save("\n".join(lines)))) == lines
 
 
 def test_utf_16_is_refused_as_such(save):

@@ -123,6 +123,43 @@ async def test_peek_says_why_a_message_died_and_gives_it_back(aws):
     assert dlq.statistics().visible == 1
 
 
+async def test_peek_shows_why_a_body_did_not_decode_and_its_first_id(aws):
+    async def ship(order: dict[str, int]) -> None:
+        pass
+
+    source, _ = aws.create_queue("q"), aws.create_queue("dlq")
+    first_id = source.send('{"id": "one"}')
+    consumer = Consumer("q", ship, retry=0, dead_letter=DeadLetter("dlq", max_receives=2))
+    with aws.standing_in():
+        async with consumer.running():
+            await source.wait_for(acked=1, timeout=60)
+    _, out, _ = await aws.cli("peek", "dlq")
+    for text in ("Expected `int`", f"first id   {first_id}\n", "died on    receive 2\n"):
+        assert text in out
+
+
+async def test_peek_shows_every_key_of_version_1_of_the_attribute(aws):
+    stored = '{"reason": "no", "source": "http://h/1/q", "message_id": "m-1", "receive_count": 5}'
+    aws.create_queue("dlq").send("a", attributes={"trioruntime.dead_letter": stored})
+    _, out, _ = await aws.cli("peek", "dlq")
+    rows = ["died       no", "from       http://h/1/q", "first id   m-1", "died on    receive 5"]
+    assert "\n  ".join(rows) in out
+
+
+@pytest.mark.parametrize("args", [["peek"], ["redrive", "q", "--to"]])
+async def test_a_password_in_an_address_is_not_printed(aws, args):
+    aws.create_queue("q")
+    status, out, err = await aws.cli(*args, "http://user:hunter2@127.0.0.1/1/q")
+    assert (status, "password" in err, "hunter2" in out + err) == (1, True, False)
+
+
+def test_a_password_in_the_name_of_a_local_queue_is_not_printed():
+    command = [PROGRAM, "local", "--port", "0", "--queue", "http://user:hunter2@127.0.0.1/1/q"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=60)
+    assert (done.returncode, "not a URL" in done.stderr) == (2, True)
+    assert "hunter2" not in done.stderr
+
+
 async def test_redrive_moves_what_has_a_source_and_gives_back_the_rest(aws):
     source, dlq = aws.create_queue("q"), aws.create_queue("dlq")
     dlq.send("known", attributes=note(source) | {"tenant": "t"})

@@ -1,17 +1,21 @@
-"""The `trioruntime` command. Each subcommand imports what is heavy only as it runs."""
+"""The `trioruntime` command.
+
+A subcommand imports the AWS and SQS packages inside its function, so that `--help` stays quick.
+"""
 
 import click
 
 from ._demo import demo
 from ._local import local
-from ._queue_commands import peek, redrive, send
+from ._outbox_commands import outbox
+from ._queue_commands import peek, redrive, send, stats
 from ._run import run
 
 __all__ = ["main"]
 
 
 @click.group(
-    commands=[demo, run, local, send, peek, redrive],
+    commands=[demo, run, local, send, stats, peek, redrive, outbox],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="trioruntime")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from ._target import Mistake
+from ._errors import SetupError
 
 if TYPE_CHECKING:
     from ..local import LocalAws
@@ -28,9 +28,11 @@ def environment(url: str) -> dict[str, str]:
 
 @contextmanager
 def serving_in_thread(aws: "LocalAws", port: int) -> Iterator[str]:
-    """Yield the URL of *aws*, whose state belongs to another thread until the block ends.
+    """Serve *aws* from another thread, and yield its URL.
 
-    With a loop of its own it answers blocking clients too, even while a module is being imported.
+    The thread runs its own event loop, so it also answers a blocking client such as boto3, and
+    answers while the user's module is being imported. The caller must not touch the queues of
+    *aws* until the block ends, because they are not thread-safe.
     """
     listening = Future[tuple[str, trio.lowlevel.TrioToken]]()
     finished = trio.Event()
@@ -41,6 +43,7 @@ def serving_in_thread(aws: "LocalAws", port: int) -> Iterator[str]:
                 listening.set_result((url, trio.lowlevel.current_trio_token()))
                 await finished.wait()
         except Exception as error:
+            # An error from before the server was listening is raised in the caller's thread.
             if listening.done():
                 raise
             listening.set_exception(error)
@@ -51,7 +54,7 @@ def serving_in_thread(aws: "LocalAws", port: int) -> Iterator[str]:
         url, token = listening.result()
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno else error
-        raise Mistake(f"cannot listen on port {port}: {reason}; choose another --port") from None
+        raise SetupError(f"cannot listen on port {port}: {reason}; choose another --port") from None
     try:
         yield url
     finally:

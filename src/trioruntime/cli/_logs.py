@@ -11,20 +11,28 @@ import click
 
 from ..telemetry import LogContext
 
-COLOURS = {"INFO": "green", "WARNING": "yellow", "ERROR": "red", "CRITICAL": "red"}
+LEVEL_COLOURS = {"INFO": "green", "WARNING": "yellow", "ERROR": "red", "CRITICAL": "red"}
 
 
 class TextFormatter(logging.Formatter):
+    """Formats a record for people to read. `LogContext` must have filtered the record."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname:<7}"
         if sys.stderr.isatty():
-            level = click.style(level, fg=COLOURS.get(record.levelname))
+            level = click.style(level, fg=LEVEL_COLOURS.get(record.levelname))
         fields = vars(record)
-        where = " ".join(str(fields[key]) for key in ("component", "message_id") if fields[key])
-        return f"{self.formatTime(record)} {level} [{where or record.name}] {record.message}"
+        context = " ".join(str(fields[key]) for key in ("component", "message_id") if fields[key])
+        return f"{self.formatTime(record)} {level} [{context or record.name}] {record.message}"
+
+
+# The attributes that an HTTP server gives each record of its access log.
+ACCESS_FIELDS = ("client", "scheme", "method", "path", "http_version", "status", "duration_ms")
 
 
 class JsonFormatter(logging.Formatter):
+    """Formats a record as one line of JSON. `LogContext` must have filtered the record."""
+
     def format(self, record: logging.LogRecord) -> str:
         entry = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
@@ -34,6 +42,8 @@ class JsonFormatter(logging.Formatter):
             "component": vars(record)["component"],
             "message_id": vars(record)["message_id"],
         }
+        if record.name == "trioruntime.access":
+            entry.update({name: vars(record).get(name) for name in ACCESS_FIELDS})
         if record.exc_info:
             entry["exception"] = self.formatException(record.exc_info)
         if record.stack_info:
@@ -47,14 +57,17 @@ def logging_around_import(log_format: str | None, level: str | None) -> Iterator
 
     What the block sets up stays. A format or level that was asked for is applied on top of it.
     """
-    handler, root = logging.StreamHandler(), logging.getLogger()
+    root = logging.getLogger()
+    handler = logging.StreamHandler()
     handler.addFilter(LogContext(absent=None))
     handler.setFormatter(JsonFormatter() if log_format == "json" else TextFormatter())
-    # On the root logger this early, it would make the module's `basicConfig` do nothing.
+    # `basicConfig` does nothing once the root logger has a handler, and the user's module may call
+    # it. So during the import, our handler is only the fallback for records that find no other.
     logging.lastResort = handler
     root.setLevel((level or "info").upper())
     if level != "debug":
-        logging.getLogger("httpx").setLevel(logging.WARNING)  # It has a line for every poll.
+        # httpx logs each request at INFO, which would be a line for every poll.
+        logging.getLogger("httpx").setLevel(logging.WARNING)
     yield
     if log_format or not root.handlers:
         root.addHandler(handler)

@@ -1,36 +1,76 @@
-"""`trioruntime peek`: show messages, and leave them in their queue."""
+"""`trioruntime peek`: show or count messages, and leave them in their queue."""
+
+from collections import Counter
 
 import click
 import trio
 
 from ..sqs._dead_letters import NOTE
 from ..sqs._queue import Queue
-from ._sweep import Letter, Sweep
+from ._progress import show_progress
+from ._reasons import summary_lines
+from ._scan import MOVED_BY_SQS, QueueScan, ScannedMessage, count_messages
 from ._text import escaped, messages
 
 
-async def show(limit: int, queue: Queue, stop: trio.Event) -> None:
-    sweep, shown = Sweep(queue), 0
-    async with sweep.releasing():
-        while shown < limit and not stop.is_set() and (letters := await sweep.take(limit - shown)):
-            shown += len(letters)
-            for letter in letters:
-                click.echo(_describe(letter))
-    click.echo(f"Showed {messages(shown)} of {queue.address.name}.")
+async def show_messages(limit: int, queue: Queue, stop: trio.Event) -> None:
+    """Print up to *limit* messages of *queue*, and then make them visible again."""
+    scan = QueueScan(queue)
+    async with scan.releasing():
+        while scan.seen < limit and not stop.is_set():
+            batch = await scan.take(limit - scan.seen)
+            if not batch:
+                break
+            show_progress("")
+            for message in batch:
+                click.echo(_describe(message))
+            show_progress(f"{scan.seen:,} read")
+    click.echo(f"Showed {messages(scan.seen)} of {queue.address.name}.")
 
 
-def _describe(letter: Letter) -> str:
-    received, reason = letter.received, letter.noted("reason")
+async def show_summary(limit: int, queue: Queue, stop: trio.Event) -> None:
+    """Count up to *limit* messages of *queue* by reason, and then make them visible again."""
+    total = await count_messages(queue)
+    scan = QueueScan(queue)
+    reasons = Counter[str]()
+    unseen = None
+    try:
+        async with scan.releasing():
+            while scan.seen < limit and not stop.is_set():
+                show_progress(f"{scan.seen:,} of about {min(total, limit):,} read")
+                batch = await scan.take(limit - scan.seen)
+                if not batch:
+                    unseen = scan.describe_unseen(total)
+                    break
+                reasons.update(message.reason for message in batch)
+    finally:
+        # What was counted before a failure is still of use.
+        for line in summary_lines(reasons):
+            click.echo(line)
+        click.echo(f"Counted {messages(scan.seen)} of {queue.address.name}.")
+    if unseen:
+        click.echo(unseen)
+    elif scan.seen == limit < total:
+        click.echo(f"It holds about {total:,}; the count stopped at --limit.")
+
+
+def _describe(message: ScannedMessage) -> str:
+    received = message.received
     attributes = received.attribute_values()
+    reason = message.note_field("reason")
     if reason:
-        del attributes[NOTE]
-    elif letter.source_arn:
-        reason = "SQS moved it after too many receives"
+        del attributes[NOTE]  # The rows from "died" to "died on" show what it says.
+    elif message.source_arn:
+        reason = MOVED_BY_SQS
+    receive_count = message.note.get("receive_count")
     rows = [
         ("receives", received.attributes.approximate_receive_count),
         ("group", received.attributes.message_group_id),
         ("died", reason),
-        ("from", letter.source),
+        ("from", message.source),
+        # A forwarded message has a new ID. The consumer's log knows it by the first one.
+        ("first id", message.note_field("message_id")),
+        ("died on", f"receive {receive_count}" if isinstance(receive_count, int) else None),
         *(("attribute", f"{name} = {value!s}") for name, value in attributes.items()),
         ("body", received.body),
     ]

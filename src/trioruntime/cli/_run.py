@@ -1,17 +1,19 @@
 """`trioruntime run`: the command."""
 
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import click
 
+from .._core.run_options import GRACE_PERIOD_VARIABLE, MIN_GRACE_PERIOD
 from ._endpoint import environment, serving_in_thread
-from ._local import DEFAULT_PORT, PORTS
+from ._local import DEFAULT_PORT, LISTEN_PORTS
 from ._logs import logging_around_import
 from ._serve import serve
 from ._target import load
 
-LEVELS = ["debug", "info", "warning", "error"]
+LOG_LEVELS = ["debug", "info", "warning", "error"]
 
 
 @click.command(
@@ -27,13 +29,27 @@ LEVELS = ["debug", "info", "warning", "error"]
 )
 @click.option(
     "--log-level",
-    type=click.Choice(LEVELS, case_sensitive=False),
+    type=click.Choice(LOG_LEVELS, case_sensitive=False),
     help="The least that is logged; info by default.",
 )
+@click.option(
+    "--grace-period",
+    type=click.FloatRange(min=MIN_GRACE_PERIOD),
+    metavar="SECONDS",
+    help="What the platform allows between SIGTERM and SIGKILL. The process ends a second before "
+    f"that. It overrides {GRACE_PERIOD_VARIABLE} and the App's grace_period.",
+)
 @click.option("--local", is_flag=True, help="Use an embedded AWS that makes queues on demand.")
-@click.option("--port", type=PORTS, help=f"For --local: {DEFAULT_PORT} by default, 0 for any.")
+@click.option(
+    "--port", type=LISTEN_PORTS, help=f"For --local: {DEFAULT_PORT} by default, 0 for any."
+)
 def run(
-    target: str, log_format: str | None, log_level: str | None, local: bool, port: int | None
+    target: str,
+    log_format: str | None,
+    log_level: str | None,
+    grace_period: float | None,
+    local: bool,
+    port: int | None,
 ) -> None:
     """Run an App, or any component, until SIGTERM or Ctrl-C. A second signal ends the drain.
 
@@ -43,6 +59,8 @@ def run(
     if port is not None and not local:
         raise click.UsageError("--port is the port of --local; give both or neither")
     with ExitStack() as stack:
+        if grace_period is not None:
+            stack.enter_context(_with_variable(GRACE_PERIOD_VARIABLE, str(grace_period)))
         with logging_around_import(log_format, log_level):
             if local:
                 from ..local import LocalAws
@@ -58,8 +76,22 @@ def run(
     raise SystemExit(status)
 
 
+@contextmanager
+def _with_variable(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        if before is not None:
+            os.environ[name] = before
+
+
 def _point_boto3_at(variables: dict[str, str]) -> None:
-    # The endpoint of one service outranks the general one, and a real token must not be sent.
+    """Set *variables* in the environment, and remove any that would conflict with them."""
+    # A variable for one service's endpoint takes precedence over AWS_ENDPOINT_URL. A real session
+    # token must not be sent to the local server.
     for name in list(os.environ):
         if name.startswith("AWS_ENDPOINT_URL_") or name == "AWS_SESSION_TOKEN":
             del os.environ[name]

@@ -9,13 +9,16 @@ import trio
 
 from ._text import ERASE_LINE
 
-REDRAWS = 200
+# About how many times the bar is drawn in all. Drawing it for every message would slow the demo.
+BAR_REDRAWS = 200
 
 
 class Screen:
     """Prints events, each with the seconds since `showing` began."""
 
-    advance: Callable[[int], None]
+    # Both are set by `showing`. The other methods must not be called before it.
+    _began: float
+    _update_bar: Callable[[int], None]
 
     @contextmanager
     def showing(self, subject: str, total: int) -> Iterator[None]:
@@ -29,17 +32,25 @@ class Screen:
             hidden=not sys.stdout.isatty(),
             show_eta=False,
             show_pos=True,
-            update_min_steps=max(1, total // REDRAWS),
+            update_min_steps=max(1, total // BAR_REDRAWS),
         ) as bar:
-            self.advance = bar.update
+            self._update_bar = bar.update
             yield
 
-    def say(self, event: str, text: str, colour: str = "green") -> None:
+    def advance(self, steps: int) -> None:
+        """Move the progress bar forward."""
+        self._update_bar(steps)
+
+    def print_event(self, event: str, text: str, colour: str = "green") -> None:
         time = click.style(f"{trio.current_time() - self._began:5.2f} s", dim=True)
         label = click.style(f"{event:<9}", fg=colour, bold=True)
-        _write(f"{ERASE_LINE if sys.stdout.isatty() else ''} {time}  {label}  {text}")
+        # On a terminal the cursor is on the bar's line, which this line replaces.
+        erase_bar = ERASE_LINE if sys.stdout.isatty() else ""
+        _write(f"{erase_bar} {time}  {label}  {text}")
 
 
 def _write(line: str) -> None:
-    with suppress(BrokenPipeError):  # `| head` must not make handlers fail.
+    # Handlers print through this. They must not fail when the output is piped to a program that
+    # exits early, such as `head`.
+    with suppress(BrokenPipeError):
         click.echo(line)

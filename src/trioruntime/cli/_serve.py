@@ -1,75 +1,76 @@
 """Serves a component as the whole program, and turns the way it ends into an exit status."""
 
-import logging
-import os
-import sys
-import threading
-import traceback
 from collections.abc import Iterable
-from contextlib import suppress
-from typing import NoReturn
+from contextlib import nullcontext
 
 import trio
 
 from .. import Component, ComponentError, ComponentFailed, ConfigError, ShutdownStuck, StartError
-from .._core.logs import logger
+from .._core.component import has_grace_period, lifecycle_of
 from .._core.stacks import format_stacks
+from ..lowlevel import get_logger
+from ._exit import exit_stuck, exiting_by
 
-BAD_SETTING, FAILED_START, FAILED_COMPONENT, STUCK, FAILED_SHUTDOWN = 2, 3, 4, 5, 6
-# For the runtime's own tasks to end, so that only the stuck ones are shown.
-GRACE = 0.25
+logger = get_logger("trioruntime")
+
+# The exit statuses, which `trioruntime run --help` lists. `exit_stuck` ends with 5.
+EXIT_BAD_SETTING = 2
+EXIT_FAILED_START = 3
+EXIT_FAILED_COMPONENT = 4
+EXIT_FAILED_SHUTDOWN = 6
+
+# The seconds to wait before printing the stacks of a stuck shutdown. The runtime's own tasks end in
+# that time, so only the stuck ones are shown.
+STACK_DUMP_DELAY = 0.25
+
+STUCK = "The shutdown is stuck"
 
 
 def serve(root: Component) -> int:
     """Return the exit status, or end the process if code is stuck. The runtime logs the errors."""
+    lifecycle = lifecycle_of(root)
     try:
-        trio.run(_serve_watched, root)
+        with (
+            exiting_by(lambda: lifecycle.exit_deadline) if has_grace_period(root) else nullcontext()
+        ):
+            trio.run(_serve_watched, root)
+    except ConfigError as error:
+        logger.error("%s", error)
+        return EXIT_BAD_SETTING
     except ComponentError as error:
         if _any_stuck([error, *error.errors]):
-            _exit_stuck("")
+            # Every task has ended by now, so only threads have stacks to show.
+            exit_stuck(STUCK, task_stacks="")
         if isinstance(error, StartError):
             logger.debug("The start failed here", exc_info=error.__cause__)
-            return BAD_SETTING if isinstance(error.__cause__, ConfigError) else FAILED_START
-        return FAILED_COMPONENT if isinstance(error, ComponentFailed) else FAILED_SHUTDOWN
+            if isinstance(error.__cause__, ConfigError):
+                return EXIT_BAD_SETTING
+            return EXIT_FAILED_START
+        if isinstance(error, ComponentFailed):
+            return EXIT_FAILED_COMPONENT
+        return EXIT_FAILED_SHUTDOWN
     return 0
 
 
 async def _serve_watched(root: Component) -> None:
-    # With a system task as the watch, `serve` stays in the main task and so takes the signals.
-    trio.lowlevel.spawn_system_task(_watch, root, trio.lowlevel.current_task())
+    # `serve` handles signals by default only when it runs in the main task. So it stays here,
+    # and the watcher is a system task.
+    trio.lowlevel.spawn_system_task(_exit_if_stuck, root, trio.lowlevel.current_task())
     await root.serve()
 
 
-async def _watch(root: Component, main: trio.lowlevel.Task) -> None:
-    await root._lifecycle.stopped.wait()
-    host = root._lifecycle.host
-    if host and _any_stuck(host.conductor.errors):
-        await trio.sleep(GRACE)
+async def _exit_if_stuck(root: Component, main: trio.lowlevel.Task) -> None:
+    """End the process if the shutdown gives up on some code.
+
+    `trio.run` cannot return while a task is stuck, so this must be done from inside it.
+    """
+    lifecycle = lifecycle_of(root)
+    await lifecycle.wait_stopped()
+    if lifecycle.run_is_stuck:
+        await trio.sleep(STACK_DUMP_DELAY)
         tasks = [task for nursery in main.child_nurseries for task in nursery.child_tasks]
-        _exit_stuck("".join(map(format_stacks, tasks)))
+        exit_stuck(STUCK, "".join(map(format_stacks, tasks)))
 
 
 def _any_stuck(errors: Iterable[BaseException]) -> bool:
     return any(isinstance(error, ShutdownStuck) for error in errors)
-
-
-def _exit_stuck(task_stacks: str) -> NoReturn:
-    """End the process at once: an ordinary exit could wait for the stuck code for good."""
-    try:
-        stacks = (task_stacks + _thread_stacks()).rstrip()
-        logger.critical("The shutdown is stuck; exiting with status %d.\n%s", STUCK, stacks)
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError, ValueError):
-                stream.flush()
-        logging.shutdown()
-    finally:
-        os._exit(STUCK)
-
-
-def _thread_stacks() -> str:
-    frames = sys._current_frames()
-    return "".join(
-        f"Thread {thread.name!r}:\n" + "".join(traceback.format_stack(frames[thread.ident]))
-        for thread in threading.enumerate()
-        if thread is not threading.current_thread() and thread.ident in frames
-    )

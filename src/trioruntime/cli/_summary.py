@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 
 from .. import Observation, Outcome, Stage
 
-ROWS = {
+# The stages that get a row, in order, and what the count of each is a count of.
+STAGE_UNITS = {
     Stage.SEND: "messages",
     Stage.POLL: "calls",
     Stage.RECEIVE: "messages",
@@ -13,11 +14,15 @@ ROWS = {
     Stage.ACKNOWLEDGE: "messages",
     Stage.RELEASE: "messages",
 }
-LAYOUT = "{:<12} {:<9} {:>7} {:>7} {:>11}"
+ROW_FORMAT = "{:<12} {:<9} {:>7} {:>7} {:>11}"
 
 
 class Summary:
-    """An observer that keeps totals."""
+    """An observer that keeps totals.
+
+    Attributes:
+        counts: How many items, such as messages, ended each stage with each outcome.
+    """
 
     def __init__(self) -> None:
         self.counts = Counter[tuple[Stage, Outcome]]()
@@ -34,12 +39,12 @@ class Summary:
 
         The time is that of one operation, which for some stages covers a batch.
         """
-        heading = LAYOUT.format("stage", "counts", "ok", "failed", "mean time")
-        return [heading, *(self._row(stage) for stage in ROWS if self._operations[stage])]
+        heading = ROW_FORMAT.format("stage", "counts", "ok", "failed", "mean time")
+        return [heading, *(self._row(stage) for stage in STAGE_UNITS if self._operations[stage])]
 
     def _row(self, stage: Stage) -> str:
         ok = self.counts[stage, Outcome.SUCCESS]
         failed = sum(self.counts[stage, outcome] for outcome in Outcome) - ok
         mean = self._seconds[stage] / self._operations[stage]
         time = f"{mean * 1000:,.3f} ms" if mean else "-"
-        return LAYOUT.format(stage, ROWS[stage], f"{ok:,}", f"{failed:,}", time)
+        return ROW_FORMAT.format(stage, STAGE_UNITS[stage], f"{ok:,}", f"{failed:,}", time)

@@ -1,15 +1,19 @@
 """Text for a terminal."""
 
+# Moves the cursor to the start of its line, and clears the line.
 ERASE_LINE = "\r\033[K"
 
 
 def escaped(text: str) -> str:
-    """Return *text* as one line that cannot steer a terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    """Return *text* with newlines and terminal control characters written as escapes."""
+    # `ascii` puts quotes around the escape, and the slice removes them.
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def counted(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'' if number == 1 else 's'}"
+    """Return a phrase such as "1 byte" or "2,000 bytes"."""
+    suffix = "" if number == 1 else "s"
+    return f"{number:,} {thing}{suffix}"
 
 
 def messages(number: int) -> str:

@@ -6,13 +6,13 @@ from contextlib import asynccontextmanager
 import trio
 from trio.lowlevel import Task
 
-from .._core.host import enclosing
-from .._core.stacks import family, format_stacks
-from .._core.states import State
+from .. import State
+from .._core.context import running_components
+from .._core.stacks import format_stacks, walk_tasks
 
 
 @asynccontextmanager
-async def finding_leaks() -> AsyncIterator[None]:
+async def check_for_leaks() -> AsyncIterator[None]:
     """Fail, with their names and stacks, if tasks from the block outlive it."""
     before = all_tasks()
     await trio.lowlevel.checkpoint()
@@ -23,7 +23,7 @@ async def finding_leaks() -> AsyncIterator[None]:
 
 def all_tasks() -> set[Task]:
     root = trio.lowlevel.current_root_task()
-    return set(family(root)) if root else set()
+    return set(walk_tasks(root)) if root else set()
 
 
 def leaked_since(before: set[Task]) -> list[Task]:
@@ -31,13 +31,21 @@ def leaked_since(before: set[Task]) -> list[Task]:
 
     Any other task belongs to a fixture, which will end it.
     """
-    main = trio.lowlevel.current_task()
-    while main.parent_nursery and main.parent_nursery.parent_task.parent_nursery:
-        main = main.parent_nursery.parent_task
-    owned = set(family(main))
-    return [task for task in all_tasks() - before if task not in owned or _has_outlived(task)]
+    main_task_tree = set(walk_tasks(_main_task()))
+    new_tasks = all_tasks() - before
+    return [task for task in new_tasks if task not in main_task_tree or _outlived_component(task)]
 
 
-def _has_outlived(task: Task) -> bool:
-    components = task.context.get(enclosing) or ()
+def _main_task() -> Task:
+    """Return the current task's ancestor that is a direct child of Trio's root task."""
+    task = trio.lowlevel.current_task()
+    # Only the root task has no parent nursery.
+    while task.parent_nursery and task.parent_nursery.parent_task.parent_nursery:
+        task = task.parent_nursery.parent_task
+    return task
+
+
+def _outlived_component(task: Task) -> bool:
+    """Say whether *task* was started by a component that has since stopped."""
+    components = task.context.get(running_components) or ()
     return any(component.state is State.STOPPED for component in components)

@@ -16,14 +16,17 @@ T = TypeVar("T")
 
 
 @dataclass
-class Pretence:
+class FakeDelivery:
+    """A `Delivery` with no consumer. It records the first verdict, and sends nothing."""
+
     received: Received
     body: Any
     stopping: bool
     verdict: Verdict | None = None
 
     def submit(self, verdict: Verdict) -> None:
-        self.verdict = self.verdict or verdict
+        if self.verdict is None:
+            self.verdict = verdict
 
 
 def message(
@@ -42,10 +45,21 @@ def message(
     """
     # Every run of pytest loads this module, so it imports nothing heavy until it is used.
     from ..sqs import Message
-    from ..sqs._outgoing import encode_attributes, encode_body
+    from ..sqs._content import encode_attributes
+    from ..sqs._outgoing import encode_body
     from ..sqs._wire import Received, SystemAttributes
 
-    system = SystemAttributes(str(receive_count), str(time.time_ns() // 10**6), group)
+    system = SystemAttributes(
+        approximate_receive_count=str(receive_count),
+        sent_timestamp=str(time.time_ns() // 10**6),
+        message_group_id=group,
+    )
     encoded = encode_attributes(attributes or {})
-    received = Received(id or str(uuid.uuid4()), "", raw or encode_body(body), system, encoded)
-    return Message(Pretence(received, body, stopping))
+    received = Received(
+        message_id=id or str(uuid.uuid4()),
+        receipt_handle="",
+        body=raw or encode_body(body, allow_nan=True),
+        attributes=system,
+        message_attributes=encoded,
+    )
+    return Message(FakeDelivery(received, body, stopping))

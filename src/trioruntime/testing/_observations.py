@@ -1,6 +1,6 @@
 """An observer that keeps what it sees."""
 
-from .._core.observations import Observation
+from .. import Observation
 
 
 class Observations(list[Observation]):
@@ -11,5 +11,10 @@ class Observations(list[Observation]):
 
     def total(self, stage: str, outcome: str = "success", *, component: str | None = None) -> int:
         """Add up the counts of one *stage* and *outcome*."""
-        wanted = (each for each in self if (each.stage, each.outcome) == (stage, outcome))
-        return sum(each.count for each in wanted if component in (None, each.component))
+        return sum(
+            observation.count
+            for observation in self
+            if observation.stage == stage
+            and observation.outcome == outcome
+            and component in (None, observation.component)
+        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -10,16 +11,24 @@ from typing import TYPE_CHECKING, Any
 import pytest
 import trio
 
-from .._core.component import Component, require_component
-from .._core.logs import logger
-from ._leaks import finding_leaks
+from .. import Component
+from .._core.component import lifecycle_of, require_component
+from ._leaks import check_for_leaks
 from ._observations import Observations
 
 if TYPE_CHECKING:
     from ..local import LocalAws
 
+
+logger = logging.getLogger("trioruntime")
+
+# The name of the fixture that looks for leaked tasks. `start` depends on it, so a test that has
+# this fixture is one that uses our `start`, and not another of the same name.
 LEAK_CHECK = "_trioruntime_leak_check"
-NOWHERE = {
+
+# With these variables, an AWS client that `LocalAws` does not serve finds no real credentials, and
+# connects to a loopback port on which nothing listens.
+OFFLINE_ENVIRONMENT = {
     "AWS_ACCESS_KEY_ID": "testing",
     "AWS_SECRET_ACCESS_KEY": "testing",
     "AWS_DEFAULT_REGION": "us-east-1",
@@ -34,6 +43,8 @@ try:
 except ImportError:
 
     def trio_fixture(fixture: Any) -> Any:
+        """Replace *fixture* with one that fails and names the missing extra."""
+
         def missing() -> None:
             pytest.fail(f"{fixture.__name__} needs trioruntime's 'testing' extra", pytrace=False)
 
@@ -42,7 +53,9 @@ except ImportError:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     """Run a test that uses our `start` on Trio, with or without `trio_mode`."""
-    for item in items if config.pluginmanager.hasplugin("trio") else ():
+    if not config.pluginmanager.hasplugin("trio"):
+        return
+    for item in items:
         is_async = inspect.iscoroutinefunction(getattr(item, "obj", None))
         if is_async and LEAK_CHECK in getattr(item, "fixturenames", ()):
             item.add_marker(pytest.mark.trio)
@@ -58,27 +71,31 @@ def observations() -> Observations:
 def local_aws(
     request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch
 ) -> Iterator[LocalAws]:
-    """A `LocalAws` that serves every AWS component. Other AWS clients are pointed at nothing."""
+    """A `LocalAws` that serves every AWS component. Other AWS clients cannot connect."""
     from ..local import LocalAws
 
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
-    for name, value in NOWHERE.items():
+    for name, value in OFFLINE_ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
     test = request.node
     is_on_trio = test.get_closest_marker("trio") and inspect.iscoroutinefunction(test.obj)
     if is_on_trio and LEAK_CHECK not in request.fixturenames:
-        monkeypatch.setattr(test, "obj", finding_leaks()(test.obj))
+        # This fixture is synchronous, so that tests outside Trio can use it too. It cannot see
+        # Trio's tasks, so the check wraps the test function.
+        monkeypatch.setattr(test, "obj", check_for_leaks()(test.obj))
     local = LocalAws()
-    logger.addFilter(note := local._account.note_record)
+    # `LocalQueue.wait_for` quotes the last logged error when it times out.
+    remember_error = local._account.remember_error
+    logger.addFilter(remember_error)
     with local.standing_in():
         yield local
-    logger.removeFilter(note)
+    logger.removeFilter(remember_error)
 
 
 @trio_fixture  # type: ignore[untyped-decorator]
 async def _trioruntime_leak_check() -> AsyncIterator[None]:
-    async with finding_leaks():
+    async with check_for_leaks():
         yield  # noqa: ASYNC119 - pytest-trio finishes its fixtures
 
 
@@ -89,15 +106,14 @@ async def start(
     """`await start(app)` runs it and returns it. Teardown stops it, and looks for leaks."""
     started: list[Component] = []
 
-    async def start(component: Component) -> Component:
+    async def start_component(component: Component) -> Component:
         require_component("start", component)
-        component._lifecycle.own_observers += (observations,)
-        component._lifecycle.gather_observers()
+        lifecycle_of(component).add_observer(observations)
         await nursery.start(component.serve)
         started.append(component)
         return component
 
     async with trio.open_nursery() as nursery:
-        yield start  # noqa: ASYNC101, ASYNC119 - a fixture has a task of its own
+        yield start_component  # noqa: ASYNC101, ASYNC119 - a fixture has a task of its own
         for component in reversed(started):
             await component.stop()
