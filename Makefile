@@ -12,7 +12,7 @@ export AWS_SECRET_ACCESS_KEY := testing
 export AWS_DEFAULT_REGION := us-east-1
 export AWS_ENDPOINT_URL := http://127.0.0.1:9
 
-.PHONY: demo test test-install simulate mutants lint docs bench chaos soak
+.PHONY: demo test test-install simulate mutants lint docs bench chaos soak exactly-once
 
 demo: $(DEMO)/installed
 	@$(DEMO)/bin/trioruntime demo $(ARGS)
@@ -21,7 +21,7 @@ test: $(DEV)/installed
 	$(DEV)/bin/pytest $(ARGS)
 
 test-install: $(DEV)/installed
-	$(DEV)/bin/pytest -m install tests/test_install.py
+	$(DEV)/bin/pytest -m install tests/test_install.py tests/aws/test_oldest_botocore.py
 
 simulate: $(DEV)/installed
 	$(DEV)/bin/python -m tests.simulation $(ARGS)
@@ -44,6 +44,9 @@ bench: $(DEV)/installed
 
 chaos soak: $(DEV)/installed
 	$(DEV)/bin/python -m benchmarks.$@ $(ARGS)
+
+exactly-once: $(DEV)/installed
+	$(DEV)/bin/python -m tests.exactly_once $(ARGS)
 
 $(DEV)/installed: EXTRAS := [dev]
 $(DEMO)/installed $(DEV)/installed: pyproject.toml constraints.txt

@@ -1,4 +1,4 @@
-"""Every table of SQS speed, in turn: `python -m benchmarks --help`."""
+"""The tables of speed, in turn: `python -m benchmarks --help`."""
 
 import math
 import statistics
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from . import consume, idle, publish, scale
+from . import consume, handlers, idle, outbox, processes, publish, scale, serve, watchdog
 from .chart import bar_chart
 from .consume import CONTENDERS, COUNT, OURS, PEER, plain_errors
 from .workload import Workload
@@ -40,7 +40,7 @@ def draw(results: dict[str, list[consume.Result]], path: Path) -> None:
     help="The share of each workload to run. Less than 1 only shows that it works.",
 )
 def main(rounds: int, chart: Path | None, size: float) -> None:
-    """Measure consuming, publishing, scaling and idling against a loopback SQS server."""
+    """Measure consuming, publishing, scaling, idling, HTTP and the outbox on loopback."""
     messages = math.ceil(Workload.messages * size)
     large = Workload(messages=math.ceil(LARGE_MESSAGES * size), body_size=LARGE_BODY)
     with plain_errors():
@@ -49,9 +49,22 @@ def main(rounds: int, chart: Path | None, size: float) -> None:
             draw(results, chart)
         consume.run([OURS, PEER], Workload(messages=messages, tls=True), rounds)
         consume.run([OURS, PEER], large, rounds)
-        publish.run(Workload(messages=messages), rounds)
+        handlers.run(list(handlers.TARGETS), Workload(messages=messages), rounds)
+        processes.run(math.ceil(processes.MESSAGES * size), rounds)
+        watchdog.run(Workload(messages=math.ceil(watchdog.MESSAGES * size)), min(rounds, 3))
+        publish.run(Workload(messages=messages), rounds, "sqs")
+        publish.run(Workload(messages=messages), rounds, "sns")
         scale.run(scale.SECONDS * size, min(rounds, 3))
         idle.run(math.ceil(idle.MESSAGES * size), idle.SECONDS * size)
+        requests = serve.Load(requests=math.ceil(serve.REQUESTS * size))
+        serve.run(serve.SERVERS, serve.APPS, requests, rounds)
+        outbox.run(
+            outbox.PARTS,
+            commits=math.ceil(outbox.COMMITS * size),
+            rows=math.ceil(outbox.ROWS * size),
+            future_rows=math.ceil(outbox.FUTURE_ROWS * size),
+            rounds=min(rounds, 3),
+        )
 
 
 if __name__ == "__main__":

@@ -15,9 +15,10 @@ import click
 import trio
 
 from trioruntime.local import Fault, LocalAws, LocalQueue
-from trioruntime.local._sqs.lineup import State, Stored
+from trioruntime.local._sqs.ordering import State, StoredMessage
 
-from .chaos_fleet import GRACE, Slot
+from . import chaos_hangs
+from .chaos_fleet import GRACE, GRACE_VARIABLE, MARGIN, Slot
 from .chaos_job import CONCURRENCY, HANDLER_TIME, JOURNAL, QUEUE
 from .harness import BenchmarkError, child_environment, markdown_table, peers_python
 
@@ -81,7 +82,7 @@ def watch_expiries(queue: LocalQueue) -> set[str]:
     waits: dict[str, bool] = {}
     move = queue._store._move
 
-    def watched(message: Stored, state: State, *, until: float | None = None) -> None:
+    def watched(message: StoredMessage, state: State, *, until: float | None = None) -> None:
         if state is State.VISIBLE and waits.get(message.id):
             expired.add(message.id)
         waits[message.id] = until is not None and until > queue._account.clock.now()
@@ -139,7 +140,7 @@ async def measure(contender: Contender, phase: Phase, directory: Path) -> dict[s
     journal = directory / "journal"
     journal.touch()
     async with local.serving() as url, trio.open_nursery() as fleet:
-        environment = {**child_environment(url), JOURNAL: str(journal)}
+        environment = {**child_environment(url), JOURNAL: str(journal), GRACE_VARIABLE: str(GRACE)}
         slots = [Slot(contender.command(), environment, directory / "log") for _ in range(WORKERS)]
         for slot in slots:
             fleet.start_soon(slot.keep_filled)
@@ -204,6 +205,7 @@ def main(restarts: int, names: tuple[str, ...]) -> None:
         if any(CONTENDERS[name].peer for name in names):
             peers_python()  # An install would block the servers if it came later.
         rows = trio.run(compare, list(dict.fromkeys(names)), phases)
+        hangs = trio.run(chaos_hangs.measure) if "trioruntime" in names else []
     except* BenchmarkError as failure:
         while isinstance(failure, ExceptionGroup):
             failure = failure.exceptions[0]
@@ -218,8 +220,14 @@ def main(restarts: int, names: tuple[str, ...]) -> None:
         f"- Undrained: still queued {DRAIN_TIMEOUT} s after the phase. Crashes: unasked exits.\n"
         f"- The second phase's stops are {WORKERS} SIGTERMs at its end, amid faults."
     )
-    if any(row["Lost"] != "0" for row in rows if row["Contender"] == "trioruntime"):
+    if hangs:
+        print(f"\n{chaos_hangs.describe(hangs)}")
+    ours = [row for row in rows if row["Contender"] == "trioruntime"]
+    if any(row["Lost"] != "0" for row in ours):
         raise click.ClickException("trioruntime lost messages")
+    worst_stops = [float(row["Worst stop, s"].split()[0]) for row in ours]
+    if any(stop > GRACE - MARGIN for stop in worst_stops) or any(stop.late for stop in hangs):
+        raise click.ClickException(f"trioruntime did not end {MARGIN} s before its grace period")
 
 
 if __name__ == "__main__":

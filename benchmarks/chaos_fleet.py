@@ -12,6 +12,9 @@ import trio
 from .harness import REPLY_TIMEOUT, ROOT, BenchmarkError
 
 GRACE = 30
+GRACE_VARIABLE = "TRIORUNTIME_GRACE_PERIOD"
+# trioruntime promises to have ended this many seconds before the grace period does.
+MARGIN = 1
 
 
 class Slot:
@@ -19,6 +22,7 @@ class Slot:
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
         self.crashes = 0
+        self.last_status: int | None = None  # Of the latest worker that obeyed its SIGTERM.
         self._command = command
         self._environment = environment
         self._log = log
@@ -45,16 +49,16 @@ class Slot:
     async def ready(self) -> None:
         await self._ready.wait()
 
-    async def terminate(self) -> float:
+    async def terminate(self, grace: float = GRACE) -> float:
         """Send SIGTERM, then SIGKILL after the grace period. Return the seconds until the exit."""
         process = await self._claim()
         began = trio.current_time()
         process.terminate()
-        with trio.move_on_after(GRACE):
-            await process.wait()
+        with trio.move_on_after(grace):
+            self.last_status = await process.wait()
             return trio.current_time() - began
         self._kill_group()
-        return GRACE
+        return grace
 
     async def kill(self) -> None:
         await self._claim()

@@ -61,11 +61,13 @@ class Result:
 
 
 def measure(name: str, workload: Workload) -> Result:
+    return measure_program(CONTENDERS[name], workload)
+
+
+def measure_program(program: Program, workload: Workload) -> Result:
     with (
         run_sqs_server(latency=workload.latency, tls=workload.tls) as server,
-        run_child(
-            CONTENDERS[name], workload.to_argument(), environment=server.environment
-        ) as contender,
+        run_child(program, workload.to_argument(), environment=server.environment) as contender,
     ):
         server.load(workload.messages, body_size=workload.body_size)
         cpu_of_loading = server.process.usage().cpu

@@ -8,7 +8,6 @@ import statistics
 import subprocess
 import sys
 import time
-import venv
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -53,32 +52,40 @@ def child_environment(
 
 def peers_python() -> Path:
     """Return the peers' interpreter, building its environment if that is missing or stale."""
-    python = PEERS_VENV / "bin" / "python"
-    stamp = PEERS_VENV / "built-from.txt"
     wanted = f"{sys.version}\n{PEERS_PINS.read_text()}"
-    if python.exists() and stamp.exists() and stamp.read_text() == wanted:
+    return build_environment(PEERS_VENV, sys.executable, ["--requirement", PEERS_PINS], wanted)
+
+
+def build_environment(
+    directory: Path, base: str, pip_arguments: Sequence[str | Path], built_from: str
+) -> Path:
+    """Return the interpreter of *directory*, which is built anew when *built_from* changes."""
+    python = directory / "bin" / "python"
+    stamp = directory / "built-from.txt"
+    if python.exists() and stamp.exists() and stamp.read_text() == built_from:
         return python
 
-    print(f"Installing the peers in {PEERS_VENV.name}", file=sys.stderr)
-    shutil.rmtree(PEERS_VENV, ignore_errors=True)
-    venv.create(PEERS_VENV, symlinks=True, with_pip=True)
-    pip = subprocess.run(
-        [python, "-m", "pip", "install", "--quiet", "--requirement", PEERS_PINS],
-        capture_output=True,
-        text=True,
-    )
-    if pip.returncode:
-        raise BenchmarkError(f"pip could not install {PEERS_PINS.name}:\n{pip.stderr}")
-    stamp.write_text(wanted)
+    print(f"Installing the peers in {directory.name}", file=sys.stderr)
+    shutil.rmtree(directory, ignore_errors=True)
+    install = [python, "-m", "pip", "install", "--quiet", *pip_arguments]
+    for command in ([base, "-m", "venv", directory], install):
+        step = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        if step.returncode:
+            raise BenchmarkError(f"Could not build {directory.name}:\n{step.stderr}")
+    stamp.write_text(built_from)
     return python
 
 
 @dataclass(frozen=True)
 class Program:
-    """A module that calls `meter.ready()`. A *peer* runs in the peers' environment."""
+    """A module that calls `meter.ready()`.
+
+    A *peer* runs in the peers' environment, and any other module on *python*.
+    """
 
     module: str
     peer: bool = False
+    python: str | Path = sys.executable
 
 
 @dataclass(frozen=True)
@@ -121,7 +128,7 @@ class Child:
 def run_child(program: Program, *args: str, environment: Mapping[str, str]) -> Iterator[Child]:
     """Start *program* and wait until it is ready. It is killed when the block ends."""
     with subprocess.Popen(
-        [peers_python() if program.peer else sys.executable, "-m", program.module, *args],
+        [peers_python() if program.peer else program.python, "-m", program.module, *args],
         cwd=ROOT,
         env=environment,
         stdin=subprocess.PIPE,

@@ -20,7 +20,8 @@ CONTENDERS = {
     PEER: (Program("benchmarks.contenders.publish_aiobotocore", peer=True), []),
 }
 
-CPU_RATIO_TARGET = 1 / 3
+# For SNS, botocore writes and parses the requests of both sides.
+CPU_RATIO_TARGETS = {"sqs": 1 / 3, "sns": 1.0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,11 +33,12 @@ class Result:
     throughput: float
 
 
-def measure(name: str, workload: Workload) -> Result:
-    program, args = CONTENDERS[name]
+def measure(name: str, workload: Workload, service: str) -> Result:
+    program, method = CONTENDERS[name]
+    args = [workload.to_argument(), service, *method]
     with (
         run_sqs_server() as server,
-        run_child(program, workload.to_argument(), *args, environment=server.environment) as child,
+        run_child(program, *args, environment=server.environment) as child,
     ):
         seconds = child.read()["seconds"]
         usage, counts = child.usage(), server.counts()
@@ -49,8 +51,11 @@ def measure(name: str, workload: Workload) -> Result:
     )
 
 
-def run(workload: Workload, rounds: int) -> None:
-    results = take_turns(list(CONTENDERS), lambda name: measure(name, workload), rounds=rounds)
+def run(workload: Workload, rounds: int, service: str) -> None:
+    results = take_turns(
+        list(CONTENDERS), lambda name: measure(name, workload, service), rounds=rounds
+    )
+    target = CPU_RATIO_TARGETS[service]
     ratios = {name: cpu_ratio(results, name) for name in results}
     rows = [
         {
@@ -63,11 +68,12 @@ def run(workload: Workload, rounds: int) -> None:
         for name, turns in results.items()
     ]
     show(
-        f"Publishing {workload.messages:,} messages of {workload.body_size:,} bytes, "
+        f"Publishing {workload.messages:,} messages of {workload.body_size:,} bytes to "
+        f"{service.upper()}, "
         f"{workload.concurrency:,} senders, plain HTTP. Median and range; rounds: {rounds}.",
         markdown_table(rows),
         [
-            verdict(f"CPU of {name} as a share of {PEER}'s", ratio, at_most=CPU_RATIO_TARGET)
+            verdict(f"CPU of {name} as a share of {PEER}'s", ratio, at_most=target)
             for name, ratio in ratios.items()
             if name != PEER
         ],
@@ -78,10 +84,11 @@ def run(workload: Workload, rounds: int) -> None:
 @click.option("--messages", type=COUNT, default=Workload.messages, help="Messages in each turn.")
 @click.option("--senders", type=COUNT, default=Workload.concurrency, help="Senders at once.")
 @click.option("--rounds", type=COUNT, default=5, help="Turns for each contender.")
-def main(messages: int, senders: int, rounds: int) -> None:
-    """Run SQS publishers in turns against a loopback server, and compare what they cost."""
+@click.option("--service", type=click.Choice(list(CPU_RATIO_TARGETS)), default="sqs")
+def main(messages: int, senders: int, rounds: int, service: str) -> None:
+    """Run publishers in turns against a loopback server, and compare what they cost."""
     with plain_errors():
-        run(Workload(messages=messages, concurrency=senders), rounds)
+        run(Workload(messages=messages, concurrency=senders), rounds, service)
 
 
 if __name__ == "__main__":

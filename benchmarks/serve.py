@@ -1,21 +1,27 @@
 """What it costs to serve a request: `python -m benchmarks.serve --help`.
 
-Every turn has a fresh server process with the same small Starlette JSON route. The load comes from
+Every turn has a fresh server process with one small JSON route. The load comes from
 this process over loopback. Time and CPU count from the end of the warm-up until the last reply.
 """
 
 import asyncio
 import statistics
+import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import click
 
 from . import http_load
+from .consume import COUNT, plain_errors, show
 from .harness import (
+    ROOT,
     BenchmarkError,
     Child,
     Program,
+    build_environment,
     child_environment,
     markdown_table,
     run_child,
@@ -24,25 +30,29 @@ from .harness import (
     verdict,
 )
 
-SERVER = Program("benchmarks.contenders.serve")
-PEER = "anycorn"
+MODULE = "benchmarks.contenders.serve"
+PEER = "uvicorn"
 OURS = "trioruntime"
-CANCELLING = {PEER: f"{PEER}-cancel", OURS: f"{OURS}-cancel"}
-CONTENDERS = {
-    PEER: (PEER, "plain"),
-    OURS: (OURS, "plain"),
-    CANCELLING[OURS]: (OURS, "cancel"),
-    CANCELLING[PEER]: (PEER, "cancel"),
-}
+SERVERS = (PEER, "granian", OURS, f"{OURS}-cancel", f"{OURS}-bridge")
 
-RATE_RATIO_TARGET = 0.85
+# "waiting" is the Starlette route with a sleep of 1 ms, as a route that calls a database has.
+APPS = ("starlette", "fastapi", "waiting")
+
+# All servers run in one environment, so that they run the same versions of the apps.
+VENV = ROOT / ".venv-servers"
+PINS = ("granian==2.8.10", "uvloop==0.24.0")
+
+# The peer's CPU per request over ours.
+TARGETS = {"starlette": 0.8, "fastapi": 0.8}
+
+REQUESTS = 10_000
 
 
 @dataclass(frozen=True)
 class Load:
-    requests: int
-    warm_up: int
-    connections: int
+    requests: int = REQUESTS
+    warm_up: int = 1000
+    connections: int = 32
 
 
 @dataclass(frozen=True)
@@ -64,65 +74,75 @@ async def drive(server: Child, load: Load) -> Result:
     return Result(load.requests / elapsed, cpu * scale, client_cpu * scale)
 
 
-def measure(name: str, load: Load) -> Result:
+def measure(program: Program, server: str, app: str, load: Load) -> Result:
     try:
-        with run_child(SERVER, *CONTENDERS[name], environment=child_environment()) as server:
-            return asyncio.run(drive(server, load))
+        with run_child(program, server, app, environment=child_environment()) as child:
+            return asyncio.run(drive(child, load))
     except (BenchmarkError, ConnectionError) as error:
-        raise click.ClickException(f"{name}: {error}") from error
+        raise click.ClickException(f"{server}: {error}") from error
 
 
-def compare(names: tuple[str, ...], load: Load, rounds: int) -> None:
-    results = take_turns(names, lambda name: measure(name, load), rounds=rounds)
-    rate = {name: statistics.median(turn.rate for turn in results[name]) for name in names}
-    cpu = {name: statistics.median(turn.cpu for turn in results[name]) for name in names}
-    rows = [
-        {
-            "Contender": name,
-            "Requests/s": spread(turn.rate for turn in turns),
-            f"Ratio to {PEER}": f"{rate[name] / rate[PEER]:.2f}" if PEER in rate else "",
-            "Server CPU µs/request": spread(turn.cpu for turn in turns),
-            "Client CPU µs/request": spread(turn.client_cpu for turn in turns),
-        }
-        for name, turns in results.items()
-    ]
-    print(
-        f"{load.requests:,} requests on {load.connections:,} connections. "
-        f"Median and range; rounds: {rounds}.\n\n{markdown_table(rows)}\n"
+def choose_program(servers: Sequence[str]) -> Program:
+    if all(server.startswith(OURS) for server in servers):
+        return Program(MODULE)
+    packages = [".[http,asyncio]", "fastapi", "uvicorn", *PINS]
+    built_from = "\n".join([sys.version, *packages, (ROOT / "constraints.txt").read_text()])
+    arguments = ["--constraint", "constraints.txt", "--editable", *packages]
+    return Program(MODULE, python=build_environment(VENV, sys.executable, arguments, built_from))
+
+
+def run(servers: Sequence[str], apps: Sequence[str], load: Load, rounds: int) -> None:
+    program = choose_program(servers)
+    rows, notes = [], []
+    for app in apps:
+        results = take_turns(servers, partial(measure, program, app=app, load=load), rounds=rounds)
+        for server, turns in results.items():
+            row = {
+                "App": app,
+                "Server": server,
+                "CPU µs/request": spread(turn.cpu for turn in turns),
+                "Requests/s": spread(turn.rate for turn in turns),
+                "Client CPU µs/request": spread(turn.client_cpu for turn in turns),
+            }
+            if PEER in results:
+                # The turns of a round are close in time, so drift cancels in their ratio.
+                pairs = zip(results[PEER], turns, strict=True)
+                ratios = [peer.cpu / turn.cpu for peer, turn in pairs]
+                row["Ratio"] = spread(ratios, ".2f")
+                if server == OURS and app in TARGETS:
+                    what = f"{PEER}'s CPU over ours, {app}"
+                    notes.append(verdict(what, statistics.median(ratios), at_least=TARGETS[app]))
+            rows.append(row)
+    title = (
+        f"Serving {load.requests:,} requests on {load.connections:,} connections. "
+        f"Median and range; rounds: {rounds}."
     )
-    if OURS in rate and PEER in rate:
-        what = f"Requests/s of {OURS} as a share of {PEER}'s"
-        print(f"- {verdict(what, rate[OURS] / rate[PEER], at_least=RATE_RATIO_TARGET)}")
-    for plain, cancelling in CANCELLING.items():
-        if plain in rate and cancelling in rate:
-            print(
-                f"- Cancel on disconnect, on {plain}: {cpu[cancelling] - cpu[plain]:+,.0f} µs of "
-                f"CPU per request, {rate[cancelling] / rate[plain] - 1:+.1%} requests/s"
-            )
-
-
-COUNT = click.IntRange(min=1)
+    show(title, markdown_table(rows), notes)
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--requests", type=COUNT, default=20_000, help="Measured requests in each turn.")
-@click.option("--warm-up", type=COUNT, default=1_000, help="Requests before those.")
-@click.option("--connections", type=COUNT, default=32, help="Each has one request in flight.")
-@click.option("--rounds", type=COUNT, default=3, help="Turns for each contender.")
+@click.option("--requests", type=COUNT, default=REQUESTS, help="Measured requests in each turn.")
+@click.option("--warm-up", type=COUNT, default=Load.warm_up, help="Requests before those.")
+@click.option(
+    "--connections", type=COUNT, default=Load.connections, help="Each has one request in flight."
+)
+@click.option("--rounds", type=COUNT, default=7, help="Turns for each server and app.")
 @click.option(
     "--contender",
     "-c",
-    "names",
-    type=click.Choice(list(CONTENDERS)),
+    "servers",
+    type=click.Choice(SERVERS),
     multiple=True,
-    default=list(CONTENDERS),
+    default=SERVERS,
     help="Repeat it to choose several.",
 )
-def main(
-    *, names: tuple[str, ...], requests: int, warm_up: int, connections: int, rounds: int
-) -> None:
-    """Run HTTP servers in turns on loopback, with and without cancel on disconnect."""
-    compare(names, Load(requests, warm_up, connections), rounds)
+@click.option(
+    "--app", "apps", type=click.Choice(APPS), multiple=True, default=APPS, help="Likewise."
+)
+def main(servers: tuple[str, ...], apps: tuple[str, ...], rounds: int, **load: int) -> None:
+    """Run HTTP servers in turns on loopback, and compare the CPU that a request costs."""
+    with plain_errors():
+        run(servers, apps, Load(**load), rounds)
 
 
 if __name__ == "__main__":

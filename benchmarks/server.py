@@ -5,7 +5,7 @@ means the same standard queue, signatures and limits go unchecked, message attri
 and a received message comes back only if it is released with a visibility of zero.
 
 Beside SQS's operations it answers some of its own, such as `Control.Load`; see `control.py`.
-The same port serves the CloudWatch Logs of `log_sink.py`.
+The same port serves the CloudWatch Logs of `log_sink.py`, and the SNS of `topic.py`.
 """
 
 import argparse
@@ -30,6 +30,7 @@ import trustme
 
 from . import meter
 from .log_sink import LOG_OPERATIONS, LogSink, Unavailable
+from .topic import answer_sns
 from .workload import order_body
 
 Json = dict[str, Any]
@@ -125,6 +126,13 @@ class Queue:
         self.added += 1
         self._offer(message)
         return {"MessageId": message.id, "MD5OfMessageBody": message.body.md5}
+
+    def publish(self, request: bytes) -> bytes:
+        """Answer a request to SNS. Its messages are counted and dropped."""
+        operation, published, reply = answer_sns(request)
+        self.requests[operation] += 1
+        self.added += published
+        return reply
 
     def receive(self, request: Json) -> Reply:
         if self.visible or not request.get("WaitTimeSeconds"):
@@ -286,6 +294,9 @@ class Connection(asyncio.BufferedProtocol):
         self.body += body
 
     def on_message_complete(self) -> None:
+        if not self.target:
+            self._respond(self.queue.publish(bytes(self.body)))
+            return
         try:
             reply = self._dispatch()
         except Refused as error:
@@ -315,8 +326,8 @@ class Connection(asyncio.BufferedProtocol):
         if not reply.cancelled():
             self._respond(reply.result())
 
-    def _respond(self, reply: Json, status: HTTPStatus = HTTPStatus.OK) -> None:
-        body = msgspec.json.encode(reply)
+    def _respond(self, reply: Json | bytes, status: HTTPStatus = HTTPStatus.OK) -> None:
+        body = reply if isinstance(reply, bytes) else msgspec.json.encode(reply)
         response = RESPONSE % (status, status.phrase.encode(), len(body), body)
         if self.latency and not self.target.startswith("Control."):
             asyncio.get_running_loop().call_later(self.latency, self._write, response)

@@ -8,6 +8,8 @@ from typing import Self
 import msgspec
 
 QUEUE = "orders"
+TOPIC = "arn:aws:sns:us-east-1:123456789012:orders"
+BUCKET = "payloads"
 FULL_BATCH = 10
 WAIT_TIME = 20
 
@@ -39,6 +41,10 @@ class Workload:
     latency: float = 0.0
     tls: bool = False
     report_delays: bool = False  # Whether each handler reports its order's age.
+    handler: str = "trio"  # Or "asyncio" or "def". Only the contenders of `handlers.py` read it.
+    # Only the consumer of `large_bodies_ours` reads these two.
+    prefetch: int = 0
+    payloads: bool = False  # Whether the bodies are in `BUCKET`.
 
     @classmethod
     def from_command_line(cls) -> Self:

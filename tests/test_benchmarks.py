@@ -2,6 +2,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks import handlers
+from benchmarks.workload import Workload
+
 
 def test_the_consume_benchmark_still_runs_and_prints_its_table():
     arguments = "-m benchmarks.consume --messages 50 --rounds 1 -c trioruntime -c floor"
@@ -9,3 +12,11 @@ def test_the_consume_benchmark_still_runs_and_prints_its_table():
     table = subprocess.check_output(command, cwd=root, text=True)
     assert "| trioruntime" in table
     assert "| floor" in table
+
+
+def test_without_a_newer_python_the_handlers_benchmark_runs_ours_and_says_why(monkeypatch, capsys):
+    monkeypatch.setattr(handlers, "INTERPRETERS", ())
+    handlers.run(list(handlers.TARGETS), Workload(messages=50), rounds=1)
+    table = capsys.readouterr().out
+    assert all(f"| {kind} " in table for kind in ("trio", "asyncio", "def"))
+    assert "fanferro was skipped: it needs Python 3.12" in table

@@ -1,4 +1,7 @@
-"""trioruntime's publisher, with an observer. Its second argument is `send` or `send_many`."""
+"""trioruntime's publisher, with an observer.
+
+Its second argument is `sqs` or `sns`, and its third is `send` or `send_many`.
+"""
 
 import sys
 import time
@@ -7,27 +10,29 @@ from collections.abc import Iterator
 import trio
 
 from trioruntime import App
+from trioruntime.sns import TopicPublisher
 from trioruntime.sqs import Publisher
 
 from .. import meter
-from ..workload import QUEUE, Workload
+from ..workload import QUEUE, TOPIC, Workload
 from .ours import observe
 
 
-async def sender(publisher: Publisher, bodies: Iterator[str]) -> None:
+async def sender(publisher: Publisher | TopicPublisher, bodies: Iterator[str]) -> None:
     for body in bodies:
         await publisher.send(body)
 
 
-async def send(publisher: Publisher, bodies: list[str], senders: int) -> None:
+async def send(publisher: Publisher | TopicPublisher, bodies: list[str], senders: int) -> None:
     unsent = iter(bodies)
     async with trio.open_nursery() as nursery:
         for _ in range(senders):
             nursery.start_soon(sender, publisher, unsent)
 
 
-async def main(workload: Workload, method: str) -> None:
-    publisher, bodies = Publisher(QUEUE), workload.bodies()
+async def main(workload: Workload, service: str, method: str) -> None:
+    publisher = Publisher(QUEUE) if service == "sqs" else TopicPublisher(TOPIC)
+    bodies = workload.bodies()
     async with App(publisher, observers=[observe]).running():
         meter.ready()
         began = time.perf_counter()
@@ -40,4 +45,4 @@ async def main(workload: Workload, method: str) -> None:
 
 
 if __name__ == "__main__":
-    trio.run(main, Workload.from_command_line(), sys.argv[2])
+    trio.run(main, Workload.from_command_line(), sys.argv[2], sys.argv[3])

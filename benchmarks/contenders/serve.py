@@ -1,53 +1,109 @@
-"""One Starlette route on Trio. The arguments are the server, and `plain` or `cancel`."""
+"""One small JSON route. The arguments are the server and the app, as `serve.py` names them."""
 
+import asyncio
+import socket
 import sys
 from typing import Any
-from urllib.parse import urlsplit
-
-import anycorn
-import trio
-from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import JSONResponse
-from starlette.routing import Route
 
 from .. import meter
 
-
-# Starlette would run a plain function in a thread.
-async def greet(request: Request) -> JSONResponse:  # noqa: ASYNC124
-    return JSONResponse({"message": "Hello, world"})
+HOST = "127.0.0.1"
+GREETING = {"message": "Hello, world"}
 
 
-app = Starlette(routes=[Route("/", greet)])
+def make_app(kind: str, on_asyncio: bool) -> Any:
+    if kind == "fastapi":
+        from fastapi import FastAPI
+
+        api = FastAPI()
+
+        @api.get("/")
+        async def greet_with_fastapi() -> dict[str, str]:  # noqa: ASYNC124 - or it runs in a thread
+            return GREETING
+
+        return api
+
+    from starlette.applications import Starlette
+    from starlette.responses import JSONResponse
+    from starlette.routing import Route
+
+    if on_asyncio:
+        sleep = asyncio.sleep
+    else:
+        from trio import sleep
+
+    async def greet(request: object) -> JSONResponse:
+        if kind == "waiting":
+            await sleep(0.001)
+        return JSONResponse(GREETING)
+
+    return Starlette(routes=[Route("/", greet)])
 
 
-async def serve_anycorn(cancel: bool) -> None:
-    config = anycorn.Config()
-    config.bind = ["127.0.0.1:0"]
-    config.accesslog = None
-    config.loglevel = "WARNING"
-    config.keep_alive_max_requests = sys.maxsize
-    served: Any = app
-    if cancel:
-        from trioruntime.http import CancelOnDisconnect
+def serve_ours(server: str, kind: str) -> None:
+    import trio
 
-        served = CancelOnDisconnect(app)
-    async with trio.open_nursery() as nursery:
-        [url] = await nursery.start(anycorn.serve, served, config)
-        meter.ready(port=str(urlsplit(url).port))
-
-
-async def serve_ours(cancel: bool) -> None:
-    # Imported here so that the baseline's process holds none of trioruntime.
+    from trioruntime import App
+    from trioruntime.bridge import AsyncioBridge
     from trioruntime.http import HttpServer
 
-    server = HttpServer(app, port=0, cancel_on_disconnect=cancel)
-    async with server.running():
-        meter.ready(port=str(server.port))
-        await trio.sleep_forever()
+    bridge = AsyncioBridge() if server == "trioruntime-bridge" else None
+    http = HttpServer(
+        make_app(kind, on_asyncio=bridge is not None),
+        port=0,
+        cancel_on_disconnect=server == "trioruntime-cancel",
+        bridge=bridge,
+    )
+
+    async def main() -> None:
+        async with App(*filter(None, [bridge, http])).running():
+            meter.ready(port=str(http.port))
+            await trio.sleep_forever()
+
+    trio.run(main)
+
+
+async def serve_uvicorn(app: Any) -> None:
+    import uvicorn
+
+    config = uvicorn.Config(
+        app, http="httptools", access_log=False, proxy_headers=False, log_level="warning"
+    )
+    with socket.create_server((HOST, 0)) as listener:
+        meter.ready(port=str(listener.getsockname()[1]))
+        await uvicorn.Server(config).serve([listener])
+
+
+async def serve_granian(app: Any) -> None:
+    # The embedded server runs in this process, so the meter counts its Rust threads too.
+    from granian.constants import Interfaces
+    from granian.server.embed import Server
+
+    # It takes no socket, and does not say which port it got.
+    with socket.create_server((HOST, 0)) as listener:
+        port = listener.getsockname()[1]
+    server = Server(app, address=HOST, port=port, interface=Interfaces.ASGI, log_enabled=False)
+    serving = asyncio.create_task(server.serve())
+    while not serving.done():
+        try:
+            socket.create_connection((HOST, port)).close()
+        except ConnectionRefusedError:
+            await asyncio.sleep(0.01)
+        else:
+            meter.ready(port=str(port))
+            break
+    await serving
+
+
+def main(server: str, kind: str) -> None:
+    if server.startswith("trioruntime"):
+        serve_ours(server, kind)
+    else:
+        import uvloop
+
+        serve = {"uvicorn": serve_uvicorn, "granian": serve_granian}[server]
+        uvloop.run(serve(make_app(kind, on_asyncio=True)))
 
 
 if __name__ == "__main__":
-    server, mode = sys.argv[1:]
-    trio.run({"anycorn": serve_anycorn, "trioruntime": serve_ours}[server], mode == "cancel")
+    main(*sys.argv[1:])

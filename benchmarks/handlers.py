@@ -1,0 +1,122 @@
+"""What each kind of handler costs, beside fanferro: `python -m benchmarks.handlers --help`.
+
+A turn is measured as in `consume.py`. fanferro needs Python 3.12 or later, so both sides run in one
+environment of their own, on the first such interpreter that is found.
+"""
+
+import shutil
+import statistics
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from .consume import COUNT, OURS, SECONDS, Result, measure_program, plain_errors, show
+from .harness import (
+    ROOT,
+    BenchmarkError,
+    Program,
+    build_environment,
+    markdown_table,
+    spread,
+    take_turns,
+    verdict,
+)
+from .workload import Workload
+
+PEER = "fanferro"
+MODULES = {OURS: "benchmarks.contenders.ours", PEER: "benchmarks.contenders.fanferro_uvloop"}
+PINS = ("fanferro==0.5.0", "uvloop==0.24.0")
+VENV = ROOT / ".venv-handlers"
+INTERPRETERS = (sys.executable, "python3.12", "python3.13", "python3.14")
+PRINT_VERSION = (
+    "import platform, sys; print(platform.python_version()); sys.exit(sys.version_info < (3, 12))"
+)
+SKIPPED = f"{PEER} was skipped: it needs Python 3.12 or later. Put one on PATH, or give --python."
+
+# The peer's CPU per message over ours, for each kind of handler.
+TARGETS = {"trio": 1.5, "asyncio": 1.0, "def": 1.3}
+
+
+def find_interpreter(candidates: Sequence[str]) -> tuple[str, str] | None:
+    """Return the path and version of the first of *candidates* that can run the peer."""
+    for path in filter(None, map(shutil.which, candidates)):
+        check = subprocess.run([path, "-c", PRINT_VERSION], capture_output=True, text=True)
+        if check.returncode == 0:
+            return path, check.stdout.strip()
+    return None
+
+
+def shared_python(base: str, version: str) -> Path:
+    """Return the interpreter of an environment that holds both this checkout and the peer."""
+    arguments = ["--constraint", "constraints.txt", "--editable", ".[asyncio]", *PINS]
+    built_from = "\n".join([version, *PINS, (ROOT / "constraints.txt").read_text()])
+    return build_environment(VENV, base, arguments, built_from)
+
+
+def compare(
+    programs: dict[str, Program], workload: Workload, rounds: int
+) -> dict[str, list[Result]]:
+    return take_turns(
+        list(programs), lambda name: measure_program(programs[name], workload), rounds=rounds
+    )
+
+
+def run(kinds: Sequence[str], workload: Workload, rounds: int, python: str | None = None) -> None:
+    if found := find_interpreter([python] if python else INTERPRETERS):
+        shared, version = shared_python(*found), found[1]
+        programs = {name: Program(module, python=shared) for name, module in MODULES.items()}
+        notes = []
+    elif python:
+        raise BenchmarkError(f"{python} is not Python 3.12 or later, which {PEER} needs")
+    else:
+        programs, version = {OURS: Program(MODULES[OURS])}, sys.version.split()[0]
+        notes = [SKIPPED]
+
+    rows = []
+    for kind in kinds:
+        results = compare(programs, replace(workload, handler=kind), rounds)
+        row = {"Handler": kind}
+        for name, turns in results.items():
+            row[f"{name} µs/message"] = spread(turn.cpu * 1e6 for turn in turns)
+            row[f"{name} messages/s"] = f"{statistics.median(t.throughput for t in turns):,.0f}"
+        if PEER in results:
+            # The two turns of a round are close in time, so drift cancels in their ratio.
+            pairs = zip(results[PEER], results[OURS], strict=True)
+            ratios = [peer.cpu / ours.cpu for peer, ours in pairs]
+            row["Ratio"] = spread(ratios, ".2f")
+            if workload == Workload(messages=workload.messages):
+                what = f"{PEER}'s CPU over ours, {kind} handler"
+                notes.append(verdict(what, statistics.median(ratios), at_least=TARGETS[kind]))
+        rows.append(row)
+    title = f"Handlers on Python {version}: {workload}. Median and range; rounds: {rounds}."
+    show(title, markdown_table(rows), notes)
+
+
+@click.command(context_settings={"show_default": True})
+@click.option(
+    "--kind",
+    "-k",
+    "kinds",
+    type=click.Choice(list(TARGETS)),
+    multiple=True,
+    default=list(TARGETS),
+    help="Repeat it to choose several.",
+)
+@click.option("--messages", type=COUNT, default=Workload.messages, help="Messages in each turn.")
+@click.option("--concurrency", type=COUNT, default=Workload.concurrency, help="Handlers at once.")
+@click.option("--handler-time", type=SECONDS, default=0.0, help="Seconds each handler sleeps.")
+@click.option("--rounds", type=COUNT, default=5, help="Turns for each contender and kind.")
+@click.option("--python", help="The interpreter for both sides. By default, one is found on PATH.")
+def main(kinds: tuple[str, ...], rounds: int, python: str | None, **settings: Any) -> None:
+    """Compare the CPU that a message costs with Trio, asyncio and `def` handlers."""
+    with plain_errors():
+        run(kinds, Workload(**settings), rounds, python)
+
+
+if __name__ == "__main__":
+    main()
