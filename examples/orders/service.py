@@ -8,8 +8,9 @@ from os import environ
 
 from trioruntime import App, Backoff
 from trioruntime.cloudwatch import CloudWatchLogs
-from trioruntime.db import BlockingDatabase
+from trioruntime.db import Database, Transaction
 from trioruntime.http import HttpServer
+from trioruntime.outbox import Inbox, Outbox, Schedule
 from trioruntime.sqs import Consumer, DeadLetter, Publisher
 from trioruntime.telemetry import PrometheusMetrics
 
@@ -20,17 +21,26 @@ log = logging.getLogger("orders")
 log.setLevel(logging.INFO)
 
 
+async def ship(order: store.Order, tx: Transaction) -> None:
+    await store.add_parcel(tx, order.id)
+    log.info("shipped order %s", order.id)
+
+
+async def report(day: str, tx: Transaction) -> None:
+    log.info("report of %s: %d parcels so far", day, await store.count_parcels(tx))
+
+
 def create_app() -> App:
     queue = environ.get("QUEUE", "orders")
+    report_queue = environ.get("REPORT_QUEUE", "orders-reports")
+    wait_time = int(environ.get("WAIT_TIME", 5))
     host = environ.get("HTTP_HOST", "127.0.0.1")
     logs = CloudWatchLogs(environ.get("LOG_GROUP", "/shop/orders"), socket.gethostname())
-    db = BlockingDatabase(environ.get("DATABASE_URL", "sqlite:///orders.db"), name="db")
+    db = Database(environ.get("DATABASE_URL", "sqlite:///orders.db"), name="db")
     publisher = Publisher(queue, name="publisher")
-
-    async def ship(order: store.Order) -> None:
-        # SQS may deliver an order twice, so the row decides whether there is anything to do.
-        if await db.run(store.mark_shipped, order.id):
-            log.info("shipped order %s", order.id)
+    reports = Publisher(report_queue, name="reports")
+    outbox = Outbox(db, publisher, reports, metadata=store.metadata)
+    inbox = Inbox(db, metadata=store.metadata)
 
     # Members open from the top and close from the bottom, so each can use those above it.
     return App(
@@ -39,27 +49,39 @@ def create_app() -> App:
         PrometheusMetrics(),
         HttpServer(name="probes", host=host, port=int(environ.get("PROBE_PORT", 8080))),
         db,
-        table_in(db),
+        tables_in(db),
         publisher,
+        reports,
+        outbox,
+        inbox,
         Consumer(
             queue,
-            ship,
+            inbox.once(ship),  # SQS may deliver an order twice, and it still gets one parcel.
             name="shipping",
             requires=[db],
             retry=Backoff(2),
             dead_letter=DeadLetter(environ.get("DEAD_LETTER_QUEUE", "orders-dead"), max_receives=5),
-            wait_time=int(environ.get("WAIT_TIME", 5)),
+            wait_time=wait_time,
+        ),
+        Schedule(
+            outbox,
+            environ.get("REPORT_CRON", "0 6 * * *"),
+            reports,
+            lambda tick: tick.date().isoformat(),
+            name="daily-report",
+        ),
+        Consumer(
+            report_queue, inbox.once(report), name="reporting", requires=[db], wait_time=wait_time
         ),
         HttpServer(
-            create_api(db, publisher),
+            create_api(db, outbox, publisher),
             name="api",
             host=host,
             port=int(environ.get("HTTP_PORT", 8000)),
             drain_delay=float(environ.get("DRAIN_DELAY", 0)),
         ),
         name="orders",
-        shutdown_timeout=15,
-        close_timeout=5,
+        grace_period=30,  # What the platform allows between SIGTERM and SIGKILL.
     )
 
 
@@ -74,6 +96,8 @@ async def logging_to(logs: CloudWatchLogs) -> AsyncIterator[None]:
 
 
 @asynccontextmanager
-async def table_in(db: BlockingDatabase) -> AsyncIterator[None]:
-    await db.run(store.create_table)
+async def tables_in(db: Database) -> AsyncIterator[None]:
+    """Create the tables, the outbox's and the inbox's among them, as a migration would."""
+    async with db.transaction() as tx:
+        await tx.run_sync(store.metadata.create_all)
     yield

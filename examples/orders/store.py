@@ -1,9 +1,11 @@
-"""The orders table. Each function is one transaction, for `BlockingDatabase.run`."""
+"""The service's tables and queries. Each function runs in its caller's transaction."""
 
 from typing import Annotated
 
 from pydantic import BaseModel, Field
-from sqlalchemy import Boolean, Column, Connection, Integer, MetaData, String, Table
+from sqlalchemy import Column, Integer, MetaData, String, Table, exists, func, select
+
+from trioruntime.db import Transaction
 
 Code = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 
@@ -18,38 +20,39 @@ class StoredOrder(Order):
     shipped: bool
 
 
+metadata = MetaData()
 orders = Table(
     "orders",
-    MetaData(),
+    metadata,
     Column("id", String(64), primary_key=True),
     Column("sku", String(64), nullable=False),
     Column("quantity", Integer, nullable=False),
-    Column("shipped", Boolean, nullable=False, default=False),
+)
+parcels = Table(
+    "parcels",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("order_id", String(64), nullable=False, index=True),
 )
 
 
-def create_table(connection: Connection) -> None:
-    orders.create(connection, checkfirst=True)
-
-
-def find(connection: Connection, order_id: str) -> StoredOrder | None:
-    row = connection.execute(orders.select().where(orders.c.id == order_id)).first()
+async def find(tx: Transaction, order_id: str) -> StoredOrder | None:
+    shipped = exists().where(parcels.c.order_id == orders.c.id).label("shipped")
+    row = (await tx.execute(select(orders, shipped).where(orders.c.id == order_id))).first()
     return None if row is None else StoredOrder(**row._asdict())
 
 
-def add(connection: Connection, order: Order) -> StoredOrder:
-    """Store *order* unless its id is taken, and return what is stored under that id."""
-    if earlier := find(connection, order.id):
-        return earlier
-    connection.execute(orders.insert().values(order.model_dump()))
+async def add(tx: Transaction, order: Order) -> StoredOrder:
+    await tx.execute(orders.insert().values(order.model_dump()))
     return StoredOrder(**order.model_dump(), shipped=False)
 
 
-def mark_shipped(connection: Connection, order_id: str) -> bool:
-    """Return whether this call shipped the order. Of any number of calls, only one does."""
-    waiting = orders.update().where(orders.c.id == order_id, ~orders.c.shipped)
-    if connection.execute(waiting.values(shipped=True)).rowcount:
-        return True
-    if find(connection, order_id) is None:
+async def add_parcel(tx: Transaction, order_id: str) -> None:
+    """Add a parcel for the order. A second call would add a second one."""
+    if await find(tx, order_id) is None:
         raise LookupError(f"there is no order {order_id}")
-    return False
+    await tx.execute(parcels.insert().values(order_id=order_id))
+
+
+async def count_parcels(tx: Transaction) -> int:
+    return await tx.scalar(select(func.count()).select_from(parcels))

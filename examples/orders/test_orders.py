@@ -26,6 +26,7 @@ def settings(monkeypatch, tmp_path):
 @pytest.fixture
 def queue(local_aws):
     local_aws.create_queue("orders-dead")
+    local_aws.create_queue("orders-reports")
     return local_aws.create_queue("orders")
 
 
@@ -40,32 +41,54 @@ async def client(app):
         yield client
 
 
-async def test_an_order_sent_twice_is_shipped_and_logged_once(app, client, queue, local_aws):
+def logged(local_aws):
+    return [event.message for event in local_aws.log_events("/shop/orders", socket.gethostname())]
+
+
+async def test_an_order_that_is_sent_and_published_twice_is_shipped_once(
+    app, client, queue, local_aws
+):
+    local_aws.inject("SendMessageBatch", Fault.lose_reply())  # So the message is sent again.
     for _ in range(2):
         assert (await client.post("/orders", json=TEA)).status_code == 202
     await queue.wait_for(acked=2, timeout=20)
     assert (await client.get("/orders/a1")).json() == {**TEA, "shipped": True}
 
     await app.stop()
-    lines = [event.message for event in local_aws.log_events("/shop/orders", socket.gethostname())]
-    assert lines.count("shipped order a1") == 1
+    assert queue.statistics().sent == 2
+    assert logged(local_aws).count("shipped order a1") == 1
 
 
-async def test_an_order_that_was_not_published_ships_when_sent_again(client, queue, local_aws):
-    local_aws.inject("SendMessageBatch", Fault.error("AccessDenied"))
-    assert (await client.post("/orders", json=TEA)).is_server_error
+async def test_an_order_is_taken_while_sqs_refuses_it_and_ships_afterwards(
+    client, queue, local_aws
+):
+    local_aws.inject("SendMessageBatch", Fault.error("AccessDenied"), times=None)
+    assert (await client.post("/orders", json=TEA)).status_code == 202
     assert not (await client.get("/orders/a1")).json()["shipped"]
 
-    await client.post("/orders", json=TEA)
+    local_aws.clear_faults()
     await queue.wait_for(acked=1, timeout=20)
     assert (await client.get("/orders/a1")).json()["shipped"]
 
 
-async def test_bad_requests_are_refused_and_publish_nothing(client, queue):
+async def test_the_schedule_has_a_report_written(
+    queue, local_aws, start, observations, monkeypatch
+):
+    monkeypatch.setenv("REPORT_CRON", "* * * * * *")  # Every second.
+    app = await start(create_app())
+    await local_aws.queues["orders-reports"].wait_for(acked=1, timeout=20)
+    await app.stop()
+    pattern = r"report of \d{4}-\d\d-\d\d: 0 parcels so far"
+    assert any(re.fullmatch(pattern, line) for line in logged(local_aws))
+
+
+async def test_bad_requests_are_refused_and_publish_nothing(app, client, queue):
     await client.post("/orders", json=TEA)
     assert (await client.post("/orders", json={**TEA, "sku": "jam"})).status_code == 409
     assert (await client.post("/orders", json={**TEA, "quantity": 0})).status_code == 422
     assert (await client.get("/orders/b2")).json()["error"] == "no_such_order"
+    await queue.wait_for(acked=1, timeout=20)
+    await app.stop()
     assert queue.statistics().sent == 1
 
 
@@ -101,7 +124,9 @@ async def test_one_command_runs_it_and_sigterm_stops_it_cleanly():
             async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=20) as client:
                 assert (await client.post("/orders", json=TEA)).status_code == 202
                 await read_until(process, "shipped order a1")
-                assert (await client.get("/orders/a1")).json()["shipped"]
+                # The handler logs before its transaction commits.
+                while not (await client.get("/orders/a1")).json()["shipped"]:
+                    pass
             process.send_signal(signal.SIGTERM)
             assert await process.wait() == 0
     finally:
