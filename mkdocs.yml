@@ -2,11 +2,23 @@ site_name: trioruntime
 theme: readthedocs
 nav:
   - index.md
+  - choosing.md
   - tutorial.md
   - lifecycle.md
+  - health.md
+  - components.md
   - sqs.md
+  - handlers.md
+  - priorities.md
+  - bodies.md
+  - dead-letters.md
+  - addresses.md
+  - publishing.md
+  - large-payloads.md
   - http.md
   - databases.md
+  - outbox.md
+  - schedules.md
   - asyncio.md
   - cloudwatch.md
   - metrics.md
@@ -15,6 +27,8 @@ nav:
   - local.md
   - cli.md
   - deployment.md
+  - troubleshooting.md
+  - glossary.md
   - architecture.md
   - guarantees.md
   - benchmarks.md
