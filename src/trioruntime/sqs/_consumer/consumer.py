@@ -24,7 +24,7 @@ from .._handlers.decoders import Decoder
 from .._handlers.routes import Handler, Middleware, Route, Router, route_to
 from .._queue import Address
 from .convert import convert
-from .heartbeat import Heartbeat, warn_of_overdue
+from .heartbeat import Heartbeat
 from .idle import IdleWatch
 from .intake import Intake, release_if_paused
 from .invoke import Invoker
@@ -39,6 +39,7 @@ from .options import (
     Retry,
     choose_concurrency,
 )
+from .overdue import warn_of_overdue
 from .parts import ConsumerParts, create_parts
 from .poll import Poller
 

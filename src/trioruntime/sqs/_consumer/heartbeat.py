@@ -1,7 +1,4 @@
-"""The heartbeat stage, which keeps each held message hidden until its verdict has reached SQS.
-
-The warning about a message that has been held for unusually long is here too.
-"""
+"""The heartbeat stage, which keeps each held message hidden until its verdict has reached SQS."""
 
 import trio
 
@@ -11,7 +8,6 @@ from ...lowlevel import get_logger, should_log
 from .._message import Action
 from .._wire import in_batches
 from .context import ConsumerContext
-from .lease_states import HandlerState
 from .leases import Lease, LeaseTable
 from .options import OnLeaseLost
 
@@ -26,9 +22,6 @@ DUE_FRACTION = 2 / 3
 # A call may take as long as the interval between scans, but within these bounds, in seconds.
 MIN_CALL_TIMEOUT = 0.5
 MAX_CALL_TIMEOUT = 10
-
-# How often the table is scanned for an overdue handler in each period of `warn_after`.
-SCANS_PER_WARNING = 4
 
 
 class Heartbeat:
@@ -128,30 +121,3 @@ def _must_stay_hidden(lease: Lease) -> bool:
         return False
     # An extension after a verdict of retry would overwrite that verdict's delay.
     return lease.verdict is None or lease.verdict.action is not Action.RETRY
-
-
-async def warn_of_overdue(context: ConsumerContext, leases: LeaseTable, after: float) -> None:
-    """Log the oldest running message once it is *after* seconds old, and as its age doubles."""
-    last_warned = None
-    age_at_warning = 0.0
-    while True:
-        await trio.sleep(after / SCANS_PER_WARNING)
-        oldest = _oldest_running(leases)
-        if oldest is None:
-            continue
-        received_at, message_id = oldest
-        age = context.now() - received_at
-        threshold = 2 * age_at_warning if oldest == last_warned else after
-        if age >= threshold:
-            last_warned = oldest
-            age_at_warning = age
-            text = "%s has held message %s for %.0f s, and its handler is still running"
-            logger.warning(text, context.name, message_id, age)
-
-
-def _oldest_running(leases: LeaseTable) -> tuple[float, str] | None:
-    """Return its time of arrival and its ID. The lease itself would keep the body in memory."""
-    undecided = (lease for lease in leases if lease.verdict is None)
-    running = (lease for lease in undecided if lease.handler_state is HandlerState.RUNNING)
-    oldest = min(running, key=lambda lease: lease.received_at, default=None)
-    return None if oldest is None else (oldest.received_at, oldest.received.message_id)
