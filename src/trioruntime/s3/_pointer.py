@@ -1,10 +1,11 @@
 """The pointer that is sent in place of a body, as AWS's extended clients write it.
 
 A pointer is the JSON text `["CLASS", {"s3BucketName": "...", "s3Key": "..."}]`. Its message also
-has a Number attribute, which gives the size of the object in bytes.
+has a Number attribute, which gives the size of the object in bytes. Some other extended clients
+write a bare pointer, which is the JSON object alone.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Literal, TypeVar
 
 import msgspec
@@ -18,6 +19,9 @@ POINTER_CLASS = "software.amazon.payloadoffloading.PayloadS3Pointer"
 SIZE_ATTRIBUTE = "ExtendedPayloadSize"
 SIZE_ATTRIBUTES = (SIZE_ATTRIBUTE, "SQSLargePayloadSize")
 
+# Every pointer holds this text, so a body without it need not be parsed.
+BUCKET_FIELD = "s3BucketName"
+
 # S3's limit on a key, in bytes of UTF-8.
 MAX_KEY_BYTES = 1024
 
@@ -28,7 +32,7 @@ MAX_POINTER_LENGTH = 8192
 class Pointer(msgspec.Struct, frozen=True, gc=False):
     """Where a payload is stored."""
 
-    bucket: str = msgspec.field(name="s3BucketName")
+    bucket: str = msgspec.field(name=BUCKET_FIELD)
     key: str = msgspec.field(name="s3Key")
 
     def __str__(self) -> str:
@@ -45,6 +49,7 @@ _decoder = msgspec.json.Decoder(
         Pointer,
     ]
 )
+_bare_decoder = msgspec.json.Decoder(Pointer)
 
 
 def encode_pointer(pointer: Pointer) -> str:
@@ -58,6 +63,20 @@ def parse_pointer(body: str) -> Pointer | None:
         return None
     try:
         return _decoder.decode(body)[1]
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
+
+
+def parse_bare_pointer(body: str, attribute_names: Container[str]) -> Pointer | None:
+    """Return the bare pointer that *body* is, or `None` if it is anything else.
+
+    An ordinary body may have the same two fields, so only the size attribute makes it a pointer.
+    """
+    has_size = any(name in attribute_names for name in SIZE_ATTRIBUTES)
+    if len(body) > MAX_POINTER_LENGTH or not has_size:
+        return None
+    try:
+        return _bare_decoder.decode(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return None
 

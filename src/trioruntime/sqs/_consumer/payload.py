@@ -5,7 +5,7 @@ import json
 import msgspec
 import trio
 
-from ...s3._pointer import Pointer, parse_pointer, without_size
+from ...s3._pointer import BUCKET_FIELD, Pointer, parse_bare_pointer, parse_pointer, without_size
 from .._handlers.decoders import DecodeError
 from .._handlers.envelopes import is_pointer_like, open_sns
 from .._json import BOM
@@ -50,16 +50,16 @@ class Payload:
 def find_payload(received: Received) -> Payload | None:
     """Return the payload that *received* points to, either directly or from an SNS envelope.
 
-    The attribute that gives the size is not required. The extended clients disagree on its name,
-    and a service that passes a body on may drop it.
+    A pointer that names its class does not need the attribute that gives the size, which a service
+    that passes a body on may drop. A bare pointer does need it.
 
     Raises:
         DecodeError: The body begins like a pointer, but is not one.
     """
-    if "S3Pointer" not in received.body:
+    if "S3Pointer" not in received.body and BUCKET_FIELD not in received.body:
         return None
     sns = open_sns(received.body, received)
-    if pointer := parse_pointer(sns.message):
+    if pointer := parse_pointer(sns.message) or parse_bare_pointer(sns.message, sns.attributes):
         return Payload(pointer, in_envelope=sns.topic_arn is not None)
     if is_pointer_like(sns.message):
         raise DecodeError("the body is a malformed pointer, which needs s3BucketName and s3Key")

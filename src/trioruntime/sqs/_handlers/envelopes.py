@@ -16,6 +16,7 @@ from urllib.parse import unquote_plus
 
 import msgspec
 
+from ...s3._pointer import BUCKET_FIELD, MAX_POINTER_LENGTH, parse_bare_pointer
 from .._json import json_decoder
 from .._wire import Received, Shape
 from .decoders import DecodeError, Decoder, decoder_for
@@ -30,6 +31,11 @@ Unwrapper = Callable[[str, Received], Any]
 # begins with one of these Java class names, which lies within the body's first characters.
 S3_POINTER_CLASSES = (".payloadoffloading.PayloadS3Pointer", ".javamessaging.MessageS3Pointer")
 S3_POINTER_PREFIX_LENGTH = 80
+
+UNFETCHED_POINTER = (
+    "the body is an extended client's pointer to S3; to fetch its payload, give the consumer "
+    "payloads=S3Payloads(bucket), or to get the pointer itself, decode=json.loads"
+)
 
 # The values of `Type` that mark a body as an SNS envelope.
 SNS_TYPES = ("Notification", "SubscriptionConfirmation", "UnsubscribeConfirmation")
@@ -113,17 +119,22 @@ def is_pointer_like(body: str) -> bool:
 def refuse_pointer(body: str) -> None:
     """Raise `DecodeError` if *body* is an extended client's pointer to a payload in S3."""
     if is_pointer_like(body):
-        raise DecodeError(
-            "the body is an extended client's pointer to S3; to fetch its payload, give the "
-            "consumer payloads=S3Payloads(bucket), or to get the pointer itself, decode=json.loads"
-        )
+        raise DecodeError(UNFETCHED_POINTER)
+
+
+def refuse_bare_pointer(body: str, received: Received) -> None:
+    """Raise `DecodeError` if *body* is a bare pointer, by the attributes of *received*."""
+    if parse_bare_pointer(body, open_sns(received.body, received).attributes):
+        raise DecodeError(UNFETCHED_POINTER)
 
 
 def _innermost_unwrapper(decode: Decoder) -> Unwrapper:
     def unwrap(body: str, received: Received) -> Any:
-        # This runs for every message, and the check saves a call for all that are not arrays.
+        # This runs for every message, and the checks save a call for almost all of them.
         if body[:1] == "[":
             refuse_pointer(body)
+        elif len(body) <= MAX_POINTER_LENGTH and BUCKET_FIELD in body:
+            refuse_bare_pointer(body, received)
         return decode(body)
 
     return unwrap
