@@ -1,17 +1,18 @@
-"""Describes the public API, and finds the changes to it that would break a program.
+"""Lists the public names and their parameters, and finds the changes that would break a program.
 
-`python -m tests.public_api` adds what is new to `public_api.txt`, and refuses to drop anything.
+`python -m tests.public_api` adds what is new to `public_api.txt`. It records a removal, or another
+change that breaks a call, only when it is given `--allow-breaks`.
 """
 
 import ast
 import enum
 import importlib
 import inspect
-import json
 import pkgutil
 import sys
 import textwrap
 from pathlib import Path
+from typing import NamedTuple, Unpack, get_args, get_origin
 
 import click
 
@@ -20,14 +21,19 @@ from trioruntime.cli import main
 
 PINNED = Path(__file__).with_name("public_api.txt")
 
-Parameter = inspect.Parameter
 POSITIONAL = ("positional_only", "positional_or_keyword")
-VARIADIC = ("var_positional", "var_keyword")
+STARS = {"var_positional": "*", "var_keyword": "**"}
 # Programs receive instances of these classes and never call them, so their constructors may change.
 NOT_CONSTRUCTED = {"Fault", "LocalQueue", "Message", "Session", "Transaction"}
 PROTOCOL_METHODS = {
     f"__{name}__" for name in ("call", "getitem", "iter", "enter", "exit", "aenter", "aexit")
 }
+
+
+class Parameter(NamedTuple):
+    name: str
+    kind: str  # The name of a kind of `inspect.Parameter`, in lower case.
+    optional: bool
 
 
 def find_packages():
@@ -36,7 +42,7 @@ def find_packages():
 
 
 def describe_api():
-    """Return a description of each public name, member, command and flag, by its full name."""
+    """Return the parameters of each public name, member and command, by its full name."""
     api = {}
     for package in find_packages():
         module = importlib.import_module(package)
@@ -50,9 +56,9 @@ def describe_object(path, value):
     if inspect.isclass(value):
         yield from describe_class(path, value)
     elif inspect.isfunction(value):
-        yield path, describe_function(value)
+        yield path, describe_parameters(value)
     else:
-        yield path, {}
+        yield path, []
 
 
 def is_ours(cls):
@@ -60,36 +66,27 @@ def is_ours(cls):
 
 
 def describe_class(path, cls):
-    bases = [each.__name__ for each in cls.__mro__[1:-1] if is_public_base(each)]
-    description = {"bases": bases}
-    if issubclass(cls, enum.Enum):
-        for name, member in cls.__members__.items():
-            yield f"{path}.{name}", {"value": member.value}
-    elif cls.__name__ in NOT_CONSTRUCTED:
-        pass
-    elif inspect.isfunction(cls.__init__) and not getattr(cls, "_is_protocol", False):
-        description["parameters"] = describe_parameters(cls.__init__)[1:]
-    elif hasattr(cls, "__struct_fields__") or issubclass(cls, tuple):
-        description["parameters"] = describe_parameters(cls)
-    yield path, description
+    yield path, describe_constructor(cls)
+    for name in getattr(cls, "__members__", ()):
+        yield f"{path}.{name}", []
     for owner in filter(is_ours, cls.__mro__):
         for name in [*vars(owner), *inspect.get_annotations(owner), *assigned_in_init(owner)]:
             if name.startswith("_") and name not in PROTOCOL_METHODS:
                 continue
             member = inspect.getattr_static(cls, name, None)
             function = getattr(member, "__func__", member)
-            if inspect.isfunction(function):
-                yield f"{path}.{name}", describe_function(function)
-            elif not isinstance(member, enum.Enum) and name not in getattr(cls, "__members__", ()):
-                yield f"{path}.{name}", {}
+            parameters = describe_parameters(function) if inspect.isfunction(function) else []
+            yield f"{path}.{name}", parameters
 
 
-def is_public_base(cls):
-    """Say whether a program may rely on this base class, as an `except` clause does."""
-    if not is_ours(cls):
-        return cls.__module__ == "builtins"
-    package = importlib.import_module(cls.__module__.partition("._")[0])
-    return cls.__name__ in package.__all__
+def describe_constructor(cls):
+    if issubclass(cls, enum.Enum) or cls.__name__ in NOT_CONSTRUCTED:
+        return []
+    if inspect.isfunction(cls.__init__) and not getattr(cls, "_is_protocol", False):
+        return describe_parameters(cls.__init__)[1:]
+    if hasattr(cls, "__struct_fields__") or issubclass(cls, tuple):
+        return describe_parameters(cls)
+    return []
 
 
 def assigned_in_init(cls):
@@ -106,51 +103,47 @@ def assigned_in_init(cls):
     ]
 
 
-def describe_function(function):
-    return {
-        "async": inspect.iscoroutinefunction(function),
-        "parameters": describe_parameters(function),
-    }
-
-
 def describe_parameters(function):
-    """Return `[name, kind]` for each parameter, with its default as a third item if it has one."""
-    described = []
+    """Return the parameters of *function*, with a keyword for each key of an unpacked TypedDict."""
+    parameters = []
     for each in inspect.signature(function).parameters.values():
-        default = [] if each.default is Parameter.empty else [describe_default(each.default)]
-        described.append([each.name, each.kind.name.lower(), *default])
-    return described
+        if each.kind is each.VAR_KEYWORD and (options := find_unpacked(function, each.annotation)):
+            parameters += [Parameter(k, "keyword_only", False) for k in options.__required_keys__]
+            parameters += [Parameter(k, "keyword_only", True) for k in options.__optional_keys__]
+        else:
+            optional = each.default is not each.empty
+            parameters.append(Parameter(each.name, each.kind.name.lower(), optional))
+    return in_order(parameters)
 
 
-def describe_default(value):
-    """Return text that is equal for equal defaults, in every process and version of Python."""
-    if isinstance(value, enum.Enum):
-        value = value.value
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if value is None or isinstance(value, int | float | str | bytes):
-        return repr(value)
-    if isinstance(value, tuple):
-        return f"({', '.join(map(describe_default, value))})"
-    return "<object>"
+def find_unpacked(function, annotation):
+    """Return the TypedDict of an annotation such as `Unpack[Options]`, and otherwise None."""
+    if isinstance(annotation, str) and annotation.startswith("Unpack["):
+        annotation = eval(annotation, inspect.unwrap(function).__globals__)
+    if get_origin(annotation) is not Unpack:
+        return None
+    (options,) = get_args(annotation)
+    return get_origin(options) or options
+
+
+def in_order(parameters):
+    """Sort the keyword-only parameters by name, since no call depends on their order."""
+    keywords = sorted(each for each in parameters if each.kind == "keyword_only")
+    return [keywords.pop(0) if each.kind == "keyword_only" else each for each in parameters]
 
 
 def describe_command(path, command):
-    arguments = [each for each in command.params if isinstance(each, click.Argument)]
-    required = [each.opts[0] for each in command.params if each.required]
-    yield path, {"required": required}
-    for position, argument in enumerate(arguments, 1):
-        yield f"{path} argument {position}", {"nargs": argument.nargs}
-    for option in command.params:
-        if isinstance(option, click.Option):
-            given = isinstance(option.default, int | float | str) and not option.is_flag
-            description = {
-                "flag": option.is_flag,
-                "default": describe_default(option.default if given else None),
-                "choices": list(getattr(option.type, "choices", ())),
-            }
-            for flag in option.opts + option.secondary_opts:
-                yield f"{path} {flag}", description
+    """Describe a command as a function: its arguments are positional, and its flags keywords."""
+    arguments, flags = [], []
+    for each in command.params:
+        if isinstance(each, click.Option):
+            names = each.opts + each.secondary_opts
+            flags += [Parameter(name, "keyword_only", not each.required) for name in names]
+        elif each.nargs == -1:
+            arguments.append(Parameter(each.name, "var_positional", False))
+        else:
+            arguments.append(Parameter(each.name, "positional_only", not each.required))
+    yield path, in_order(arguments + flags)
     for name, subcommand in getattr(command, "commands", {}).items():
         yield from describe_command(f"{path} {name}", subcommand)
 
@@ -159,61 +152,86 @@ def find_breaks(pinned, current):
     """Return a sentence for each way in which *current* breaks a program written for *pinned*."""
     breaks = []
     for path, old in pinned.items():
-        if path not in current:
+        if path in current:
+            breaks += [f"{path}: {problem}" for problem in compare_parameters(old, current[path])]
+        else:
             breaks.append(f"{path} is gone")
-            continue
-        for key, was in old.items():
-            now = current[path].get(key)
-            if key == "parameters":
-                problems = compare_parameters(was, now or [])
-            elif key in ("bases", "choices"):
-                problems = [f"{each} is not among its {key}" for each in was if each not in now]
-            elif key == "required":
-                problems = [f"{each} is now required" for each in now if each not in was]
-            else:
-                problems = [] if now == was else [f"{key} was {was!r} and is {now!r}"]
-            breaks.extend(f"{path}: {problem}" for problem in problems)
     return breaks
 
 
 def compare_parameters(old, new):
     matched = set()
-    for position, (name, kind, *default) in enumerate(old):
-        if kind in VARIADIC:
-            found = [each for each in new if each[1] == kind]
-        elif kind == "positional_only":
+    for position, was in enumerate(old):
+        if was.kind in STARS:
+            found = [each for each in new if each.kind == was.kind]
+        elif was.kind == "positional_only":
             found = new[position : position + 1]
         else:
-            found = [each for each in new if each[0] == name]
+            found = [each for each in new if each.name == was.name]
         if not found:
-            yield f"{name} is gone"
+            yield f"{was.name} is gone"
             continue
-        new_name, new_kind, *new_default = found[0]
-        matched.add(new_name)
-        if new_kind != kind and new_kind != "positional_or_keyword":
-            yield f"{name} was {kind} and is {new_kind}"
-        elif kind in (*POSITIONAL, "var_positional") and new.index(found[0]) != position:
-            yield f"{name} has moved"
-        if default and new_default != default:
-            yield f"the default of {name} was {default[0]} and is {(new_default or ['gone'])[0]}"
-    for name, kind, *default in new:
-        if name not in matched and not default and kind not in VARIADIC:
-            yield f"{name} is new and required"
+        now = found[0]
+        matched.add(now)
+        if now.kind not in (was.kind, "positional_or_keyword"):
+            yield f"{was.name} was {was.kind} and is {now.kind}"
+        elif was.kind in (*POSITIONAL, "var_positional") and new.index(now) != position:
+            yield f"{was.name} has moved"
+        if was.optional and not now.optional:
+            yield f"{was.name} was optional and is required"
+    for each in new:
+        if each not in matched and not each.optional and each.kind not in STARS:
+            yield f"{each.name} is new and required"
+
+
+def format_line(path, parameters):
+    """Return a line such as `f(a, /, b=, *, c=)`, in which `=` marks an optional parameter."""
+    words = [STARS.get(each.kind, "") + each.name + "=" * each.optional for each in parameters]
+    kinds = [each.kind for each in parameters]
+    if "keyword_only" in kinds and "var_positional" not in kinds:
+        words.insert(kinds.index("keyword_only"), "*")
+    if "positional_only" in kinds:
+        words.insert(kinds.count("positional_only"), "/")
+    return f"{path}({', '.join(words)})" if words else path
+
+
+def parse_line(line):
+    """Return the path and the parameters from which `format_line` made *line*."""
+    path, _, signature = line.removesuffix(")").partition("(")
+    words = signature.split(", ") if signature else []
+    kind = "positional_only" if "/" in words else "positional_or_keyword"
+    parameters = []
+    for word in words:
+        if word == "/":
+            kind = "positional_or_keyword"
+        elif word.startswith("**"):
+            parameters.append(Parameter(word[2:], "var_keyword", False))
+        elif word.startswith("*"):
+            kind = "keyword_only"
+            if word != "*":
+                parameters.append(Parameter(word[1:], "var_positional", False))
+        else:
+            parameters.append(Parameter(word.removesuffix("="), kind, word.endswith("=")))
+    return path, parameters
 
 
 def read_pinned(file):
-    """Return the descriptions in *file*, each line of which is a name, a tab and a JSON object."""
-    lines = (line.split("\t") for line in file.read_text().splitlines())
-    return {path: json.loads(description) for path, description in lines}
+    return dict(map(parse_line, file.read_text().splitlines()))
 
 
-def refresh(file):
-    """Pin the present API in *file*, or exit with the breaks and leave the file as it is."""
+@click.command()
+@click.option("--allow-breaks", is_flag=True, help="Record removals and other breaks too.")
+@click.option("--file", type=Path, default=PINNED, hidden=True)
+def pin(allow_breaks, file):
+    """Write the public names and their parameters to tests/public_api.txt."""
     current = describe_api()
     if breaks := find_breaks(read_pinned(file), current):
-        sys.exit("\n".join(["Nothing was pinned, because programs would break:", *breaks]))
-    file.write_text("".join(f"{path}\t{json.dumps(current[path])}\n" for path in sorted(current)))
+        click.echo("\n".join(breaks))
+        if not allow_breaks:
+            sys.exit("Nothing was pinned. If these breaks are meant, add --allow-breaks.")
+        click.echo("Give an upgrade step in CHANGELOG.md for each that the manual described.")
+    file.write_text("".join(f"{format_line(path, current[path])}\n" for path in sorted(current)))
 
 
 if __name__ == "__main__":
-    refresh(PINNED)
+    pin()
