@@ -8,6 +8,7 @@ import trio
 from trio.testing import wait_all_tasks_blocked, wait_all_threads_completed
 
 from tests.sqs.helpers import counts, fill, succeed
+from trioruntime._core.completion import was_cut_short
 from trioruntime._core.handler_threads import HandlerThreads
 from trioruntime.sqs import Consumer
 
@@ -125,6 +126,30 @@ async def test_a_call_fails_if_no_thread_can_start_and_the_next_one_runs(monkeyp
             await threads.run(ran.append, "a")
     await threads.run(ran.append, "b")
     assert ran == ["b"]
+
+
+async def test_a_call_gives_its_handlers_result_and_awaits_an_awaitable_one():
+    async def double(number):
+        await trio.lowlevel.checkpoint()
+        return number * 2
+
+    threads = HandlerThreads(None)
+    assert await threads.run(abs, -2) == 2
+    assert await threads.run(lambda number: double(number), 2) == 4
+
+
+@pytest.mark.parametrize("checks", [False, True])
+async def test_a_cancelled_thread_has_completed_unless_it_met_the_cancellation(checks):
+    def handler(scope):
+        trio.from_thread.run_sync(scope.cancel)
+        if checks:
+            with pytest.raises(trio.Cancelled):
+                trio.from_thread.check_cancelled()
+
+    with trio.CancelScope() as scope:
+        await HandlerThreads(None).run(handler, scope)
+        cut_short = was_cut_short()
+    assert cut_short == checks
 
 
 async def test_trios_testing_tools_count_a_running_handler():

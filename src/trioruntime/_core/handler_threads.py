@@ -8,9 +8,7 @@ A handler may block, so a worker never begins one while other calls or results d
 first makes sure that a spare worker is on its way. The spare gets the GIL as soon as the handler
 blocks. It hands over the results, takes the next call, and starts another spare if it has to.
 
-Workers come from Trio's thread cache, which keeps an idle thread for some seconds. To serve
-`trio.from_thread` and `trio.testing` as `run_sync` does, this module uses two private names of
-Trio, which `tests/sqs/test_threads.py` checks.
+Workers come from Trio's thread cache, which keeps an idle thread for some seconds.
 """
 
 import contextlib
@@ -25,33 +23,32 @@ from typing import Any
 import outcome
 import sniffio
 import trio
-from trio._threads import PARENT_TASK_DATA, _track_active_thread
 from trio.lowlevel import Abort, RaiseCancelT, Task
 
+from .completion import record_completion
 from .threads import Stack, thread_stack
+from .trio_threads import ThreadCancellation, counted_as_active, serving_trio
 
 
 class _Call:
     """One call of a handler, and the task that waits for it.
 
     Attributes:
-        cancel_register: Once the task is cancelled, this holds the function that raises that.
         thread_id: The thread that is running the handler, while one is.
     """
 
-    __slots__ = ("_argument", "_context", "_handler", "cancel_register", "task", "thread_id")
+    __slots__ = ("_argument", "_context", "_handler", "cancellation", "task", "thread_id")
 
     def __init__(self, task: Task, handler: Callable[[Any], Any], argument: Any) -> None:
         self.task = task
-        self.cancel_register: list[RaiseCancelT | None] = [None]
+        self.cancellation = ThreadCancellation()
         self.thread_id: int | None = None
         self._handler = handler
         self._argument = argument
         self._context = contextvars.copy_context()
 
     def run(self) -> outcome.Outcome[Any]:
-        # This is what `trio.from_thread.check_cancelled` reads.
-        PARENT_TASK_DATA.cancel_register = self.cancel_register
+        self.cancellation.bind_thread()
         self.thread_id = threading.get_ident()
         try:
             return outcome.capture(self._context.run, self._call_handler)
@@ -83,24 +80,37 @@ class HandlerThreads:
         self._results: _Results = []
         self._has_spare = False
 
-    async def run(self, handler: Callable[[Any], Any], argument: Any) -> None:
-        """Call *handler*. If cancelled, wait for the thread all the same and give its result.
+    async def run(
+        self,
+        handler: Callable[[Any], Any],
+        argument: Any,
+        waiting: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> Any:
+        """Call *handler* and return its result, after awaiting that if it is awaitable.
 
-        The thread sees the cancellation at `trio.from_thread.check_cancelled()`.
+        If cancelled, this waits for the thread all the same. The thread sees the cancellation at
+        `trio.from_thread.check_cancelled()`. If it returns without having seen it, its completion
+        is recorded.
+
+        Args:
+            waiting: Makes a block in which the caller stays for as long as the call is held back.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
         call = _Call(trio.lowlevel.current_task(), handler, argument)
         self._submit(call)
 
         def abort(raise_cancel: RaiseCancelT) -> Abort:
-            call.cancel_register[0] = raise_cancel
+            call.cancellation.cancel(raise_cancel)
             # A call that has begun is waited for until `abandon`.
             return Abort.SUCCEEDED if self._withdraw(call) else Abort.FAILED
 
         result = await trio.lowlevel.wait_task_rescheduled(abort)
         # A lambda around an async function has done nothing yet, and must not be acknowledged.
         if result is not None and inspect.isawaitable(result):
-            await result
+            return await result
+        if not call.cancellation.was_met:
+            record_completion()
+        return result
 
     def stack(self, task: Task) -> Stack:
         """Return the frames of the handler for which *task* waits in `run`, if there is one."""
@@ -117,14 +127,13 @@ class HandlerThreads:
     def abandon(self) -> None:
         """Stop waiting for cancelled threads. Call this once the stop has given them up."""
         for call in list(self._calls.values()):
-            if raise_cancel := call.cancel_register[0]:
+            if raise_cancel := call.cancellation.raise_cancel:
                 self._forget(call)
                 trio.lowlevel.reschedule(call.task, outcome.capture(raise_cancel))
 
     def _submit(self, call: _Call) -> None:
         if not self._calls:
-            # This makes `trio.testing.wait_all_threads_completed` wait for the handlers.
-            self._counted_as_active.enter_context(_track_active_thread())
+            self._counted_as_active.enter_context(counted_as_active())
         self._calls[call.task] = call
         with self._lock:
             self._queued.append(call)
@@ -170,10 +179,7 @@ class HandlerThreads:
             self._hand_over_results(token)
 
     def _work(self, token: trio.lowlevel.TrioToken) -> None:
-        # With these, `trio.from_thread.run` finds Trio, and runs its function in a system task.
-        PARENT_TASK_DATA.token = token
-        PARENT_TASK_DATA.abandon_on_cancel = True
-        try:
+        with serving_trio(token):
             with self._lock:
                 self._has_spare = False
             self._hand_over_results(token)
@@ -184,8 +190,6 @@ class HandlerThreads:
                 # A later handler may block for long, and must not keep this message in memory.
                 del result
             self._hand_over_results(token)
-        finally:
-            vars(PARENT_TASK_DATA).clear()
 
     def _take_call(self, token: trio.lowlevel.TrioToken) -> _Call | None:
         """Return the next call, once nothing else depends on this worker."""

@@ -14,6 +14,7 @@ import sniffio
 import trio
 
 from .. import LifecycleError
+from .._core.completion import record_completion
 from .._core.threads import ForeignTask, Stack, thread_stack
 from ..lowlevel import call_in_trio
 
@@ -149,6 +150,8 @@ class AsyncioTask(ForeignTask, Generic[T]):
         self._on_end = on_end
         self._joiner: trio.lowlevel.Task | None = None
         self._raise_cancel: trio.lowlevel.RaiseCancelT | None = None
+        # The task's own `cancelling()` would not do, because `uncancel()` resets it.
+        self._met_cancellation = False
         # This is the loop's thread, from the moment at which `_task` exists.
         self._thread_id: int | None = None
         self._context = contextvars.copy_context()
@@ -158,9 +161,7 @@ class AsyncioTask(ForeignTask, Generic[T]):
     def cancel(self) -> None:
         """Ask the loop to cancel the task. This does not wait."""
         if not self.ended.is_set():
-            # `_task` may not exist yet, so it is looked up in the callback. That is safe because
-            # the callback runs after `_create_task`, which was scheduled first.
-            self._loop.call_soon(lambda: self._task.cancel())
+            self._loop.call_soon(self._cancel_task)
 
     @property
     def was_cancelled(self) -> bool:
@@ -194,7 +195,8 @@ class AsyncioTask(ForeignTask, Generic[T]):
     async def join(self) -> T:
         """Wait for the result. A cancellation is passed on, and raised once the task has ended.
 
-        As with Trio's own tasks, code that ignores it is waited for, and its result stands.
+        As with Trio's own tasks, code that ignores it is waited for, and its result stands. Its
+        completion is recorded only if it ended before the cancellation reached it.
 
         Call this at most once, with no checkpoint since the task was made. Otherwise the task
         might have ended already, and nothing would wake the caller.
@@ -206,12 +208,15 @@ class AsyncioTask(ForeignTask, Generic[T]):
         if raise_cancel := self._raise_cancel:
             if self.was_cancelled:
                 raise_cancel()
-            elif self._task.cancelling():
+            elif self._met_cancellation:
                 # The task caught its `CancelledError`. Catching Trio's counterpart here lets a
                 # consumer see that its handler swallowed a cancellation.
                 with contextlib.suppress(trio.Cancelled):
                     raise_cancel()
-        return self.result()
+        result = self.result()
+        if not self._met_cancellation:
+            record_completion()
+        return result
 
     def _abort_join(self, raise_cancel: trio.lowlevel.RaiseCancelT) -> trio.lowlevel.Abort:
         self._raise_cancel = raise_cancel
@@ -226,6 +231,11 @@ class AsyncioTask(ForeignTask, Generic[T]):
         self._task = self._loop.asyncio_loop.create_task(self._run(), context=self._context)
         self._thread_id = threading.get_ident()
         self._loop.watch(self._task, self._mark_ended)
+
+    def _cancel_task(self) -> None:
+        """Cancel the task. This runs on the asyncio loop, and always after `_create_task`."""
+        if self._task.cancel():
+            self._met_cancellation = True
 
     async def _run(self) -> T:
         if sniffio.current_async_library_cvar.get() == "trio":

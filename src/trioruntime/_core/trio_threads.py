@@ -1,0 +1,58 @@
+"""Makes `trio.from_thread` and `trio.testing` treat our threads as those of `trio.to_thread`.
+
+Trio has no public way to do that, nor to learn whether a thread was given its cancellation. So this
+module uses two private names of Trio, which `tests/core/test_trio_threads.py` checks.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NoReturn
+
+from trio._threads import PARENT_TASK_DATA, _track_active_thread
+from trio.lowlevel import RaiseCancelT, TrioToken
+
+
+class ThreadCancellation:
+    """Passes the cancellation of a task to the thread that works for it.
+
+    Attributes:
+        raise_cancel: Once the task is cancelled, this is the function that raises that.
+        was_met: Whether `trio.from_thread.check_cancelled()` has raised in the thread.
+    """
+
+    __slots__ = ("_register", "raise_cancel", "was_met")
+
+    def __init__(self) -> None:
+        self._register: list[RaiseCancelT | None] = [None]
+        self.raise_cancel: RaiseCancelT | None = None
+        self.was_met = False
+
+    def bind_thread(self) -> None:
+        """Make `check_cancelled()` answer for this task in the current thread."""
+        PARENT_TASK_DATA.cancel_register = self._register
+
+    def cancel(self, raise_cancel: RaiseCancelT) -> None:
+        """Make `check_cancelled()` raise, with the function that Trio gave to an abort function."""
+
+        def record_and_raise() -> NoReturn:
+            self.was_met = True
+            raise_cancel()
+
+        self.raise_cancel = raise_cancel
+        self._register[0] = record_and_raise
+
+
+@contextlib.contextmanager
+def serving_trio(token: TrioToken) -> Iterator[None]:
+    """Let `trio.from_thread.run` in this thread find Trio, and use a system task there."""
+    PARENT_TASK_DATA.token = token
+    PARENT_TASK_DATA.abandon_on_cancel = True
+    try:
+        yield
+    finally:
+        vars(PARENT_TASK_DATA).clear()
+
+
+def counted_as_active() -> contextlib.AbstractContextManager[None]:
+    """Make `trio.testing.wait_all_threads_completed` wait for the block. Enter it in Trio."""
+    return _track_active_thread()

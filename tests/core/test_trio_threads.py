@@ -1,0 +1,54 @@
+"""Each private name of Trio that `trio_threads.py` uses has a test, which fails when it changes."""
+
+import threading
+
+import pytest
+import trio
+from trio.testing import active_thread_count
+
+from trioruntime._core.trio_threads import ThreadCancellation, counted_as_active, serving_trio
+
+
+async def run_in_a_plain_thread(fn):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(fn()))
+    thread.start()
+    await trio.to_thread.run_sync(thread.join)
+    return results[0]
+
+
+async def test_a_thread_finds_trio_only_inside_the_block():
+    token = trio.lowlevel.current_trio_token()
+
+    def call_trio():
+        with serving_trio(token):
+            found = trio.from_thread.run_sync(trio.lowlevel.current_trio_token)
+        with pytest.raises(RuntimeError, match="wasn't created by Trio"):
+            trio.from_thread.run_sync(int)
+        return found
+
+    assert await run_in_a_plain_thread(call_trio) is token
+
+
+async def test_a_cancellation_is_met_only_when_the_thread_checks_for_it():
+    cancellation = ThreadCancellation()
+
+    def raise_cancel():
+        raise InterruptedError
+
+    def check():
+        cancellation.bind_thread()
+        trio.from_thread.check_cancelled()
+        cancellation.cancel(raise_cancel)
+        before = cancellation.was_met
+        with pytest.raises(InterruptedError):
+            trio.from_thread.check_cancelled()
+        return before, cancellation.was_met
+
+    assert await run_in_a_plain_thread(check) == (False, True)
+
+
+async def test_trios_testing_tools_count_the_block_as_a_thread():
+    with counted_as_active():
+        assert active_thread_count() == 1
+    assert active_thread_count() == 0
