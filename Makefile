@@ -27,7 +27,7 @@ simulate: $(DEV)/installed
 	$(DEV)/bin/python -m tests.simulation $(ARGS)
 
 mutants: $(DEV)/installed
-	$(DEV)/bin/python -m tests.simulation.mutants
+	$(DEV)/bin/python -m tests.simulation.mutants $(ARGS)
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .

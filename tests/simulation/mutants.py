@@ -1,5 +1,6 @@
 """Breaks a copy of the source on purpose, to show that the simulations' checks can fail."""
 
+import argparse
 import os
 import shutil
 import subprocess
@@ -184,6 +185,19 @@ MUTANTS = [
 ]
 
 
+def check_places():
+    """Exit with an error unless each mutant's text is in its file exactly once."""
+    problems = []
+    for mutant in MUTANTS:
+        path = PACKAGE / mutant.file
+        count = path.read_text().count(mutant.right) if path.exists() else 0
+        if count != 1:
+            problems.append(f"The mutant {mutant.fault!r} matches {count} places in {mutant.file}")
+    if problems:
+        sys.exit("\n".join(problems))
+    print(f"Each of the {len(MUTANTS)} mutants matches one place in the source.", flush=True)
+
+
 def catch(mutant):
     """Return how the simulation failed on a copy with *mutant*, or `None` if it passed."""
     with tempfile.TemporaryDirectory() as folder:
@@ -205,6 +219,14 @@ def catch(mutant):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--check", action="store_true", help="only check that each mutant matches the source"
+    )
+    arguments = parser.parse_args()
+    check_places()
+    if arguments.check:
+        return
     missed = 0
     for mutant in MUTANTS:
         verdict = catch(mutant)

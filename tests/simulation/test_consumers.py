@@ -5,7 +5,6 @@ import itertools
 import pytest
 
 from tests.simulation.consumers import run
-from tests.simulation.mutants import MUTANTS, PACKAGE
 from tests.simulation.scenario import Scenario
 
 
@@ -32,8 +31,3 @@ def test_a_small_scenario_can_be_ended_at_every_scheduler_step(kind, ending):
 
 def test_a_seed_takes_the_same_number_of_steps_each_time():
     assert [run(seed) for seed in range(10)] == [run(seed) for seed in range(10)]
-
-
-@pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.fault)
-def test_each_mutant_still_names_one_place_in_the_source(mutant):
-    assert (PACKAGE / mutant.file).read_text().count(mutant.right) == 1
