@@ -1,47 +1,53 @@
-"""Finds the sends that a handler called and never awaited, so that its message is not deleted.
+"""Finds the work that a handler described and never ran, so that its message is not deleted.
 
-A send is forgotten if its coroutine has not started and nothing else refers to it. One that was
-given to a nursery or to `asyncio.create_task` may not have started either, but its task holds it.
-A thread without an event loop has no such tasks, so its sends are forgotten even if they are held.
+A call of one of our coroutine methods is forgotten if its coroutine has not started and nothing
+else refers to it. One that was given to a nursery or to `asyncio.create_task` may not have started
+either, but its task holds it. A thread without an event loop has no such tasks, so its calls are
+forgotten even if they are held.
 """
 
+import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from .threads import is_on_event_loop
 
 T = TypeVar("T")
 ArgT = TypeVar("ArgT")
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+MethodT = TypeVar("MethodT", bound=Callable[..., Coroutine[Any, Any, Any]])
 
-# The most sends that are watched for one handler at a time. A task that outlives the handler keeps
+# The most calls that are watched for one handler at a time. A task that outlives the handler keeps
 # its context, and could otherwise add to the set without end.
 MAX_WATCHED = 1000
 
-# The sends of the running handler that have not started. Its child tasks, its thread and its
+# The calls of the running handler that have not started. Its child tasks, its thread and its
 # asyncio task have copies of its context, so they all share the one set.
-unstarted_sends: ContextVar["set[WatchedSend] | None"] = ContextVar("unstarted_sends", default=None)
+unstarted_calls: ContextVar["set[WatchedCall] | None"] = ContextVar("unstarted_calls", default=None)
 
 
-class WatchedSend:
-    """One call of a publisher's *method*, which is in *unstarted* until its coroutine starts."""
+class WatchedCall:
+    """One call of a *method* of *owner*, which is in *unstarted* until its coroutine starts."""
 
-    __slots__ = ("_coroutine", "_may_have_task", "_started", "_unstarted", "method", "publisher")
+    __slots__ = ("_coroutine", "_may_have_task", "_started", "_unstarted", "method", "owner")
 
-    def __init__(self, publisher: str, method: str, unstarted: "set[WatchedSend]") -> None:
-        self.publisher = publisher
+    def __init__(self, owner: object, method: str, unstarted: "set[WatchedCall]") -> None:
+        self.owner = owner
         self.method = method
         self._unstarted = unstarted
         self._may_have_task = is_on_event_loop()
         self._started = False
         self._coroutine: Any = None
 
-    def call(self, fn: Callable[[ArgT], Awaitable[T]], argument: ArgT) -> Coroutine[Any, Any, T]:
-        coroutine = self._coroutine = self._send(fn, argument)
+    def watch(self, fn: Callable[[], Awaitable[T]]) -> Coroutine[Any, Any, T]:
+        """Return a coroutine that awaits `fn()`."""
+        coroutine = self._coroutine = self._run(fn)
+        # Python's own warning, and `raise_if_unfinished`, call a coroutine by this name.
+        self._coroutine.__qualname__ = f"{type(self.owner).__name__}.{self.method}"
         self._unstarted.add(self)
         return coroutine
 
@@ -61,35 +67,80 @@ class WatchedSend:
         # `_started` is read last, because another thread may have run the coroutine meanwhile.
         return self._coroutine is None and not self._started
 
-    async def _send(self, fn: Callable[[ArgT], Awaitable[T]], argument: ArgT) -> T:
+    def describe_mistake(self) -> str:
+        subject = getattr(self.owner, "name", type(self.owner).__name__)
+        text = f"{subject}: {self.method}() was called but never awaited, so it did nothing"
+        if hasattr(self.owner, f"{self.method}_sync"):
+            return f"{text}; await it, or call {self.method}_sync() from a def handler"
+        return f"{text}; await it in an async def handler"
+
+    async def _run(self, fn: Callable[[], Awaitable[T]]) -> T:
         self._started = True
         self._coroutine = None
         self._unstarted.discard(self)
-        return await fn(argument)
+        return await fn()
+
+
+def watched(method: MethodT) -> MethodT:
+    """Decorate a public `async def` method, so that a handler that never awaits it fails."""
+
+    @functools.wraps(method)
+    def call(self: object, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
+        unstarted = unstarted_calls.get()
+        if unstarted is None or len(unstarted) >= MAX_WATCHED:
+            return method(self, *args, **kwargs)
+        fn = functools.partial(method, self, *args, **kwargs)
+        return WatchedCall(self, method.__name__, unstarted).watch(fn)
+
+    return cast(MethodT, mark_async(call))
 
 
 def call_watched(
     publisher: str, method: str, fn: Callable[[ArgT], Coroutine[Any, Any, T]], argument: ArgT
 ) -> Coroutine[Any, Any, T]:
-    """Return a coroutine for `fn(argument)`. Inside a handler, note it until it starts."""
-    unstarted = unstarted_sends.get()
+    """Return a coroutine for `fn(argument)`, where *fn* is a publisher's bound method."""
+    unstarted = unstarted_calls.get()
     if unstarted is None or len(unstarted) >= MAX_WATCHED:
         return fn(argument)
-    return WatchedSend(publisher, method, unstarted).call(fn, argument)
+    owner = getattr(fn, "__self__", publisher)
+    return WatchedCall(owner, method, unstarted).watch(functools.partial(fn, argument))
 
 
-def raise_if_send_forgotten() -> None:
-    """Raise `RuntimeError` if the running handler has dropped a send without awaiting it."""
-    if not (unstarted := unstarted_sends.get()):
+def raise_if_await_forgotten() -> None:
+    """Raise `RuntimeError` if the running handler has dropped a watched call without an await."""
+    if not (unstarted := unstarted_calls.get()):
         return
     # Another thread may change the set, so the loop runs over a copy.
-    if forgotten := [send for send in unstarted.copy() if send.was_forgotten()]:
+    if forgotten := [call for call in unstarted.copy() if call.was_forgotten()]:
         unstarted.difference_update(forgotten)
-        publisher, method = forgotten[0].publisher, forgotten[0].method
-        raise RuntimeError(
-            f"{publisher}: {method}() was called but never awaited, so it sent nothing; "
-            f"await it, or call {method}_sync() from a def handler"
+        raise RuntimeError(forgotten[0].describe_mistake())
+
+
+def raise_if_unfinished(result: object) -> None:
+    """Raise `TypeError` if a handler's *result* shows that its work has not been done."""
+    if result is None:
+        return
+    if isinstance(result, Coroutine):
+        result.close()
+        raise TypeError(
+            f"the handler returned a coroutine, so {_name_of(result)}() never ran; "
+            "an `await` is missing"
         )
+    if isinstance(result, Generator | AsyncGenerator):
+        kind = "a generator" if isinstance(result, Generator) else "an async generator"
+        raise TypeError(
+            f"the handler returned {kind}, so the code of {_name_of(result)} never ran; "
+            "loop over it, or remove its `yield`"
+        )
+    if isinstance(result, BaseException):
+        # The exception's own text may quote a body, so it is only chained.
+        raise TypeError(
+            f"the handler returned an exception, {type(result).__name__}; use `raise`, not `return`"
+        ) from result
+
+
+def _name_of(result: object) -> str:
+    return getattr(result, "__qualname__", type(result).__name__)
 
 
 def mark_async(function: FunctionT) -> FunctionT:

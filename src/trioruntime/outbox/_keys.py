@@ -4,9 +4,8 @@ import hashlib
 import re
 from typing import Any
 
-from ..sqs import DecodeError, Message
-from ..sqs._handlers.envelopes import open_sns
-from ._tables import EVENT_ID_ATTRIBUTE
+from ..sqs import Message
+from ..sqs._event_ids import notification_in, sender_id_of
 
 DIGEST_PREFIX = "sha256:"
 
@@ -17,16 +16,9 @@ PLAIN_KEY = re.compile(r"[ -~]{1,200}")
 
 def default_key(message: Message[Any]) -> str:
     """Return the event's ID, or else the ID that stays the same over the most deliveries."""
-    if isinstance(event_id := message.attributes.get(EVENT_ID_ATTRIBUTE), str) and event_id:
-        return event_id
-    try:
-        sns = open_sns(message.raw, message._delivery.received)
-    except DecodeError:
-        # The body only resembles a notification, and the handler has asked for it as it is.
-        return message.id
-    if isinstance(event_id := sns.attributes.get(EVENT_ID_ATTRIBUTE), str) and event_id:
-        return event_id
-    return sns.id or message.id
+    received = message._delivery.received
+    sns = notification_in(received.body)
+    return sender_id_of(received) or (sns and (sns.sender_id or sns.message_id)) or message.id
 
 
 def storable(key: str) -> str:

@@ -22,14 +22,12 @@ class HeldDelivery:
     """
 
     def __init__(self, message: Message[Any]) -> None:
-        self._message = message
-        self.received = message._delivery.received
+        self._delivery = message._delivery
         self.body = message.body
         self.verdict: Verdict | None = None
 
-    @property
-    def stopping(self) -> bool:
-        return self._message.stopping
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._delivery, name)
 
     @property
     def is_declined(self) -> bool:

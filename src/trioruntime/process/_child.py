@@ -11,7 +11,7 @@ import sys
 import threading
 from multiprocessing.process import BaseProcess
 
-from .._core.unawaited import raise_if_send_forgotten, unstarted_sends
+from .._core.unawaited import raise_if_await_forgotten, unstarted_calls
 from ._replies import Reply, raised, returned
 
 # Whether the pool has set this process up. If an idle worker dies, trio-parallel starts another by
@@ -43,7 +43,7 @@ def call(job: bytes) -> Reply | None:
         return None
     try:
         fn, args = pickle.loads(job)
-        unstarted_sends.set(set())
+        unstarted_calls.set(set())
         result = fn(*args)
         _refuse_forgotten_send()
         return returned(result)
@@ -63,7 +63,7 @@ def prepare(functions: list[object], init: object) -> None:
 
 def _refuse_forgotten_send() -> None:
     try:
-        raise_if_send_forgotten()
+        raise_if_await_forgotten()
     except RuntimeError as error:
         error.add_note("A worker cannot publish. Send the result of pool.run from a Trio handler.")
         raise

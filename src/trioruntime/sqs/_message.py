@@ -6,14 +6,18 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Generic, Protocol, TypeVar
 
-from .._core.unawaited import raise_if_send_forgotten
+from .._core.unawaited import raise_if_await_forgotten
 from ..lowlevel import Validator, get_logger
 from ..s3._pointer import without_size
+from ._event_ids import event_id_of
 from ._wire import MAX_DELAY, MAX_VISIBILITY, Received
 
 logger = get_logger("trioruntime")
 
 T = TypeVar("T", covariant=True)
+
+# How the names of the attributes begin that this package sends for its own use.
+RESERVED_PREFIX = "trioruntime."
 
 
 class Action(enum.StrEnum):
@@ -98,6 +102,15 @@ class Message(Generic[T]):
         return self._delivery.received.message_id
 
     @property
+    def event_id(self) -> str:
+        """The ID that every copy of the event shares, which an inbox uses by default.
+
+        It is the first of these that exists: the ID that a publisher or an outbox sent with it,
+        an EventBridge event's `id`, an SNS envelope's `MessageId`, and SQS's ID.
+        """
+        return event_id_of(self._delivery.received)
+
+    @property
     def receive_count(self) -> int:
         """How often the message has been received, this time included."""
         return self._delivery.received.attributes.receive_count
@@ -115,9 +128,13 @@ class Message(Generic[T]):
 
     @property
     def attributes(self) -> Mapping[str, str | bytes]:
-        """The sender's attributes: `bytes` for those of type Binary, and otherwise `str`."""
-        attributes = self._delivery.received.attribute_values()
-        # A handler may send these on with a body, where the mark of a pointer would be refused.
+        """The sender's attributes: `bytes` for those of type Binary, and otherwise `str`.
+
+        They can be sent on with another body. So they hold no `trioruntime.*` name, and not the
+        size of a payload that was fetched from S3.
+        """
+        values = self._delivery.received.attribute_values()
+        attributes = {name: values[name] for name in values if not name.startswith(RESERVED_PREFIX)}
         # Only a consumer's `Lease` can have a payload.
         return without_size(attributes) if getattr(self._delivery, "payload", None) else attributes
 
@@ -140,9 +157,9 @@ class Message(Generic[T]):
         """Delete the message.
 
         Raises:
-            RuntimeError: The handler has called a publisher's `send` and not awaited it.
+            RuntimeError: The handler has called a method such as `send` and not awaited it.
         """
-        raise_if_send_forgotten()
+        raise_if_await_forgotten()
         self._delivery.submit(DELETE)
 
     def retry(self, delay: float | None = None) -> None:

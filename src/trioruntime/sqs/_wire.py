@@ -64,6 +64,11 @@ class Received(Shape):
     attributes: SystemAttributes = msgspec.field(default_factory=SystemAttributes)
     message_attributes: dict[str, Attribute] | None = None
 
+    @property
+    def first_id(self) -> str:
+        """The ID that SQS gave the message when it was first sent."""
+        return self.message_id
+
     def attribute_values(self) -> dict[str, str | bytes]:
         return {name: each.value for name, each in (self.message_attributes or {}).items()}
 

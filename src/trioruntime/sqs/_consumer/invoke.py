@@ -9,7 +9,7 @@ import trio
 from ... import Outcome, Stage
 from ..._core.context import current_message_id
 from ..._core.handler_threads import HandlerThreads
-from ..._core.unawaited import WatchedSend, raise_if_send_forgotten, unstarted_sends
+from ..._core.unawaited import WatchedCall, raise_if_await_forgotten, unstarted_calls
 from ...lowlevel import get_logger, split_failure
 from .._handlers.routes import Route, call_through
 from .._message import DELETE, RELEASE, Message
@@ -197,12 +197,12 @@ class Invoker:
         outcome = Outcome.CANCELLED  # It stays so unless the handler succeeds or fails.
         failure = None
         self._running[worker] = (batch, began)
-        sends: set[WatchedSend] = set()
-        unstarted_sends.set(sends)
+        sends: set[WatchedCall] = set()
+        unstarted_calls.set(sends)
         try:
             await self._call_handler(batch)
             if sends:
-                raise_if_send_forgotten()
+                raise_if_await_forgotten()
             if not (worker.cancellations.raised and self._was_cut_short(batch, worker)):
                 outcome = Outcome.SUCCESS
         except BaseException as raised:  # noqa: ASYNC103 - a cancellation is raised again below
@@ -248,7 +248,7 @@ class Invoker:
         else:
             await self._threads.run(route.handler, route.argument(given))
         # Middleware must see this failure too, because it may record the message as handled.
-        raise_if_send_forgotten()
+        raise_if_await_forgotten()
 
     def _record_result(
         self, batch: HandlerBatch, outcome: Outcome, failure: BaseException | None, began: float
