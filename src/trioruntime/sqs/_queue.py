@@ -55,6 +55,7 @@ QUOTABLE_PATTERN = r"[\w .-]{0,200}|arn:[\w .:-]{0,200}"
 
 # The system attributes that a consumer reads. Asking for all would make every reply longer.
 SYSTEM_ATTRIBUTES = ("ApproximateReceiveCount", "SentTimestamp", "MessageGroupId", "AWSTraceHeader")
+FIFO_SYSTEM_ATTRIBUTES = (*SYSTEM_ATTRIBUTES, "SequenceNumber")
 
 # Each entry of a batch call needs an ID, by which the reply refers to it. We use its position.
 ENTRY_IDS = tuple(str(position) for position in range(MAX_BATCH))
@@ -208,7 +209,7 @@ class Queue:
         wait: int,
         visibility: int,
         *,
-        system_attributes: Sequence[str] = SYSTEM_ATTRIBUTES,
+        system_attributes: Sequence[str] | None = None,
         attempt_id: str | None = None,
     ) -> list[Received]:
         """Wait up to *wait* seconds for messages, which SQS hides for *visibility* seconds.
@@ -218,6 +219,8 @@ class Queue:
         *attempt_id* is for a FIFO queue. If a receive is repeated with the same one within five
         minutes, SQS returns the same messages, so a lost reply does not block their groups.
         """
+        if system_attributes is None:
+            system_attributes = FIFO_SYSTEM_ATTRIBUTES if self.address.fifo else SYSTEM_ATTRIBUTES
         attempt = {"ReceiveRequestAttemptId": attempt_id} if attempt_id else {}
         reply = await self.aws.call_as(
             ReceiveReply,

@@ -42,6 +42,7 @@ class SystemAttributes(Shape):
     approximate_receive_count: str = "1"
     sent_timestamp: str = "0"
     message_group_id: str | None = None
+    sequence_number: str | None = None  # It rises within a group. Only a FIFO queue gives one.
     dead_letter_queue_source_arn: str | None = None  # The queue that SQS moved the message from.
     aws_trace_header: str | None = msgspec.field(default=None, name="AWSTraceHeader")
 
