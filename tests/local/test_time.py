@@ -77,14 +77,14 @@ async def test_deduplication_lasts_five_minutes_also_past_a_delete(aws, autojump
     assert await remote.bodies() == ["a"]
 
 
-async def test_a_fifo_group_waits_for_all_of_its_hidden_messages(local, aws, autojump_clock):
+async def test_a_fifo_group_waits_for_its_first_hidden_message(local, aws, autojump_clock):
     queue = local.create_queue("orders.fifo", visibility_timeout=10)
     remote = Remote(aws, queue.url)
     for body in "abc":
         queue.send(body, group="g")
     first, _ = await remote.receive(2)
-    await remote.hide(first, 0)
-    assert await remote.bodies(WaitTimeSeconds=20) == ["a", "b", "c"]
+    await remote.delete(first)
+    assert await remote.bodies(WaitTimeSeconds=20) == ["b", "c"]
     assert trio.current_time() == 10
 
 

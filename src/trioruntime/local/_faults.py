@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from ..lowlevel import Validator
-from ._service import ErrorReply
+from ._service import ErrorReply, Json
 
 # The message of an injected error, unless the test gives another.
 INJECTED = "This fault was injected."
@@ -87,12 +87,16 @@ NO_FAULT = Fault()
 
 
 class Injection:
-    """A fault that the next *times* calls of *operation* are to get. *times* may be infinite."""
+    """A fault that the next *times* calls of *operation* are to get. *times* may be infinite.
 
-    def __init__(self, operation: str, fault: Fault, times: float) -> None:
+    With a *queue_name*, only the calls that name that queue get it.
+    """
+
+    def __init__(self, operation: str, fault: Fault, times: float, queue_name: str | None) -> None:
         self.fault = fault
         self._operation = operation
         self._remaining = times
+        self._queue_name = queue_name
 
     @property
     def is_used_up(self) -> bool:
@@ -103,6 +107,13 @@ class Injection:
         if self.fault._entry_errors and not operation.endswith("Batch"):
             return False
         return self._operation in ("*", operation)
+
+    def covers(self, params: Json) -> bool:
+        """Say whether a call with *params* is to the queue that this injection is limited to."""
+        if self._queue_name is None:
+            return True
+        address = params.get("QueueUrl") or params.get("QueueName")
+        return isinstance(address, str) and address.rpartition("/")[2] == self._queue_name
 
     def use_once(self) -> None:
         self._remaining -= 1
@@ -120,10 +131,10 @@ class FaultPlan:
     def clear(self) -> None:
         self._injections.clear()
 
-    def take_fault(self, operation: str) -> Fault:
+    def take_fault(self, operation: str, params: Json) -> Fault:
         """Return the fault of the earliest injection that applies, and count this call for it."""
         for injection in self._injections:
-            if injection.applies_to(operation):
+            if injection.applies_to(operation) and injection.covers(params):
                 injection.use_once()
                 if injection.is_used_up:
                     self._injections.remove(injection)

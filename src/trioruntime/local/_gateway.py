@@ -88,7 +88,7 @@ class Gateway:
             return service.codec.encode_error(error)
 
         self.calls.append(Call(decoded.operation, decoded.params, trio.current_time()))
-        fault = self.faults.take_fault(decoded.operation)
+        fault = self.faults.take_fault(decoded.operation, decoded.params)
         # Half of the latency passes before the operation and half after it, so a client can be
         # cancelled when the operation has been performed but the reply has not arrived.
         one_way_latency = self.latency / 2

@@ -26,6 +26,7 @@ from ._sns.service import Sns
 from ._sns.settings import DEFAULT_SIZE_LIMIT
 from ._sns.topic import LocalTopic
 from ._sqs.queue import LocalQueue
+from ._sqs.queues import QUEUE_NAME
 from ._sqs.service import Sqs
 from ._sts import Sts
 
@@ -173,16 +174,31 @@ class LocalAws:
         """Return the latest 100,000 datums as they arrived, or those of them with this *name*."""
         return [datum for datum in self._metrics.data if name in (None, datum.name)]
 
-    def inject(self, operation: str, fault: Fault, *, times: int | None = 1) -> None:
+    def inject(
+        self,
+        operation: str,
+        fault: Fault,
+        *,
+        times: int | None = 1,
+        queue: LocalQueue | str | None = None,
+    ) -> None:
         """Give *fault* to the next calls of *operation*, or of any if that is `"*"`.
 
         A call gets one fault, the earliest injected. With `times=None` it lasts until cleared.
+        With a *queue*, or its name, calls to anything else are not affected.
         """
         services = self._gateway.services.values()
         if operation != "*" and not any(operation in each.operations for each in services):
             _validator.refuse("operation", "'*' or an operation that it serves", operation)
         call_count = math.inf if times is None else _validator.whole("times", times, 1)
-        injection = Injection(operation, _validator.instance("fault", fault, Fault), call_count)
+        queue_name = queue.name if isinstance(queue, LocalQueue) else queue
+        if queue_name is not None:
+            if not (isinstance(queue_name, str) and QUEUE_NAME.fullmatch(queue_name)):
+                _validator.refuse("queue", "a LocalQueue or a queue's name", queue)
+            if operation != "*" and operation not in self._sqs.operations:
+                _validator.refuse("operation", "one of SQS if a queue is given", operation)
+        _validator.instance("fault", fault, Fault)
+        injection = Injection(operation, fault, call_count, queue_name)
         if operation != "*" and not injection.applies_to(operation):
             _validator.refuse("operation", "a batch operation for Fault.entries", operation)
         self._gateway.faults.add(injection)

@@ -48,7 +48,9 @@ class FilterPolicy:
             raise _refusal(f"May have {MAX_KEYS} keys and {MAX_COMBINATIONS} combinations at most")
         if not on_body and any(len(path) > 1 for path in rules):
             raise _refusal("May be nested only if FilterPolicyScope is MessageBody")
-        self._conditions = {path: list(map(_condition, items)) for path, items in rules.items()}
+        self._conditions = [
+            (".".join(path), list(map(_condition, items))) for path, items in rules.items()
+        ]
 
     def passes(self, body: str, attributes: dict[str, Attribute]) -> bool:
         if not self._conditions:
@@ -57,8 +59,8 @@ class FilterPolicy:
         # A message with no fields passes no policy, not even one that asks for a key to be absent.
         if not (isinstance(fields, dict) and fields):
             return False
-        for path, conditions in self._conditions.items():
-            values = _values_at(fields, path) or [ABSENT]
+        for key, conditions in self._conditions:
+            values = _values_at(fields, key) or [ABSENT]
             if not any(condition(value) for condition in conditions for value in values):
                 return False
         return True
@@ -137,10 +139,20 @@ def _comparable(attributes: dict[str, Attribute]) -> Json:
     return fields
 
 
-def _values_at(fields: Json, path: Path) -> list[object]:
-    """Return the leaves at *path*. A list on the way stands for each of its items."""
-    nodes: list[object] = [fields]
-    for name in path:
-        children = [node[name] for node in nodes if isinstance(node, dict) and name in node]
-        nodes = [item for each in children for item in (each if isinstance(each, list) else [each])]
-    return [node for node in nodes if not isinstance(node, dict)]
+def _values_at(fields: Json, key: str) -> list[object]:
+    """Return the leaves whose names, joined with dots, spell *key*.
+
+    So `{"a": {"b": 1}}` and `{"a.b": 1}` are alike. A list on the way stands for each of its items.
+    """
+    leaves: list[object] = []
+    pending = [(fields, key)]
+    while pending:
+        node, rest = pending.pop()
+        for name, child in node.items():
+            items = child if isinstance(child, list) else [child]
+            if name == rest:
+                leaves += [item for item in items if not isinstance(item, dict)]
+            elif rest.startswith(f"{name}."):
+                below = rest.removeprefix(f"{name}.")
+                pending += [(item, below) for item in items if isinstance(item, dict)]
+    return leaves

@@ -64,17 +64,23 @@ def check(publication: Publication, settings: TopicSettings) -> None:
         except ErrorReply as error:
             raise ErrorReply("ParameterValueInvalid", str(error)) from None
     _check_ids(publication.message_group_id, publication.message_deduplication_id, settings)
+    check_fifo_ids(publication, settings)
+
+
+def check_fifo_ids(publication: Publication, settings: TopicSettings) -> None:
+    """Raise `ErrorReply` if the topic is FIFO, and *publication* lacks an id that it needs."""
+    if not settings.fifo:
+        return
+    if publication.message_group_id is None:
+        raise invalid("MessageGroupId", "It is required for FIFO topics")
+    if publication.message_deduplication_id is None and not settings.dedup_by_content:
+        reason = "It is required unless the topic has ContentBasedDeduplication"
+        raise invalid("MessageDeduplicationId", reason)
 
 
 def _check_ids(group: str | None, dedup_id: str | None, settings: TopicSettings) -> None:
     for parameter, token in (("MessageGroupId", group), ("MessageDeduplicationId", dedup_id)):
         if token is not None and not TOKEN.fullmatch(token):
             raise invalid(parameter, "Must be 1 to 128 ASCII letters, digits and punctuation marks")
-    if not settings.fifo:
-        if dedup_id is not None:
-            raise invalid("MessageDeduplicationId", "It is only for FIFO topics")
-    elif group is None:
-        raise invalid("MessageGroupId", "It is required for FIFO topics")
-    elif dedup_id is None and not settings.dedup_by_content:
-        reason = "It is required unless the topic has ContentBasedDeduplication"
-        raise invalid("MessageDeduplicationId", reason)
+    if dedup_id is not None and not settings.fifo:
+        raise invalid("MessageDeduplicationId", "It is only for FIFO topics")

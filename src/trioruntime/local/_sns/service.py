@@ -9,7 +9,7 @@ from .._query_codec import QueryCodec
 from .._service import ErrorReply, Json, Shape, parse
 from .._sqs.queues import Queues
 from .._sqs.receive import sequence_number
-from .publication import Publication
+from .publication import Publication, check_fifo_ids
 from .topic import LocalTopic
 from .topics import Topics
 
@@ -56,12 +56,14 @@ def _publish(topic: LocalTopic, publication: Publication) -> Json:
 def _publish_batch(
     topic: LocalTopic, entries: tuple[Json, ...], entry_errors: Mapping[int, ErrorReply]
 ) -> Json:
-    """Publish *entries* in order. An entry that fails does not affect the others."""
+    """Publish *entries* in order. An invalid one fails alone, unless it lacks a FIFO id."""
     check_entries(entries)
     publications = [parse(entry, Publication) for entry in entries]
     limit = topic._settings.max_bytes
     if sum(publication.size() for publication in publications) > limit:
         raise ErrorReply("BatchRequestTooLong", f"A batch may have {limit} bytes at most.")
+    for publication in publications:
+        check_fifo_ids(publication, topic._settings)
     reply: dict[str, list[Json]] = {"Successful": [], "Failed": []}
     for index, (entry, publication) in enumerate(zip(entries, publications, strict=True)):
         if index in entry_errors:

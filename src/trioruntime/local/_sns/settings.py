@@ -26,6 +26,7 @@ TEXT_ATTRIBUTE = re.compile(
     "|[A-Za-z]+Feedback(RoleArn|SampleRate)"
 )
 
+# The default comes first.
 FILTER_SCOPES = ("MessageAttributes", "MessageBody")
 
 
@@ -69,10 +70,15 @@ class SubscriptionSettings:
                 self.attributes[name] = value
 
         self.raw = self.attributes["RawMessageDelivery"] == "true"
-        on_body = self.attributes.get("FilterPolicyScope") == "MessageBody"
+        on_body = self.value_of("FilterPolicyScope") == "MessageBody"
         self.filter = FilterPolicy(self.attributes.get("FilterPolicy", "{}"), on_body=on_body)
         policy = self.attributes.get("RedrivePolicy")
         self.dead_letter_arn = _parse_redrive_policy(policy) if policy else None
+
+    def value_of(self, name: str) -> str | None:
+        """Return an attribute's value, or the default that SNS applies without reporting it."""
+        default = FILTER_SCOPES[0] if name == "FilterPolicyScope" else None
+        return self.attributes.get(name, default)
 
 
 def _unknown_attribute(name: str, owner: str) -> ErrorReply:

@@ -107,7 +107,7 @@ class LocalTopic:
             )
         subscription = self._subscriptions[queue_arn]
         for key in attributes:
-            if subscription.settings.attributes.get(key) != settings.attributes.get(key):
+            if subscription.settings.value_of(key) != settings.value_of(key):
                 raise invalid("Attributes", f"The subscription exists, with a different {key}")
         return subscription
 

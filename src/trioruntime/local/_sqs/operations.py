@@ -53,6 +53,17 @@ class MessageOperations:
         delay = settings.delay if content.delay_seconds is None else content.delay_seconds
         return self._add(content, now, delay)
 
+    def check_fifo_ids(self, content: Content) -> None:
+        """Raise `ErrorReply` if the queue is FIFO, and *content* lacks an id that it needs."""
+        settings = self._store.settings
+        if not settings.fifo:
+            return
+        if content.message_group_id is None:
+            raise missing("MessageGroupId")
+        if content.message_deduplication_id is None and not settings.dedup_by_content:
+            reason = "It is required unless the queue has ContentBasedDeduplication"
+            raise invalid("MessageDeduplicationId", reason)
+
     def handle_of(self, message: StoredMessage) -> str:
         return f"receipt-{self._queue_serial}-{message.serial}-{message.receives_here}"
 
@@ -110,17 +121,14 @@ class MessageOperations:
 
     def _send_fifo(self, content: Content, now: float) -> SendResult:
         settings = self._store.settings
-        if content.message_group_id is None:
-            raise missing("MessageGroupId")
+        self.check_fifo_ids(content)
         if content.delay_seconds:
             raise invalid("DelaySeconds", "On a FIFO queue, only the queue can have a delay")
-        dedup_id = content.message_deduplication_id or self._dedup_id_of(content.message_body)
+        dedup_id = content.message_deduplication_id or _sha256(content.message_body)
         dedup_scope = content.message_group_id if settings.dedup_by_group else None
         add = partial(self._add, content, now, settings.delay, dedup_id)
         return self._recent_sends.send_once((dedup_scope, dedup_id), now, add)
 
-    def _dedup_id_of(self, body: str) -> str:
-        if not self._store.settings.dedup_by_content:
-            reason = "It is required unless the queue has ContentBasedDeduplication"
-            raise invalid("MessageDeduplicationId", reason)
-        return hashlib.sha256(body.encode()).hexdigest()
+
+def _sha256(body: str) -> str:
+    return hashlib.sha256(body.encode()).hexdigest()

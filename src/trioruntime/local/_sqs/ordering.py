@@ -92,22 +92,12 @@ class MessageGroup:
     def __init__(self) -> None:
         # This is an ordered set, with the oldest message first.
         self._messages: OrderedDict[StoredMessage, None] = OrderedDict()
-        # Invariant: this is the number of `_messages` whose state is HIDDEN.
-        self._hidden_count = 0
 
     @property
     def oldest(self) -> StoredMessage | None:
         return next(iter(self._messages), None)
 
-    @property
-    def has_hidden_message(self) -> bool:
-        return self._hidden_count > 0
-
-    def state_changed(self, message: StoredMessage, previous: State) -> None:
-        if previous is State.HIDDEN:
-            self._hidden_count -= 1
-        if message.state is State.HIDDEN:
-            self._hidden_count += 1
+    def state_changed(self, message: StoredMessage) -> None:
         if message.state is State.GONE:
             del self._messages[message]
         else:
@@ -125,12 +115,13 @@ class MessageGroup:
 
 
 class FifoOrder:
-    """The order of a FIFO queue: each group in sequence, and none of it while any is hidden."""
+    """The order of a FIFO queue: each group in sequence, up to its first hidden message."""
 
     def __init__(self) -> None:
         # Invariant: no group is empty, so memory does not grow with the group ids ever used.
         self._groups: dict[str | None, MessageGroup] = {}
-        # Invariant: a group is here exactly when its oldest message is visible and none is hidden.
+        # Invariant: a group is here exactly when its oldest message is visible. A later one may
+        # still be hidden by an earlier receive, as on SQS.
         self._ready: Heap[MessageGroup] = Heap()
 
     def state_changed(self, message: StoredMessage, previous: State) -> None:
@@ -138,11 +129,11 @@ class FifoOrder:
         if group_id not in self._groups:
             self._groups[group_id] = MessageGroup()
         group = self._groups[group_id]
-        group.state_changed(message, previous)
+        group.state_changed(message)
         oldest = group.oldest
         if oldest is None:
             del self._groups[group_id]
-        if oldest and oldest.state is State.VISIBLE and not group.has_hidden_message:
+        if oldest and oldest.state is State.VISIBLE:
             self._ready.put(group, oldest.serial)
         else:
             self._ready.discard(group)

@@ -94,7 +94,9 @@ def _render(queue: LocalQueue, message: StoredMessage, request: ReceiveRequest) 
 
 
 def _matches(name: str, pattern: str) -> bool:
-    return pattern in ("All", name) or (pattern.endswith(".*") and name.startswith(pattern[:-2]))
+    if pattern in ("All", "*", name):
+        return True
+    return pattern.endswith(".*") and name.startswith(pattern[:-2])
 
 
 def _system_attributes(message: StoredMessage, clock: Clock) -> dict[str, str | None]:

@@ -105,19 +105,25 @@ class Sqs:
         if operation in ACTIONS:
             reply = action(queue, params, now)
         else:
-            entries = _parse_entries(params, action)
+            entries = parse(params, Batch).entries
+            check_entries(entries)
+            if action is _send:
+                _check_sends(queue, [parse(entry, Content) for entry in entries])
             reply = _perform_batch(action, queue, entries, now, entry_errors)
         queue._store.notify_changed(now)
         return reply
 
 
-def _parse_entries(params: Json, action: Action) -> tuple[Json, ...]:
-    """Return the entries of a batch, or raise `ErrorReply` if the batch as a whole is invalid."""
-    entries = parse(params, Batch).entries
-    check_entries(entries)
-    if action is _send and sum(parse(entry, Content).size() for entry in entries) > MAX_BYTES:
+def _check_sends(queue: LocalQueue, contents: list[Content]) -> None:
+    """Raise `ErrorReply` for the mistakes that fail a whole SendMessageBatch, not one entry."""
+    if sum(content.size() for content in contents) > MAX_BYTES:
         raise ErrorReply("BatchRequestTooLong", f"A batch may have {MAX_BYTES} bytes at most.")
-    return entries
+    for content in contents:
+        try:
+            queue._operations.check_fifo_ids(content)
+        except ErrorReply as error:
+            # A batch gets this code even where a single send gets MissingParameter.
+            raise ErrorReply("InvalidParameterValue", str(error)) from None
 
 
 def _perform_batch(
