@@ -12,13 +12,23 @@ export AWS_SECRET_ACCESS_KEY := testing
 export AWS_DEFAULT_REGION := us-east-1
 export AWS_ENDPOINT_URL := http://127.0.0.1:9
 
-.PHONY: demo test test-install simulate mutants lint docs bench chaos soak exactly-once
+# These tests run the manual's samples, so they belong to `docs`.
+MANUAL := tests/test_samples.py tests/test_docs.py tests/test_handlers_guide.py
+PARALLEL := --numprocesses=auto --maxprocesses=8
+SUITE := $(PARALLEL) --dist=loadfile $(addprefix --ignore=,$(MANUAL))
+QUICK := $(SUITE) -m 'not slow and not install'
+
+.PHONY: demo test test-all test-install simulate mutants lint docs bench chaos soak exactly-once
 
 demo: $(DEMO)/installed
 	@$(DEMO)/bin/trioruntime demo $(ARGS)
 
+# A file or a test that ARGS names is run in one process, whether or not it is slow.
 test: $(DEV)/installed
-	$(DEV)/bin/pytest $(ARGS)
+	$(DEV)/bin/pytest $(if $(findstring .py,$(ARGS)),,$(QUICK)) $(ARGS)
+
+test-all: $(DEV)/installed
+	$(DEV)/bin/pytest $(SUITE) --hypothesis-profile=full $(ARGS)
 
 test-install: $(DEV)/installed
 	$(DEV)/bin/pytest -m install tests/test_install.py tests/aws/test_oldest_botocore.py
@@ -38,6 +48,7 @@ lint: $(DEV)/installed
 
 docs: $(DEV)/installed
 	$(DEV)/bin/mkdocs build --strict
+	$(DEV)/bin/pytest $(PARALLEL) $(MANUAL) $(ARGS)
 
 bench: $(DEV)/installed
 	$(DEV)/bin/python -m benchmarks $(ARGS)

@@ -110,7 +110,7 @@ async def test_no_reply_brings_out_anything_but_an_aws_error(peer, once):
         except AwsError as error:
             return error
 
-    @settings(max_examples=100, suppress_health_check=list(HealthCheck))
+    @settings(suppress_health_check=list(HealthCheck))
     @given(damaged_replies() | st.binary())
     def check(data):
         outcome = trio.from_thread.run(outcome_of, data)

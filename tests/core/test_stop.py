@@ -215,7 +215,7 @@ moments = st.tuples(
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=2 * settings.default.max_examples)
 @given(st.tuples(durations, durations, durations), st.lists(moments, max_size=3))
 def test_whenever_stops_and_cancellations_come_all_that_opened_closes_once(plans, events):
     diary = Diary()

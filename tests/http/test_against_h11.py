@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from trioruntime.http import HttpServer
 from trioruntime.http._connection import Connection
 
-SEEDED = settings(max_examples=150)
+SEEDED = settings(max_examples=settings.default.max_examples * 3 // 2)
 
 # Bodies are made of the pieces that could be taken for the end of a request.
 BODIES = st.lists(
