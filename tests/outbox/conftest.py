@@ -1,6 +1,7 @@
 """The outbox is tested on each path to each database, with the fixtures of the database's tests."""
 
 import uuid
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -8,6 +9,23 @@ import pytest
 from tests.db.conftest import POSTGRES, SQLITE, collect_garbage, make_target, postgres  # noqa: F401
 
 TABLES = ["trioruntime_outbox", "trioruntime_outbox_schedules", "trioruntime_inbox"]
+# These two paths cover both dialects and both database classes.
+QUICK_PATHS = {"blocking psycopg", "async aiosqlite"}
+
+
+def paths_of(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return {each for each in parameters if isinstance(each, str) and each in POSTGRES + SQLITE}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark as slow the other paths of each test that runs on one of the quick paths."""
+    here = [item for item in items if item.path.is_relative_to(Path(__file__).parent)]
+    covered = {item.function for item in here if paths_of(item) & QUICK_PATHS}
+    for item in here:
+        if item.function in covered and paths_of(item) - QUICK_PATHS:
+            item.add_marker(pytest.mark.slow)
 
 
 def make_empty_target(request, tmp_path, monkeypatch):
