@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import secrets
 import time
 import uuid
 from datetime import UTC, datetime
@@ -60,6 +61,8 @@ class Account:
         self.clock = Clock()
         self.last_error: logging.LogRecord | None = None
         self._serials = itertools.count(1)
+        # This does not come from `random`, which a test or the user's program may have seeded.
+        self._id_prefix = secrets.randbits(80)
 
     @property
     def is_serving(self) -> bool:
@@ -84,5 +87,8 @@ class Account:
         return next(self._serials)
 
     def new_id(self) -> str:
-        """Return a UUID. It comes from a counter, so that a test sees the same ids in every run."""
-        return str(uuid.UUID(int=self.next_serial(), version=4))
+        """Return a UUID that no other `LocalAws` gives, as a database may outlive this one.
+
+        Only the start is random. The end is a counter, so ids sort the same way in every run.
+        """
+        return str(uuid.UUID(int=self._id_prefix << 48 | self.next_serial(), version=4))
