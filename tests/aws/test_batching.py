@@ -27,6 +27,7 @@ class Service:
             service="SQS",
             max_entries=10,
             max_bytes=2**20,
+            strict_order=False,
             observe=lambda *args, **options: None,
         )
 

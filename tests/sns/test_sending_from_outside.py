@@ -7,7 +7,8 @@ import pytest
 import trio
 import trio.testing
 
-from tests.sns.test_both_publishers import Destination, in_trace
+from tests.sns.conftest import Destination
+from tests.sns.test_both_publishers import in_trace
 from tests.sqs.helpers import counts
 from trioruntime import App, LifecycleError
 from trioruntime.aws import AwsError

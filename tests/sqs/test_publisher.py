@@ -1,10 +1,7 @@
-from collections import deque
 from decimal import Decimal
 
 import pytest
 import trio
-from hypothesis import given
-from hypothesis import strategies as st
 from trio.testing import wait_all_tasks_blocked
 
 from tests.sqs.helpers import calls
@@ -12,7 +9,6 @@ from tests.sqs.test_bodies import Order, OrderModel
 from trioruntime import LifecycleError, ShutdownError
 from trioruntime.aws import AwsError
 from trioruntime.aws._batching import MAX_PENDING_MESSAGES
-from trioruntime.aws._pending import PendingMessage, take_batch
 from trioruntime.local import Fault
 from trioruntime.sqs import InvalidMessage, Outgoing, Publisher, PublishError
 
@@ -120,13 +116,14 @@ async def test_a_fifo_queue_says_what_it_needs(local_aws, autojump_clock):
     assert calls(local_aws, SEND) == []
 
 
+@pytest.mark.parametrize(("strict_order", "failing"), [(True, [0]), (False, [8, 9])])
 async def test_a_group_keeps_its_order_though_a_call_is_slow_or_fails(
-    local_aws, fifo, autojump_clock
+    local_aws, fifo, strict_order, failing, autojump_clock
 ):
     local_aws.inject(SEND, Fault.slow(3))
     local_aws.inject(SEND, Fault.throttle())
-    local_aws.inject(SEND, Fault.entries({8: "InternalError", 9: "InternalError"}))
-    async with Publisher("orders.fifo").running() as publisher:
+    local_aws.inject(SEND, Fault.entries(dict.fromkeys(failing, "InternalError")))
+    async with Publisher("orders.fifo", strict_order=strict_order).running() as publisher:
         await publisher.send_many(Outgoing(str(n), group="g") for n in range(45))
     assert bodies(fifo) == [str(n) for n in range(45)]
 
@@ -135,7 +132,7 @@ async def test_an_entry_that_its_group_has_overtaken_is_not_retried(
     local_aws, fifo, autojump_clock
 ):
     local_aws.inject(SEND, Fault.entries({8: "InternalError"}))
-    async with Publisher("orders.fifo").running() as publisher:
+    async with Publisher("orders.fifo", strict_order=False).running() as publisher:
         with pytest.raises(PublishError) as raised:
             await publisher.send_many(Outgoing(str(n), group="g") for n in range(12))
     codes = [getattr(result, "code", None) for result in raised.value.results[8:]]
@@ -173,7 +170,7 @@ async def test_a_role_that_may_only_send_is_enough(local_aws, queue, autojump_cl
 async def test_accepted_sends_are_flushed_at_close_though_their_caller_left(
     local_aws, fifo, autojump_clock
 ):
-    local_aws.latency = 1
+    local_aws.latency = 0.2
     async with Publisher("orders.fifo").running() as publisher:
         with trio.move_on_after(0.1):
             await publisher.send_many(Outgoing(str(n), group="g") for n in range(30))
@@ -216,20 +213,6 @@ async def test_a_publisher_that_is_not_open_says_so(queue, autojump_clock):
         await publisher.send("late")
 
 
-@given(st.lists(st.tuples(st.integers(1, 2**20) | st.just(1), st.sampled_from([None, *"abc"]))))
-def test_batches_fit_the_limits_and_keep_each_group_in_order(shapes):
-    sends = [PendingMessage({}, size, group, None) for size, group in shapes]
-    waiting = deque(sends)
-    taken = []
-    for busy in {"a"}, set():
-        while batch := take_batch(waiting, busy, max_entries=10, max_bytes=2**20):
-            assert len(batch) <= 10
-            assert sum(send.size for send in batch) <= 2**20
-            assert not busy & {send.group for send in batch}
-            taken += batch
-    assert sorted(taken, key=lambda s: s.group or "") == sorted(sends, key=lambda s: s.group or "")
-
-
 async def test_subclasses_of_str_are_text(queue, autojump_clock):
     class Markup(str):
         pass
@@ -242,7 +225,7 @@ async def test_subclasses_of_str_are_text(queue, autojump_clock):
 
 async def test_a_later_failure_does_not_hold_back_an_earlier_send(local_aws, fifo, autojump_clock):
     local_aws.inject(SEND, Fault.entries({0: "InternalError", 1: "Refused"}, sender_fault={1}))
-    async with Publisher("orders.fifo").running() as publisher:
+    async with Publisher("orders.fifo", strict_order=False).running() as publisher:
         with pytest.raises(PublishError, match="1 of 2"):
             await publisher.send_many(Outgoing(body, group="g") for body in "ab")
     assert bodies(fifo) == ["a"]

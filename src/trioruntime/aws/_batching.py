@@ -6,9 +6,10 @@ message that `put` accepts gets exactly one result, even if the sender is cancel
 
 The messages of a FIFO group keep their order because of four rules:
 
-- A message whose payload is not yet uploaded holds back the rest of its group (`take_batch`).
-- A group is in at most one batch at a time, including that batch's retries (`take_batch`).
-- A message is not retried once a later one of its group has been sent (`_attempt`).
+- A message whose payload is not yet uploaded holds back the rest of its group (`WaitingMessages`).
+- A group is in at most one batch at a time, including that batch's retries (`WaitingMessages`).
+- A batch holds one message of a group, because its entries fail independently. Without
+  `strict_order` it holds several, and one that a later one has overtaken is not retried.
 - Once a message has failed, the later messages of its group and request that have not been sent
   fail too (`PendingMessage.follows_failure`).
 """
@@ -23,7 +24,7 @@ import trio
 from .. import Backoff, LifecycleError, Outcome, Stage
 from ..lowlevel import Notifier, Observe
 from ._errors import AwsError, Code
-from ._pending import Entry, PendingMessage, Upload, take_batch
+from ._pending import Entry, PendingMessage, Upload, WaitingMessages
 
 # How many batches one sender has in flight. Further messages wait, and so fill later batches.
 MAX_CALLS = 16
@@ -79,6 +80,7 @@ class BatchSender:
         service: The service's name as errors should spell it, such as `"SQS"`.
         max_entries: How many messages one call may hold.
         max_bytes: How many bytes one call may hold.
+        strict_order: Whether a call holds at most one message of each FIFO group.
         observe: Is told of every result, under `Stage.SEND`.
     """
 
@@ -90,29 +92,28 @@ class BatchSender:
         service: str,
         max_entries: int,
         max_bytes: int,
+        strict_order: bool,
         observe: Observe,
     ) -> None:
         self._name = name
         self._send_batch = send_batch
         self._service = service
-        self._max_entries = max_entries
-        self._max_bytes = max_bytes
         self._observe = observe
         self.closed = False
 
         # The accepted messages that have no result yet, as an ordered set.
-        # Invariant: each of them is either in `_waiting` or in the batch of one `_deliver` task.
+        # Invariant: each of them waits for a batch, or is in that of one `_deliver` task.
         self._pending: dict[PendingMessage, None] = {}
         # Invariant: this is the sum of the sizes of the messages in `_pending`.
         self._pending_bytes = 0
-        self._waiting: deque[PendingMessage] = deque()
+        self._waiting = WaitingMessages(
+            max_entries=max_entries, max_bytes=max_bytes, strict_order=strict_order
+        )
 
-        # How many `_deliver` tasks there are, and the FIFO groups in their batches.
+        # How many `_deliver` tasks there are.
         self._calls = 0
-        self._busy_groups: set[str] = set()
 
         # How many `_upload` tasks there are, and the uploads that have not begun, oldest first.
-        # Invariant: a message stays in `_waiting` during its upload, and so keeps its place.
         self._uploads = 0
         self._to_upload: deque[tuple[PendingMessage, Upload]] = deque()
 
@@ -178,7 +179,7 @@ class BatchSender:
         message.request.add_one()
         self._pending[message] = None
         self._pending_bytes += message.size
-        self._waiting.append(message)
+        self._waiting.add(message)
         if message.upload is not None:
             self._to_upload.append((message, message.upload))
         self._wake()
@@ -215,42 +216,34 @@ class BatchSender:
                 raise _earlier_message_failed()
             entry, size = await upload()
         except AwsError as error:
-            self._waiting.remove(message)
+            self._waiting.discard_upload(message)
             # The traceback's frames hold the payload, which a result would keep in memory.
             self._fail([message], copy.copy(error), trio.current_time() - began)
         else:
             self._pending_bytes += size - message.size
             message.set_uploaded(entry, size)
+            self._waiting.mark_uploaded(message)
             self._accept_blocked()
         self._uploads -= 1
         self._wake()
 
     def _start_calls(self, nursery: trio.Nursery) -> None:
-        while self._calls < MAX_CALLS:
-            batch = take_batch(
-                self._waiting,
-                self._busy_groups,
-                max_entries=self._max_entries,
-                max_bytes=self._max_bytes,
-            )
-            if not batch:
-                return
-            # Mark the groups here and not in the new task. That task starts only after this loop
-            # has ended, by when the next batch could have taken more messages of the same groups.
-            groups = {message.group for message in batch if message.group}
+        while self._calls < MAX_CALLS and (batch := self._waiting.take_batch()):
             self._calls += 1
-            self._busy_groups |= groups
-            nursery.start_soon(self._deliver, batch, groups)
+            nursery.start_soon(self._deliver, batch)
 
-    async def _deliver(self, batch: list[PendingMessage], groups: set[str]) -> None:
-        """Give every message of *batch* its result, and then free its *groups*."""
+    async def _deliver(self, batch: list[PendingMessage]) -> None:
+        """Give every message of *batch* its result, and then free its groups."""
         began = trio.current_time()
+        # A dict keeps the groups in the batch's order, so that they take turns.
+        groups = dict.fromkeys(message.group for message in batch if message.group)
         if groups:
             batch = self._drop_after_failures(batch)
         await self._send_with_retries(batch, began)
         # This needs no `finally`: the task is cancelled only when `run` ends for good.
         self._calls -= 1
-        self._busy_groups -= groups
+        for group in groups:
+            self._waiting.release(group)
         self._wake()
 
     async def _send_with_retries(self, batch: list[PendingMessage], began: float) -> None:

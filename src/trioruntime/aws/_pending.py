@@ -98,33 +98,87 @@ class PendingMessage:
         self.request.finish_one()
 
 
-def take_batch(
-    waiting: deque[PendingMessage], busy_groups: set[str], *, max_entries: int, max_bytes: int
-) -> list[PendingMessage]:
-    """Remove the next batch from *waiting*.
+class WaitingMessages:
+    """The accepted messages that are not yet in a batch.
 
-    The messages of *busy_groups* stay, in order. So does a message that waits for its upload, with
-    the later messages of its group.
+    A FIFO group is in at most one batch at a time, and a message that waits for its upload holds
+    back the rest of its group.
+
+    Args:
+        max_entries: How many messages one batch may hold.
+        max_bytes: How many bytes one batch may hold.
+        strict_order: Whether a batch holds at most one message of each group.
     """
-    held_groups = set(busy_groups)
-    batch: list[PendingMessage] = []
-    skipped: list[PendingMessage] = []
-    bytes_left = max_bytes
-    while waiting and len(batch) < max_entries:
-        message = waiting[0]
-        if message.group in held_groups:
-            skipped.append(waiting.popleft())
-        elif message.upload is not None:
-            if message.group:
-                held_groups.add(message.group)
-            skipped.append(waiting.popleft())
-        elif message.size <= bytes_left or not batch:
-            # A message that is too large for any batch goes alone, for the service to refuse.
-            bytes_left -= message.size
-            batch.append(waiting.popleft())
+
+    def __init__(self, *, max_entries: int, max_bytes: int, strict_order: bool) -> None:
+        self._max_entries = max_entries
+        self._max_bytes = max_bytes
+        self._strict_order = strict_order
+        # The messages that the next batch may take. Only the first of a group is ever here.
+        self._ready: deque[PendingMessage] = deque()
+        # The other messages of each group, in order. No deque is empty.
+        self._groups: dict[str, deque[PendingMessage]] = {}
+        # The groups that have a message in `_ready` or in a batch.
+        self._busy_groups: set[str] = set()
+
+    def add(self, message: PendingMessage) -> None:
+        if message.group:
+            self._groups.setdefault(message.group, deque()).append(message)
+            self._advance(message.group)
+        elif message.upload is None:
+            self._ready.append(message)
+
+    def mark_uploaded(self, message: PendingMessage) -> None:
+        """Let *message* be taken, once its `set_uploaded` has been called."""
+        if message.group:
+            self._advance(message.group)
         else:
-            # A smaller message further back might fit, but it could be of this one's group and
-            # would then be sent out of order. So the batch ends here.
-            break
-    waiting.extendleft(reversed(skipped))
-    return batch
+            self._ready.append(message)
+
+    def discard_upload(self, message: PendingMessage) -> None:
+        """Remove *message*, whose upload has failed."""
+        if message.group:
+            self._remove_from_group(message.group, message)
+            self._advance(message.group)
+
+    def take_batch(self) -> list[PendingMessage]:
+        """Remove the next batch, which may be empty. Call `release` for each of its groups."""
+        batch: list[PendingMessage] = []
+        bytes_left = self._max_bytes
+        ready = self._ready
+        while ready and len(batch) < self._max_entries:
+            # A message that is too large for any batch goes alone, for the service to refuse.
+            if batch and ready[0].size > bytes_left:
+                break
+            message = ready.popleft()
+            batch.append(message)
+            bytes_left -= message.size
+            while message.group and not self._strict_order and len(batch) < self._max_entries:
+                follower = self._first_uploaded(message.group)
+                if follower is None or follower.size > bytes_left:
+                    break
+                self._remove_from_group(message.group, follower)
+                batch.append(follower)
+                bytes_left -= follower.size
+        return batch
+
+    def release(self, group: str) -> None:
+        """Let the next message of *group* be taken, because its batch is done."""
+        self._busy_groups.remove(group)
+        self._advance(group)
+
+    def _advance(self, group: str) -> None:
+        if group not in self._busy_groups and (first := self._first_uploaded(group)):
+            self._remove_from_group(group, first)
+            self._busy_groups.add(group)
+            self._ready.append(first)
+
+    def _first_uploaded(self, group: str) -> PendingMessage | None:
+        """Return the first message of *group*, unless it has none or that waits for its upload."""
+        messages = self._groups.get(group)
+        return messages[0] if messages and messages[0].upload is None else None
+
+    def _remove_from_group(self, group: str, message: PendingMessage) -> None:
+        self._groups[group].remove(message)
+        if not self._groups[group]:
+            del self._groups[group]

@@ -22,6 +22,8 @@ class TopicPublisher(BasePublisher):
     Args:
         aws: A client to borrow. Without one, the publisher makes and closes its own.
         payloads: Where to store large bodies. The message then carries a pointer.
+        strict_order: Whether a call holds only one message of each FIFO group. With `False` it
+            holds up to ten, and SNS may fail one of them and accept a later one.
     """
 
     backend = "sns"
@@ -33,6 +35,7 @@ class TopicPublisher(BasePublisher):
         *,
         aws: AwsClient | None = None,
         payloads: S3Payloads | None = None,
+        strict_order: bool = True,
         **options: Unpack[ComponentOptions],
     ) -> None:
         self._address = TopicAddress.parse(type(self).__name__, topic)
@@ -40,7 +43,9 @@ class TopicPublisher(BasePublisher):
         limits = SendLimits(
             kind="topic", fifo=self._address.fifo, max_bytes=DEFAULT_MAX_BYTES, payloads=payloads
         )
-        super().__init__(limits, region=self._address.region, aws=aws, **options)
+        super().__init__(
+            limits, region=self._address.region, aws=aws, strict_order=strict_order, **options
+        )
 
     @mark_async
     def send(

@@ -91,12 +91,14 @@ class BasePublisher(AwsComponent, abc.ABC):
         *,
         region: str | None,
         aws: AwsClient | None,
+        strict_order: bool,
         **options: Unpack[ComponentOptions],
     ) -> None:
         super().__init__(aws=aws, **options)
         if limits.payloads is not None:
             Validator(self).instance("payloads", limits.payloads, S3Payloads)
         self._region = region
+        self._strict_order = Validator(self).instance("strict_order", strict_order, bool)
         # `open` replaces these four. Other threads may read `_limits`, which is immutable.
         self._limits = limits
         self._client: AwsClient | None = None
@@ -129,6 +131,7 @@ class BasePublisher(AwsComponent, abc.ABC):
                 service=self.backend.upper(),
                 max_entries=MAX_BATCH,
                 max_bytes=destination.max_batch_bytes,
+                strict_order=self._strict_order,
                 observe=self.observe,
             )
             # The sender runs in `open` and not in `work`, because other components still send
@@ -143,8 +146,8 @@ class BasePublisher(AwsComponent, abc.ABC):
     def send_many(self, items: Iterable[object]) -> Coroutine[Any, Any, list[str]]:
         """Send each body or `Outgoing`, and return the IDs in order.
 
-        Once a message of a FIFO group has failed at AWS, the later messages of that group that
-        are not yet sent fail too.
+        Once a message of a FIFO group has failed at AWS, the later messages of that group fail
+        too, so that sending the failed ones again keeps the order.
 
         Raises:
             PublishError: Some were not sent; its `results` say which.

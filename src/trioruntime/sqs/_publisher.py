@@ -23,6 +23,8 @@ class Publisher(BasePublisher):
     Args:
         aws: A client to borrow. Without one, the publisher makes and closes its own.
         payloads: Where to store large bodies. The message then carries a pointer.
+        strict_order: Whether a call holds only one message of each FIFO group. With `False` it
+            holds up to ten, and SQS may fail one of them and accept a later one.
     """
 
     backend = "sqs"
@@ -34,12 +36,15 @@ class Publisher(BasePublisher):
         *,
         aws: AwsClient | None = None,
         payloads: S3Payloads | None = None,
+        strict_order: bool = True,
         **options: Unpack[ComponentOptions],
     ) -> None:
         self._address = Address.parse(type(self).__name__, queue)
         self.default_name = f"{self._address.name}-publisher"
         limits = SendLimits(fifo=self._address.fifo, payloads=payloads)
-        super().__init__(limits, region=self._address.region, aws=aws, **options)
+        super().__init__(
+            limits, region=self._address.region, aws=aws, strict_order=strict_order, **options
+        )
 
     @mark_async
     def send(
