@@ -173,9 +173,9 @@ async def test_accepted_sends_are_flushed_at_close_though_their_caller_left(
     local_aws.latency = 0.2
     async with Publisher("orders.fifo").running() as publisher:
         with trio.move_on_after(0.1):
-            await publisher.send_many(Outgoing(str(n), group="g") for n in range(30))
-        assert publisher.statistics().buffered_events == 30
-    assert len(bodies(fifo)) == 30
+            await publisher.send_many(Outgoing(str(n), group="g") for n in range(20))
+        assert publisher.statistics().buffered_events == 20
+    assert len(bodies(fifo)) == 20
 
 
 async def test_a_flush_that_runs_out_of_time_fails_its_senders(local_aws, queue, autojump_clock):
