@@ -1,6 +1,7 @@
 """The client: its settings, and a call's deadline and retries.
 
-`_region_for` and `_with_extra_time` are for the other packages of this distribution.
+`_region_for`, `_with_extra_time`, `_can_have_twin` and `_twin` are for the other packages of this
+distribution.
 """
 
 import copy
@@ -114,6 +115,26 @@ class AwsClient:
     def _with_extra_time(self, seconds: float) -> Self:
         """Return a view whose calls may take *seconds* longer than those of this client."""
         return self.with_options(timeout=self._timeout + seconds)
+
+    @property
+    def _can_have_twin(self) -> bool:
+        """Whether the client makes its own connections. A given transport is bound to one run."""
+        return self._services.makes_connections
+
+    def _twin(self, service: str) -> Self | None:
+        """Return a client for another thread's run of Trio, or `None` if this one is closed.
+
+        The twin calls *service* as this client does, over connections that the caller must close.
+        *service* must speak JSON, and have been called already. Any thread may call this. It
+        blocks, and raises `AwsError` if the proxy or the CA bundle can't be used any more.
+        """
+        services = self._services.twin((service, self._region))
+        if services is None or self.closed:
+            return None
+        twin = copy.copy(self)
+        twin._services = services
+        twin._is_view = False
+        return twin
 
     async def prepare(self, service: str) -> None:
         """Read the settings, load the model of *service* and fetch credentials.

@@ -119,6 +119,12 @@ class ServiceClient:
                 raise self._correct_clock(reply, error, signed_skew) from None
             raise
 
+    def twin(self, transport: Transport, credentials: CredentialSource) -> "ServiceClient":
+        """Return a client of the same JSON service that shares no state with this one."""
+        twin = ServiceClient(self.service, JsonCodec(self.service), transport, credentials)
+        twin._clock_skew = self._clock_skew
+        return twin
+
     def close(self) -> None:
         self._closed = True
         self._transport.close()
@@ -215,6 +221,27 @@ class ServiceClients:
             raise closed_error()
         return self.ready[key]
 
+    @property
+    def makes_connections(self) -> bool:
+        return self._transport is None and not (self._override and self._override.transport)
+
+    def twin(self, key: ServiceKey) -> "ServiceClients | None":
+        """Return a copy in which only *key* is ready, or `None` after `close`. This blocks."""
+        # `close` clears both fields from another thread, after it has set `closed`.
+        account, client = self._account, self.ready.get(key)
+        if self.closed or client is None:
+            return None
+        endpoint = client.service.endpoint
+        twin = ServiceClients(self._region, self._endpoint_url, self._session, None)
+        if account is None:
+            # Only a client under an override has no account.
+            twin.ready[key] = client.twin(_stand_in_pool(endpoint), FakeCredentials())
+        else:
+            environment, _ = account
+            credentials = CredentialCache(environment.providers.fetch)
+            twin.ready[key] = client.twin(environment.transport(endpoint), credentials)
+        return twin
+
     def close(self) -> None:
         self.closed = True
         # A shared environment lasts only while an open client uses it.
@@ -286,8 +313,7 @@ class ServiceClients:
         if borrowed := self._transport or override.transport:
             transport = BorrowedTransport(endpoint, borrowed)
         else:
-            tls = tls_context() if endpoint.tls else None
-            transport = direct_pool(endpoint, tls)
+            transport = _stand_in_pool(endpoint)
         if service.metadata.protocol == "json":
             return ServiceClient(service, JsonCodec(service), transport, FakeCredentials())
 
@@ -298,3 +324,7 @@ class ServiceClients:
         client = stand_in_client(name, service.region, override.endpoint_url)
         codec = BotocoreCodec(service, client, run_inline)
         return ServiceClient(service, codec, transport, FakeCredentials())
+
+
+def _stand_in_pool(endpoint: Endpoint) -> Transport:
+    return direct_pool(endpoint, tls_context() if endpoint.tls else None)
