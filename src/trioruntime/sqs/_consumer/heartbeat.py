@@ -1,15 +1,21 @@
-"""The heartbeat stage, which keeps each held message hidden until its verdict has reached SQS."""
+"""The heartbeat stage, which keeps each held message hidden until its verdict has reached SQS.
+
+`extensions` chooses the leases and makes the calls. `standby` does so while Trio is blocked.
+"""
+
+from collections import deque
+from contextlib import suppress
 
 import trio
 
 from ... import Outcome, Stage
-from ...aws import AwsError
 from ...lowlevel import get_logger, should_log
-from .._message import Action
 from .._wire import in_batches
 from .context import ConsumerContext
+from .extensions import Claim, Report, Sender, due_extensions, must_stay_hidden
 from .leases import Lease, LeaseTable
 from .options import OnLeaseLost
+from .standby import Standby
 
 logger = get_logger("trioruntime")
 
@@ -23,6 +29,10 @@ DUE_FRACTION = 2 / 3
 MIN_CALL_TIMEOUT = 0.5
 MAX_CALL_TIMEOUT = 10
 
+# How many of the standby thread's reports are kept for Trio's thread. Older ones are dropped, which
+# costs only their metrics and log lines.
+MAX_REPORTS = 1000
+
 
 class Heartbeat:
     """Scans the table at intervals, so that leases which are due together share calls."""
@@ -31,16 +41,35 @@ class Heartbeat:
         self._context = context
         self._leases = leases
         self._interval = context.visibility / SCANS_PER_VISIBILITY
+        self._margin = context.visibility * DUE_FRACTION
         call_timeout = min(max(self._interval, MIN_CALL_TIMEOUT), MAX_CALL_TIMEOUT)
         self._queue = context.queue.trying_once(call_timeout)
+        self._sender = Sender(context.visibility, context.now)
+        self._standby = Standby(context, leases, self._sender, call_timeout, self._on_report)
+        self._standby_reports: deque[Report] = deque(maxlen=MAX_REPORTS)
+        # Cancelling this scope brings the next scan forward.
+        self._until_next_scan = trio.CancelScope()
         self._cancel_on_loss = context.options.on_lease_lost == OnLeaseLost.CANCEL
         self._failures_in_a_row = 0
 
     async def run(self) -> None:
-        async with trio.open_nursery() as nursery:
-            while True:
-                next_scan = self._scan(nursery)
-                await trio.sleep_until(next_scan)
+        with self._standby.running():
+            async with trio.open_nursery() as nursery:
+                while True:
+                    while self._standby_reports:
+                        self._finish(self._standby_reports.popleft())
+                    next_scan = self._scan(nursery)
+                    with trio.CancelScope() as self._until_next_scan:
+                        await trio.sleep_until(next_scan)
+
+    def _on_report(self, report: Report) -> None:
+        """Pass *report* from the standby thread, on which this runs, to Trio's thread."""
+        self._standby_reports.append(report)
+        with suppress(trio.RunFinishedError):
+            self._context.token.run_sync_soon(self._scan_now, idempotent=True)
+
+    def _scan_now(self) -> None:
+        self._until_next_scan.cancel()
 
     def _scan(self, nursery: trio.Nursery) -> float:
         """Start extending the leases that are due, and return the time of the next scan."""
@@ -48,62 +77,35 @@ class Heartbeat:
         for lease in self._leases:
             if lease.expires_at <= now:
                 self._lose(lease, "its visibility ran out")
-        kept = [lease for lease in self._leases if _must_stay_hidden(lease)]
-        due = [lease for lease in kept if self._is_due(lease, now)]
-        for batch in in_batches(due):
-            # The leases are marked here and not in the new task. A release that is decided
-            # before that task starts must already know to wait for it.
-            done = trio.Event()
-            for lease in batch:
-                lease.heartbeat_began(done)
-            nursery.start_soon(self._extend, batch, done)
+        kept = [lease for lease in self._leases if must_stay_hidden(lease)]
+        due = due_extensions(kept, now, visibility=self._context.visibility, margin=self._margin)
+        for batch in in_batches([lease for lease in due if not _is_in_flight(lease)]):
+            # The leases are claimed here and not in the new task, so that a scan which comes before
+            # that task starts leaves them out.
+            nursery.start_soon(self._extend, self._sender.claim(batch))
         # The next scan comes early if a lease runs out, so that its loss is seen at once.
         return min([now + self._interval, *(lease.expires_at for lease in kept)])
 
-    def _is_due(self, lease: Lease, now: float) -> bool:
-        visibility = self._context.visibility
-        left = lease.expires_at - now
-        in_flight = lease.heartbeat_done is not None and not lease.heartbeat_done.is_set()
-        return (
-            left <= visibility * DUE_FRACTION
-            # Close to SQS's limit of 12 hours, an extension would gain no time.
-            and lease.allowed_visibility(visibility, now) > left
-            and not in_flight
-        )
+    async def _extend(self, claim: Claim) -> None:
+        self._finish(await self._sender.send(self._queue, claim, self._margin))
 
-    async def _extend(self, leases: list[Lease], done: trio.Event) -> None:
-        began = trio.current_time()
-        changes = [lease.visibility_change(self._context.visibility, began) for lease in leases]
-        results = await self._queue.change_visibility(changes)
-        done.set()
-        extended = 0
-        errors = []
-        for lease, (receipt_handle, seconds), result in zip(leases, changes, results, strict=True):
-            if receipt_handle != lease.received.receipt_handle:
-                # The message was delivered again during the call, so this result is out of date.
-                continue
-            if not isinstance(result, AwsError):
-                # SQS counts from when it got the call, which was no earlier than `began`.
-                lease.extended(began + seconds)
-                extended += 1
-                continue
-            if lease.verdict is not None:
-                # The message's delete may have reached SQS first, which makes an extension fail.
-                continue
-            errors.append(result)
-            # Status 200 means that the call succeeded, and that SQS refused this one entry.
-            if result.status == 200 and not result.retryable:
-                lease.extension_refused(began)
-                self._lose(lease, str(result))
-        self._report(extended, errors, trio.current_time() - began)
+    def _finish(self, report: Report) -> None:
+        """Do what only Trio's thread may, once a call of either thread has ended."""
+        self._sender.wake_releases()
+        for lease, error in report.refused:
+            # The message may have been delivered again since, which renews the lease.
+            if lease.expires_at <= self._context.now():
+                self._lose(lease, str(error))
+        self._observe(report)
 
     def _lose(self, lease: Lease, why: str) -> None:
         if lease.lose(cancel=self._cancel_on_loss):
             text = "%s lost its lease on message %s, which may now be delivered again: %s"
             logger.warning(text, self._context.name, lease.received.message_id, why)
 
-    def _report(self, extended: int, errors: list[AwsError], seconds: float) -> None:
+    def _observe(self, report: Report) -> None:
         context = self._context
+        extended, errors, seconds = report.extended, report.errors, report.seconds
         if extended:
             context.observe(Stage.HEARTBEAT, Outcome.SUCCESS, seconds=seconds, count=extended)
         if not errors:
@@ -116,8 +118,5 @@ class Heartbeat:
             logger.warning(text, context.name, len(errors), errors[0])
 
 
-def _must_stay_hidden(lease: Lease) -> bool:
-    if lease.lost:
-        return False
-    # An extension after a verdict of retry would overwrite that verdict's delay.
-    return lease.verdict is None or lease.verdict.action is not Action.RETRY
+def _is_in_flight(lease: Lease) -> bool:
+    return lease.heartbeat_done is not None and not lease.heartbeat_done.is_set()
