@@ -6,7 +6,12 @@ import pytest
 import trio
 from trio.testing import active_thread_count
 
-from trioruntime._core.trio_threads import ThreadCancellation, counted_as_active, serving_trio
+from trioruntime._core.trio_threads import (
+    ThreadCancellation,
+    attach_thread,
+    counted_as_active,
+    detach_thread,
+)
 
 
 async def run_in_a_plain_thread(fn):
@@ -17,12 +22,13 @@ async def run_in_a_plain_thread(fn):
     return results[0]
 
 
-async def test_a_thread_finds_trio_only_inside_the_block():
+async def test_a_thread_finds_trio_only_while_it_is_attached():
     token = trio.lowlevel.current_trio_token()
 
     def call_trio():
-        with serving_trio(token):
-            found = trio.from_thread.run_sync(trio.lowlevel.current_trio_token)
+        attach_thread(token)
+        found = trio.from_thread.run_sync(trio.lowlevel.current_trio_token)
+        detach_thread()
         with pytest.raises(RuntimeError, match="wasn't created by Trio"):
             trio.from_thread.run_sync(int)
         return found

@@ -8,6 +8,10 @@ A handler may block, so a worker never begins one while other calls or results d
 first makes sure that a spare worker is on its way. The spare gets the GIL as soon as the handler
 blocks. It hands over the results, takes the next call, and starts another spare if it has to.
 
+Handlers that compute in Python gain nothing from more threads, and they delay Trio's. So a spare
+that was slow to get the GIL checks whether it is crowded, and if so gives the queued calls back to
+their tasks. Those calls are held back: they begin one at a time, each when there is room.
+
 Workers come from Trio's thread cache, which keeps an idle thread for some seconds.
 """
 
@@ -15,7 +19,10 @@ import contextlib
 import contextvars
 import inspect
 import itertools
+import math
+import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -25,23 +32,43 @@ import sniffio
 import trio
 from trio.lowlevel import Abort, RaiseCancelT, Task
 
+from . import gil
 from .completion import record_completion
-from .threads import Stack, thread_stack
-from .trio_threads import ThreadCancellation, counted_as_active, serving_trio
+from .threads import Stack, call_in_trio, thread_stack
+from .trio_threads import ThreadCancellation, attach_thread, counted_as_active, detach_thread
+
+Waiting = Callable[[], contextlib.AbstractContextManager[object]]
+
+# The result of a call that a worker has given back without running it.
+_HELD_BACK = object()
+
+# For this many seconds after the GIL was found crowded, new calls wait behind the held ones. With
+# no such limit, a backlog would go on beginning one call at a time, which is slower.
+CROWDED_SECONDS = 1.0
 
 
 class _Call:
     """One call of a handler, and the task that waits for it.
 
     Attributes:
+        has_turn: Whether the call was held back and is about to begin. At most one call has this.
         thread_id: The thread that is running the handler, while one is.
     """
 
-    __slots__ = ("_argument", "_context", "_handler", "cancellation", "task", "thread_id")
+    __slots__ = (
+        "_argument",
+        "_context",
+        "_handler",
+        "cancellation",
+        "has_turn",
+        "task",
+        "thread_id",
+    )
 
     def __init__(self, task: Task, handler: Callable[[Any], Any], argument: Any) -> None:
         self.task = task
         self.cancellation = ThreadCancellation()
+        self.has_turn = False
         self.thread_id: int | None = None
         self._handler = handler
         self._argument = argument
@@ -70,9 +97,16 @@ class HandlerThreads:
 
     def __init__(self, limiter: trio.CapacityLimiter | None) -> None:
         self.limiter = limiter
-        # Only Trio's thread uses these two. A task is a key until it has been rescheduled.
+        # Only Trio's thread uses these. A task is a key until it has been rescheduled.
         self._calls: dict[Task, _Call] = {}
         self._counted_as_active = contextlib.ExitStack()
+        # The count includes the call that has the turn.
+        self._held_back = 0
+        self._turn = trio.Semaphore(1)
+        # Handlers may be using all of Trio's default limiter.
+        self._measuring = trio.CapacityLimiter(math.inf)
+        # Any thread may assign this.
+        self._crowded_until = 0.0
         # The lock guards the three fields below it. Invariant: while there are queued calls or
         # results, a spare is on its way, or some worker is between two handlers.
         self._lock = threading.Lock()
@@ -84,7 +118,7 @@ class HandlerThreads:
         self,
         handler: Callable[[Any], Any],
         argument: Any,
-        waiting: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+        waiting: Waiting = contextlib.nullcontext,
     ) -> Any:
         """Call *handler* and return its result, after awaiting that if it is awaitable.
 
@@ -94,17 +128,24 @@ class HandlerThreads:
 
         Args:
             waiting: Makes a block in which the caller stays for as long as the call is held back.
+                A call that is cancelled there never runs. The block must not absorb that.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
         call = _Call(trio.lowlevel.current_task(), handler, argument)
-        self._submit(call)
 
         def abort(raise_cancel: RaiseCancelT) -> Abort:
             call.cancellation.cancel(raise_cancel)
             # A call that has begun is waited for until `abandon`.
             return Abort.SUCCEEDED if self._withdraw(call) else Abort.FAILED
 
-        result = await trio.lowlevel.wait_task_rescheduled(abort)
+        result = _HELD_BACK
+        if not (self._held_back and time.monotonic() < self._crowded_until):
+            self._submit(call)
+            result = await trio.lowlevel.wait_task_rescheduled(abort)
+        if result is _HELD_BACK:
+            await self._wait_for_turn(call, waiting)
+            self._submit(call)
+            result = await trio.lowlevel.wait_task_rescheduled(abort)
         # A lambda around an async function has done nothing yet, and must not be acknowledged.
         if result is not None and inspect.isawaitable(result):
             return await result
@@ -131,6 +172,30 @@ class HandlerThreads:
                 self._forget(call)
                 trio.lowlevel.reschedule(call.task, outcome.capture(raise_cancel))
 
+    async def _wait_for_turn(self, call: _Call, waiting: Waiting) -> None:
+        """Wait until the calls that were held back earlier have begun, and there is room."""
+        self._held_back += 1
+        try:
+            with waiting():
+                await self._turn.acquire()
+                call.has_turn = True
+                await trio.to_thread.run_sync(
+                    self._wait_for_room, abandon_on_cancel=True, limiter=self._measuring
+                )
+                await trio.lowlevel.checkpoint_if_cancelled()
+        except BaseException:
+            if call.has_turn:
+                self._pass_turn(call)
+            else:
+                self._held_back -= 1
+            raise
+
+    def _pass_turn(self, call: _Call) -> None:
+        if call.has_turn:
+            call.has_turn = False
+            self._held_back -= 1
+            self._turn.release()
+
     def _submit(self, call: _Call) -> None:
         if not self._calls:
             self._counted_as_active.enter_context(counted_as_active())
@@ -153,6 +218,8 @@ class HandlerThreads:
 
     def _forget(self, call: _Call) -> None:
         del self._calls[call.task]
+        if call.has_turn:  # The call has ended without having begun.
+            self._pass_turn(call)
         if not self._calls:
             self._counted_as_active.close()
 
@@ -165,10 +232,20 @@ class HandlerThreads:
 
     # The methods from here on run in the workers. Trio's thread also calls `_start_spare`.
 
+    def _is_crowded(self) -> bool:
+        if is_crowded := gil.is_crowded(self):
+            self._crowded_until = time.monotonic() + CROWDED_SECONDS
+        return is_crowded
+
+    def _wait_for_room(self) -> None:
+        while self._is_crowded():
+            trio.from_thread.check_cancelled()
+
     def _start_spare(self, token: trio.lowlevel.TrioToken) -> None:
         """Start a worker. The caller has set `_has_spare`."""
+        now = time.monotonic()
         try:
-            trio.lowlevel.start_thread_soon(lambda: self._work(token), lambda ended: ended.unwrap())
+            trio.lowlevel.start_thread_soon(lambda: self._work(token, now), _raise_if_failed)
         except RuntimeError as error:
             # The system has no more threads. The queued calls fail, and do not wait without end.
             with self._lock:
@@ -178,18 +255,43 @@ class HandlerThreads:
                     self._results.append((self._queued.popleft(), failure))
             self._hand_over_results(token)
 
-    def _work(self, token: trio.lowlevel.TrioToken) -> None:
-        with serving_trio(token):
-            with self._lock:
-                self._has_spare = False
-            self._hand_over_results(token)
+    def _work(self, token: trio.lowlevel.TrioToken, started_at: float) -> None:
+        was_slow = time.monotonic() - started_at >= sys.getswitchinterval()
+        with self._lock:
+            self._has_spare = False
+        self._hand_over_results(token)
+        if was_slow and self._has_calls_to_hold_back() and self._is_crowded():
+            self._hold_back_calls()
+        thread = gil.MeasuredThread(self)
+        attach_thread(token)
+        try:
             while call := self._take_call(token):
+                if call.has_turn:
+                    call_in_trio(token, self._pass_turn, call)
+                thread.handler_seen_at = None
                 result = call.run()
                 with self._lock:
                     self._results.append((call, result))
                 # A later handler may block for long, and must not keep this message in memory.
                 del result
             self._hand_over_results(token)
+        finally:
+            detach_thread()
+            thread.close()
+
+    def _has_calls_to_hold_back(self) -> bool:
+        with self._lock:
+            return any(not call.has_turn for call in self._queued)
+
+    def _hold_back_calls(self) -> None:
+        """Turn the queued calls into results, except one that has waited for its turn already."""
+        with self._lock:
+            calls, self._queued = self._queued, deque()
+            for call in calls:
+                if call.has_turn:
+                    self._queued.append(call)
+                else:
+                    self._results.append((call, outcome.Value(_HELD_BACK)))
 
     def _take_call(self, token: trio.lowlevel.TrioToken) -> _Call | None:
         """Return the next call, once nothing else depends on this worker."""
@@ -213,3 +315,7 @@ class HandlerThreads:
             with contextlib.suppress(trio.RunFinishedError):
                 # These calls run in order, so any verdict that a handler gave arrives first.
                 token.run_sync_soon(self._wake_tasks, results)
+
+
+def _raise_if_failed(ended: outcome.Outcome[None]) -> None:
+    ended.unwrap()

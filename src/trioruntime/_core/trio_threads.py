@@ -5,7 +5,6 @@ module uses two private names of Trio, which `tests/core/test_trio_threads.py` c
 """
 
 import contextlib
-from collections.abc import Iterator
 from typing import NoReturn
 
 from trio._threads import PARENT_TASK_DATA, _track_active_thread
@@ -42,15 +41,15 @@ class ThreadCancellation:
         self._register[0] = record_and_raise
 
 
-@contextlib.contextmanager
-def serving_trio(token: TrioToken) -> Iterator[None]:
+def attach_thread(token: TrioToken) -> None:
     """Let `trio.from_thread.run` in this thread find Trio, and use a system task there."""
     PARENT_TASK_DATA.token = token
     PARENT_TASK_DATA.abandon_on_cancel = True
-    try:
-        yield
-    finally:
-        vars(PARENT_TASK_DATA).clear()
+
+
+def detach_thread() -> None:
+    """Undo `attach_thread` and `bind_thread`, before the thread goes back to Trio's cache."""
+    vars(PARENT_TASK_DATA).clear()
 
 
 def counted_as_active() -> contextlib.AbstractContextManager[None]:
