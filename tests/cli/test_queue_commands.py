@@ -208,9 +208,9 @@ async def test_redrive_ends_though_a_consumer_sends_everything_back(aws):
         raise ValueError
 
     dlq = aws.create_queue("dlq")
-    aws.create_queue("q", dead_letter_queue=dlq)
+    source = aws.create_queue("q", dead_letter_queue=dlq)
     for number in range(25):
-        dlq.send(number)
+        dlq.send(number, attributes=note(source))
     with aws.standing_in():
         async with Consumer("q", fail, dead_letter=DeadLetter("dlq", max_receives=1)).running():
             status, out, _ = await aws.cli("redrive", "dlq")

@@ -9,38 +9,42 @@ from ..sqs._dead_letters import NOTE
 from ..sqs._queue import Queue
 from ._progress import show_progress
 from ._reasons import summary_lines
-from ._scan import MOVED_BY_SQS, QueueScan, ScannedMessage, count_messages
+from ._scan import MOVED_BY_SQS, QueueScan, ScannedMessage, refuse_redrive_policy
 from ._text import escaped, messages
 
 
-async def show_messages(limit: int, queue: Queue, stop: trio.Event) -> None:
+async def show_messages(limit: int, queue: Queue, stop: trio.Event, *, force: bool = False) -> None:
     """Print up to *limit* messages of *queue*, and then make them visible again."""
-    scan = QueueScan(queue)
+    scan = await _new_scan(queue, force)
+    unread = None
     async with scan.releasing():
         while scan.seen < limit and not stop.is_set():
             batch = await scan.take(limit - scan.seen)
             if not batch:
+                unread = _describe_unread(scan)
                 break
             show_progress("")
             for message in batch:
                 click.echo(_describe(message))
             show_progress(f"{scan.seen:,} read")
     click.echo(f"Showed {messages(scan.seen)} of {queue.address.name}.")
+    if unread:
+        click.echo(unread)
 
 
-async def show_summary(limit: int, queue: Queue, stop: trio.Event) -> None:
+async def show_summary(limit: int, queue: Queue, stop: trio.Event, *, force: bool = False) -> None:
     """Count up to *limit* messages of *queue* by reason, and then make them visible again."""
-    total = await count_messages(queue)
-    scan = QueueScan(queue)
+    scan = await _new_scan(queue, force)
+    expected = "" if scan.total is None else f" of about {min(scan.total, limit):,}"
     reasons = Counter[str]()
-    unseen = None
+    unread = None
     try:
         async with scan.releasing():
             while scan.seen < limit and not stop.is_set():
-                show_progress(f"{scan.seen:,} of about {min(total, limit):,} read")
+                show_progress(f"{scan.seen:,}{expected} read")
                 batch = await scan.take(limit - scan.seen)
                 if not batch:
-                    unseen = scan.describe_unseen(total)
+                    unread = _describe_unread(scan)
                     break
                 reasons.update(message.reason for message in batch)
     finally:
@@ -48,10 +52,23 @@ async def show_summary(limit: int, queue: Queue, stop: trio.Event) -> None:
         for line in summary_lines(reasons):
             click.echo(line)
         click.echo(f"Counted {messages(scan.seen)} of {queue.address.name}.")
-    if unseen:
-        click.echo(unseen)
-    elif scan.seen == limit < total:
-        click.echo(f"It holds about {total:,}; the count stopped at --limit.")
+    if unread:
+        click.echo(unread)
+    elif scan.seen == limit and scan.total is None:
+        click.echo("The count stopped at --limit.")
+    elif scan.total and scan.seen == limit < scan.total:
+        click.echo(f"It holds about {scan.total:,}; the count stopped at --limit.")
+
+
+async def _new_scan(queue: Queue, force: bool) -> QueueScan:
+    attributes = await queue.attributes_if_allowed()
+    if not force:
+        refuse_redrive_policy(queue, attributes)
+    return QueueScan(queue, attributes)
+
+
+def _describe_unread(scan: QueueScan) -> str | None:
+    return scan.describe_unread(scan.unread) if scan.unread else None
 
 
 def _describe(message: ScannedMessage) -> str:

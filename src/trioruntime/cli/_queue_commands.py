@@ -34,6 +34,13 @@ def local_options(command: F) -> F:
     return click.option("--local", is_flag=True, help=local_help)(command)
 
 
+force_option = click.option(
+    "--force",
+    is_flag=True,
+    help="Read a queue that has a redrive policy, though that can dead-letter its messages.",
+)
+
+
 @click.command(short_help="Send each line of a JSON Lines file as a message.")
 @click.argument("queue")
 @click.argument("file", default="-", type=click.Path(readable=False))
@@ -101,12 +108,15 @@ def stats(
     help=f"The most messages to read. With --summary, the default is {DEFAULT_SUMMARY_LIMIT}.",
 )
 @click.option("--summary", is_flag=True, help="Count the messages by reason, and show no bodies.")
+@force_option
 @local_options
-def peek(queue: str, limit: int, summary: bool, local: bool, port: int | None) -> None:
+def peek(
+    *, queue: str, limit: int, summary: bool, force: bool, local: bool, port: int | None
+) -> None:
     """Show messages of QUEUE (a name, URL or ARN), then make them visible again.
 
-    Peeking counts as a receive: it raises each message's receive count, which brings it nearer to
-    the queue's dead-letter queue. A FIFO queue shows at most the first 10 messages of each group.
+    Peeking raises each message's receive count, so a queue that has a redrive policy is refused
+    without --force. A FIFO queue shows at most the first 10 messages of each group.
     """
     from ._peek import show_messages, show_summary
     from ._queues import run_on_queue
@@ -114,7 +124,8 @@ def peek(queue: str, limit: int, summary: bool, local: bool, port: int | None) -
     limit_source = click.get_current_context().get_parameter_source("limit")
     if summary and limit_source is ParameterSource.DEFAULT:
         limit = DEFAULT_SUMMARY_LIMIT
-    run_on_queue(queue, local, port, partial(show_summary if summary else show_messages, limit))
+    show = show_summary if summary else show_messages
+    run_on_queue(queue, local, port, partial(show, limit, force=force))
 
 
 @click.command(short_help="Send dead letters back to the queues that they came from.")
@@ -137,6 +148,12 @@ def peek(queue: str, limit: int, summary: bool, local: bool, port: int | None) -
     callback=_finite,
     help="The most messages to move in a second, such as 50 or 0.5.",
 )
+@click.option(
+    "--unordered",
+    is_flag=True,
+    help="From a standard queue to a FIFO queue, send messages as they are read, in any order.",
+)
+@force_option
 @local_options
 def redrive(
     *,
@@ -146,14 +163,17 @@ def redrive(
     reasons: tuple[str, ...],
     dry_run: bool,
     rate: float | None,
+    unordered: bool,
+    force: bool,
     local: bool,
     port: int | None,
 ) -> None:
     """Move the messages of DLQ (a name, URL or ARN) back to where they came from.
 
     A message is deleted only after its copy was accepted. One with no known source or a failed copy
-    stays, as does the rest of its FIFO group, and the exit status is then 1. A run tries no more
-    messages than DLQ reported at its start, so it ends even if they keep coming back.
+    stays, as does the rest of its FIFO group, and the exit status is then 1. It is 1 too if some
+    messages could not be read. A run ends even if messages keep arriving or coming back. A FIFO
+    queue gets each group in order.
     """
     from ._queues import run_on_queue
     from ._redrive import RedriveOptions, redrive_messages
@@ -161,5 +181,13 @@ def redrive(
     # An unset shell variable gives an empty text, which would match every message.
     if not all(text.strip() for text in reasons):
         raise click.UsageError("--reason must not be empty; leave it out to move every message")
-    options = RedriveOptions(to=to, limit=limit, reasons=reasons, dry_run=dry_run, rate=rate)
+    options = RedriveOptions(
+        to=to,
+        limit=limit,
+        reasons=reasons,
+        dry_run=dry_run,
+        rate=rate,
+        unordered=unordered,
+        force=force,
+    )
     run_on_queue(dlq, local, port, partial(redrive_messages, options))

@@ -1,9 +1,10 @@
 """Reading through a queue once, and then making the messages that remain visible again."""
 
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 import click
 import trio
@@ -13,6 +14,8 @@ from ..sqs._queue import Queue
 from ..sqs._wire import MAX_BATCH, Received, in_batches
 from ._progress import show_progress
 from ._text import messages
+
+T = TypeVar("T")
 
 # The seconds for which a scanned message is hidden. If the command is killed before it can release
 # its messages, they come back after this long.
@@ -30,7 +33,7 @@ MIN_TIME_TO_MOVE = 60
 # The most messages that a scan holds. SQS allows about 120,000 in flight.
 MAX_HELD = 100_000
 
-# How many calls that change visibility are made at a time.
+# How many batch calls are made at a time.
 CONCURRENT_CALLS = 10
 
 # The reasons of messages to which no consumer gave one.
@@ -40,9 +43,12 @@ NO_REASON = "no reason was recorded"
 # The seconds that releasing the messages may take at the end, even after a cancellation.
 RELEASE_TIMEOUT = 60
 
-# The seconds that a receive waits. With 0, SQS would ask only some of its servers, and an empty
-# reply would not mean that the queue is empty.
+# The seconds that a receive waits. With 0, SQS would ask only some of its servers.
 WAIT_TIME = 1
+
+# A receive can be empty although messages are waiting. If the queue's counts say that there are
+# more, a scan gives up only after this many empty receives in a row.
+MAX_EMPTY_RECEIVES = 5
 
 
 @dataclass(frozen=True)
@@ -95,17 +101,28 @@ class Hold:
 class QueueScan:
     """Receives each message of *queue* once, and keeps it hidden until `releasing` ends.
 
+    *attributes* are the queue's own. They are empty if the role may not read them.
+
     Attributes:
+        total: About how many messages the queue held at the start, or `None` if that is not known.
         seen: How many different messages `take` has returned.
+        unread: About how many other messages the queue held when `take` last returned none.
     """
 
-    def __init__(self, queue: Queue) -> None:
+    def __init__(self, queue: Queue, attributes: Mapping[str, str]) -> None:
+        self.total = count_messages(attributes) if attributes else None
         self.seen = 0
+        self.unread = 0
         self._queue = queue
         # The messages that the scan is keeping hidden, by message ID.
         self._held: dict[str, Hold] = {}
         # A standard queue can deliver a message again even after it was deleted.
         self._deleted_ids: set[str] = set()
+
+    @property
+    def holds_fifo_groups(self) -> bool:
+        """Whether the scan's own messages keep SQS from delivering the rest of their groups."""
+        return self._queue.address.fifo and bool(self._held)
 
     @asynccontextmanager
     async def releasing(self) -> AsyncIterator[None]:
@@ -117,7 +134,7 @@ class QueueScan:
                 nursery.cancel_scope.cancel()
         finally:
             with trio.move_on_after(RELEASE_TIMEOUT, shield=True):
-                await self._for_each_batch(self._release, list(self._held))
+                await for_each(self._release, in_batches(list(self._held)))
             show_progress("")
             if self._held:
                 still_hidden = messages(len(self._held))
@@ -126,7 +143,19 @@ class QueueScan:
                 )
 
     async def take(self, max_messages: int) -> list[ScannedMessage]:
-        """Return up to *max_messages* new messages, or an empty list if there are no more."""
+        """Return up to *max_messages* new messages, or an empty list if no more can be read."""
+        for _ in range(MAX_EMPTY_RECEIVES):
+            if new := await self._receive_new(max_messages):
+                return new
+            if self.total is not None:
+                count = count_messages(await self._queue.attributes())
+                self.unread = max(0, count - len(self._held))
+                # Each count is approximate, so both have to say that nothing is left.
+                if not self.unread and self.seen >= self.total:
+                    break
+        return []
+
+    async def _receive_new(self, max_messages: int) -> list[ScannedMessage]:
         # SQS can deliver a message again, for example when its visibility timeout could not be
         # extended. More repeats than there are scanned messages are taken to mean that the queue
         # has nothing new. Without that limit, this loop might never end.
@@ -160,29 +189,31 @@ class QueueScan:
         hold = self._held[message.received.message_id]
         return hold.until - trio.current_time() >= MIN_TIME_TO_MOVE
 
+    def receipt_handle_of(self, message: ScannedMessage) -> str:
+        """Return the latest handle of *message*, which may have been received more than once."""
+        return self._held[message.received.message_id].receipt_handle
+
     def mark_deleted(self, message: ScannedMessage) -> None:
         """Record that *message* has been deleted, so that it is not released or taken again."""
         del self._held[message.received.message_id]
         self._deleted_ids.add(message.received.message_id)
 
-    def describe_unseen(self, total: int) -> str | None:
-        """Return a sentence on the messages that were not received, if the queue had *total*."""
-        if total <= self.seen:
-            return None
+    def describe_unread(self, count: int) -> str:
+        """Return a sentence on *count* messages that `take` did not return."""
         if len(self._held) >= MAX_HELD:
             cause = f"a scan holds at most {MAX_HELD:,}"
-        elif self._queue.address.fifo:
+        elif self.holds_fifo_groups:
             cause = "a FIFO queue gives no more of a group while its first messages are held"
         else:
             cause = "they may be in flight elsewhere"
-        return f"About {messages(total - self.seen)} could not be read: {cause}."
+        return f"About {messages(count)} could not be read: {cause}."
 
     async def _keep_hidden(self) -> None:
         while True:
             await trio.sleep(EXTEND_INTERVAL)
             soon = trio.current_time() + EXTEND_BELOW
             due = [message_id for message_id, hold in self._held.items() if hold.until < soon]
-            await self._for_each_batch(self._extend, due)
+            await for_each(self._extend, in_batches(due))
 
     async def _extend(self, message_ids: list[str]) -> None:
         # A message may have been deleted since it was found to be due.
@@ -207,25 +238,40 @@ class QueueScan:
             if not isinstance(result, Exception):
                 del self._held[message_id]
 
-    async def _for_each_batch(
-        self, call: Callable[[list[str]], Awaitable[None]], message_ids: list[str]
-    ) -> None:
-        batches = iter(in_batches(message_ids))
 
-        async def work() -> None:
-            for batch in batches:
-                # `_extend` is shielded, so a cancellation has to be noticed between its calls.
-                await trio.lowlevel.checkpoint()
-                await call(batch)
+async def for_each(call: Callable[[T], Awaitable[None]], batches: Iterable[T]) -> None:
+    """Await *call* for each of *batches*, `CONCURRENT_CALLS` at a time."""
+    remaining = iter(batches)
 
-        async with trio.open_nursery() as nursery:
-            for _ in range(CONCURRENT_CALLS):
-                nursery.start_soon(work)
+    async def work() -> None:
+        for batch in remaining:
+            # A call may be shielded, so a cancellation has to be noticed between calls.
+            await trio.lowlevel.checkpoint()
+            await call(batch)
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(CONCURRENT_CALLS):
+            nursery.start_soon(work)
 
 
-async def count_messages(queue: Queue) -> int:
-    """Return about how many messages *queue* holds, whether they are visible or hidden."""
-    attributes = await queue.attributes()
+def count_messages(attributes: Mapping[str, str]) -> int:
+    """Return about how many messages a queue with *attributes* holds, visible or hidden."""
     visible = int(attributes["ApproximateNumberOfMessages"])
     hidden = int(attributes["ApproximateNumberOfMessagesNotVisible"])
     return visible + hidden
+
+
+def refuse_redrive_policy(queue: Queue, attributes: Mapping[str, str]) -> None:
+    """Raise unless *attributes* show that a receive cannot help to dead-letter a message."""
+    name = queue.address.name
+    if not attributes:
+        problem = f"{name} may have a redrive policy (checking needs sqs:GetQueueAttributes)"
+    elif policy := attributes.get("RedrivePolicy"):
+        limit = json.loads(policy).get("maxReceiveCount")
+        problem = f"{name} has a redrive policy (maxReceiveCount is {limit})"
+    else:
+        return
+    raise click.ClickException(
+        f"{problem}. Reading a message uses up one of its receives, so SQS could dead-letter it "
+        "although no handler has tried it. Nothing was read; give --force to read anyway"
+    )

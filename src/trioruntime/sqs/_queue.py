@@ -198,11 +198,6 @@ class Queue:
                 return {}
             raise
 
-    async def dead_letter_sources(self) -> list[str]:
-        """Return the URLs of the queues whose redrive policy names this one."""
-        reply = await self.aws.call("sqs", "ListDeadLetterSourceQueues", QueueUrl=self.url)
-        return reply.get("queueUrls") or []
-
     async def receive(
         self,
         max_messages: int,
