@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import trio
 
 # The exceptions that are no failure of the code that met them, and must go on upward.
-PROPAGATED_EXCEPTIONS = (trio.Cancelled, KeyboardInterrupt, SystemExit, GeneratorExit)
+PROPAGATED_EXCEPTIONS = (trio.Cancelled, KeyboardInterrupt, GeneratorExit)
 
 BRIDGE_HINT = "This code needs asyncio, but ran on Trio; run it on trioruntime.bridge.AsyncioBridge"
 
@@ -80,7 +80,11 @@ class ServiceError(Exception):
 
 
 def split_failure(raised: BaseException) -> tuple[BaseException | None, BaseException | None]:
-    """Return the part of what a user's code *raised* that must pass, and the part that failed."""
+    """Return the part of what a user's code *raised* that must pass, and the part that failed.
+
+    Use it around the code for one message or request. A `SystemExit` is a failure of that code,
+    because one bad input to something like `argparse` must not end the service.
+    """
     if isinstance(raised, BaseExceptionGroup):
         return raised.split(PROPAGATED_EXCEPTIONS)
     return (raised, None) if isinstance(raised, PROPAGATED_EXCEPTIONS) else (None, raised)

@@ -246,11 +246,11 @@ class BaseDatabase(Component, abc.ABC):
     @contextmanager
     def _observe_transaction(self) -> Iterator[None]:
         began = trio.current_time()
-        outcome = Outcome.CANCELLED  # It stays so unless the block ends or raises an `Exception`.
+        outcome = Outcome.CANCELLED  # It stays so unless the block ends or fails.
         try:
             yield
             outcome = Outcome.SUCCESS
-        except Exception:
+        except (Exception, SystemExit):
             outcome = Outcome.FAILURE
             raise
         finally:
