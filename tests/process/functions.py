@@ -112,3 +112,23 @@ def forget_to_send(body: str) -> None:
     from trioruntime.sqs import Publisher
 
     Publisher("events").send(body)
+
+
+async def ship(): ...
+
+
+def ship_each():
+    yield
+
+
+async def ship_each_async():
+    yield
+
+
+def leave_undone(body: str) -> object:
+    how = body.removeprefix("by ")  # An error that quotes a whole body is not logged.
+    if how == "exit":
+        sys.exit(0)
+    if how == "exception":
+        return ValueError("no stock")
+    return {"coroutine": ship, "generator": ship_each, "async generator": ship_each_async}[how]()

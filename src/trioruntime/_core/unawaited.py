@@ -6,11 +6,13 @@ either, but its task holds it. A thread without an event loop has no such tasks,
 forgotten even if they are held.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
+import threading
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
@@ -29,6 +31,10 @@ MAX_WATCHED = 1000
 # asyncio task have copies of its context, so they all share the one set.
 unstarted_calls: ContextVar["set[WatchedCall] | None"] = ContextVar("unstarted_calls", default=None)
 
+# A check lets go of a coroutine for a moment, to see whether anything else holds it. Another
+# thread's check must not see that. Letting go can run any finalizer, so the lock is reentrant.
+_check_lock = threading.RLock()
+
 
 class WatchedCall:
     """One call of a *method* of *owner*, which is in *unstarted* until its coroutine starts."""
@@ -41,6 +47,7 @@ class WatchedCall:
         self._unstarted = unstarted
         self._may_have_task = is_on_event_loop()
         self._started = False
+        # This is `None` once the coroutine has started, or has been found to be forgotten.
         self._coroutine: Any = None
 
     def watch(self, fn: Callable[[], Awaitable[T]]) -> Coroutine[Any, Any, T]:
@@ -51,21 +58,20 @@ class WatchedCall:
         self._unstarted.add(self)
         return coroutine
 
-    def was_forgotten(self) -> bool:
+    def was_forgotten(self, *, even_if_held: bool = False) -> bool:
         """Say whether the coroutine has not started, and no task is going to start it."""
-        coroutine = self._coroutine
-        # A coroutine without a frame was closed or cancelled, which its owner did on purpose.
-        if coroutine is None or coroutine.cr_frame is None:
-            return False
-        if not self._may_have_task:
-            # The coroutine refers to this object, so it would wait for the garbage collector.
-            self._coroutine = None
-            return not self._started
-        reference = weakref.ref(coroutine)
-        coroutine = self._coroutine = None
-        self._coroutine = reference()
-        # `_started` is read last, because another thread may have run the coroutine meanwhile.
-        return self._coroutine is None and not self._started
+        with _check_lock:
+            if (coroutine := self._coroutine) is None:
+                return not self._started
+            # A coroutine without a frame was closed or cancelled, which its owner did on purpose.
+            if coroutine.cr_frame is None:
+                return False
+            reference = weakref.ref(coroutine)
+            coroutine = self._coroutine = None
+            if self._may_have_task and not even_if_held:
+                self._coroutine = reference()
+            # `_started` is read last, because another thread may have run the coroutine meanwhile.
+            return self._coroutine is None and not self._started
 
     def describe_mistake(self) -> str:
         subject = getattr(self.owner, "name", type(self.owner).__name__)
@@ -96,13 +102,13 @@ def watched(method: MethodT) -> MethodT:
 
 
 def call_watched(
-    publisher: str, method: str, fn: Callable[[ArgT], Coroutine[Any, Any, T]], argument: ArgT
+    owner: object, method: str, fn: Callable[[ArgT], Coroutine[Any, Any, T]], argument: ArgT
 ) -> Coroutine[Any, Any, T]:
-    """Return a coroutine for `fn(argument)`, where *fn* is a publisher's bound method."""
+    """Return a coroutine for `fn(argument)`, which is watched as *method* of *owner*."""
     unstarted = unstarted_calls.get()
     if unstarted is None or len(unstarted) >= MAX_WATCHED:
         return fn(argument)
-    owner = getattr(fn, "__self__", publisher)
+    owner = getattr(fn, "__self__", owner)
     return WatchedCall(owner, method, unstarted).watch(functools.partial(fn, argument))
 
 
@@ -116,26 +122,51 @@ def raise_if_await_forgotten() -> None:
         raise RuntimeError(forgotten[0].describe_mistake())
 
 
-def raise_if_unfinished(result: object) -> None:
-    """Raise `TypeError` if a handler's *result* shows that its work has not been done."""
+@contextlib.contextmanager
+def checking_awaits(ending: object = None) -> Iterator[None]:
+    """Raise `RuntimeError` at the end of the block, if a call that was made in it is forgotten.
+
+    This works outside a handler too. Inside one, the handler fails even if it catches the error.
+
+    Args:
+        ending: An object that ends with the block, so that its calls cannot be awaited later.
+    """
+    unstarted = outer = unstarted_calls.get()
+    if unstarted is None:
+        unstarted = set()
+        unstarted_calls.set(unstarted)
+    earlier = unstarted.copy()
+    try:
+        yield
+        for call in unstarted.copy() - earlier:
+            if call.was_forgotten(even_if_held=call.owner is ending):
+                raise RuntimeError(call.describe_mistake())
+    finally:
+        # A token would not do, because a framework may end the block in another context.
+        if outer is None and unstarted_calls.get() is unstarted:
+            unstarted_calls.set(None)
+
+
+def raise_if_unfinished(result: object, subject: str = "the handler") -> None:
+    """Raise `TypeError` if the *result* of *subject* shows that its work has not been done."""
     if result is None:
         return
     if isinstance(result, Coroutine):
         result.close()
         raise TypeError(
-            f"the handler returned a coroutine, so {_name_of(result)}() never ran; "
+            f"{subject} returned a coroutine, so {_name_of(result)}() never ran; "
             "an `await` is missing"
         )
     if isinstance(result, Generator | AsyncGenerator):
         kind = "a generator" if isinstance(result, Generator) else "an async generator"
         raise TypeError(
-            f"the handler returned {kind}, so the code of {_name_of(result)} never ran; "
+            f"{subject} returned {kind}, so the code of {_name_of(result)} never ran; "
             "loop over it, or remove its `yield`"
         )
     if isinstance(result, BaseException):
         # The exception's own text may quote a body, so it is only chained.
         raise TypeError(
-            f"the handler returned an exception, {type(result).__name__}; use `raise`, not `return`"
+            f"{subject} returned an exception, {type(result).__name__}; use `raise`, not `return`"
         ) from result
 
 

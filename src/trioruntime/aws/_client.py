@@ -13,6 +13,7 @@ import msgspec
 import trio
 
 from .. import Backoff, ConfigError
+from .._core.unawaited import watched
 from ..lowlevel import Validator
 from ._botocore_private import botocore_session_of
 from ._errors import THROTTLES, AwsError, Code, WrongRegion, with_call_prefix
@@ -168,6 +169,7 @@ class AwsClient:
             return client
         raise with_call_prefix(service, "setup", _timed_out(self._timeout, None))
 
+    @watched
     async def call(self, service: str, operation: str, /, **params: object) -> dict[str, Any]:
         """Call *operation*, and return the reply.
 
@@ -184,6 +186,7 @@ class AwsClient:
         reply: dict[str, Any] = await self._call(decoder_for(dict), service, operation, params)
         return reply
 
+    @watched
     async def call_as(
         self, reply_type: type[T], service: str, operation: str, /, **params: object
     ) -> T:

@@ -12,6 +12,7 @@ from typing import Generic, TypeVar, Unpack
 import trio
 
 from .. import ComponentOptions, LifecycleError, ShutdownError, Statistics, StopReason
+from .._core.unawaited import watched
 from ..aws import AwsClient, AwsComponent, AwsError
 from ..aws._errors import Code
 from ..lowlevel import Validator, current_deadline, get_logger
@@ -167,6 +168,7 @@ class BufferedComponent(AwsComponent, abc.ABC, Generic[T]):
                 f"{self.name} ran out of time with {observation.pending} events unsent"
             )
 
+    @watched
     async def flush(self) -> None:
         """Send all that is in the buffer now. If this is cancelled, the sending goes on.
 

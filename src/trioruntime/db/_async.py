@@ -9,6 +9,8 @@ import trio
 from sqlalchemy import Connection, Engine
 
 from .. import ComponentOptions, ConfigError
+from .._core.completion import record_completion
+from .._core.unawaited import checking_awaits
 from ..bridge import AsyncioBridge
 from ..bridge._loops import open_loop
 from ..bridge._task import AsyncioTask
@@ -77,6 +79,7 @@ class Database(BaseDatabase):
         Raises:
             TransactionError: The database failed. What the block raises passes unchanged.
             LifecycleError: The database is not open.
+            RuntimeError: The block called a method such as `execute`, and did not await it.
         """
         return self._transact_for_user(Transaction)
 
@@ -92,7 +95,10 @@ class Database(BaseDatabase):
             permit = await self._acquire_permit_if_open()
             with self._inform_health_check():
                 async with self._transact(permit, self._cancel_timeout) as transaction:
-                    yield make_proxy(transaction)
+                    proxy = make_proxy(transaction)
+                    with checking_awaits(ending=proxy):
+                        yield proxy
+        record_completion()
 
     @asynccontextmanager
     async def _transact(

@@ -10,12 +10,15 @@ import trio
 from sqlalchemy import Connection, Engine
 
 from .. import ComponentOptions, ConfigError
+from .._core.completion import record_completion
 from .._core.threads import run_into_future
+from .._core.unawaited import checking_awaits, watched
 from ..lowlevel import call_in_trio
 from ._base import BaseDatabase, UrlSource
 from ._deadlines import cleanup_shield
 from ._drivers import INTERRUPT_INTERVAL
 from ._errors import unanswered_commit_error
+from ._functions import call_plain
 from ._permit import ConnectionPermit
 from ._thread_transaction import ThreadTransaction
 from ._transaction import ping
@@ -64,6 +67,7 @@ class BlockingDatabase(BaseDatabase):
         # interrupt could wait for the very thread that it is meant to stop.
         self._thread_limiter = trio.CapacityLimiter(math.inf)
 
+    @watched
     async def run(self, fn: Callable[[Connection, *ArgsT], T], *args: *ArgsT) -> T:
         """Call `fn(connection, *args)` in a thread, as one transaction, and return its result.
 
@@ -73,17 +77,21 @@ class BlockingDatabase(BaseDatabase):
         Raises:
             TransactionError: The database failed. What *fn* itself raises passes unchanged.
             LifecycleError: The database is not open.
+            RuntimeError: *fn* called a method such as `send`, which it cannot await.
         """
         if inspect.iscoroutinefunction(fn):
             raise TypeError(f"{self.name}.run takes a plain function, since it runs in a thread")
 
         def call_fn(connection: Connection) -> T:
-            return fn(connection, *args)
+            with checking_awaits():
+                return call_plain(f"{self.name}.run", fn, connection, *args)
 
         with self._observe_transaction():
             permit = await self._acquire_permit_if_open()
             with self._inform_health_check():
-                return await self._transact(permit, call_fn, self._cancel_timeout)
+                result = await self._transact(permit, call_fn, self._cancel_timeout)
+        record_completion()
+        return result
 
     async def _run_blocking(self, fn: Callable[[Connection], T]) -> T:
         return await self.run(fn)

@@ -45,7 +45,7 @@ def call(job: bytes) -> Reply | None:
         fn, args = pickle.loads(job)
         unstarted_calls.set(set())
         result = fn(*args)
-        _refuse_forgotten_send()
+        _refuse_forgotten_call()
         return returned(result)
     except BaseException as error:  # noqa: ASYNC103 - the parent raises it
         return raised(error)  # noqa: ASYNC104
@@ -61,11 +61,11 @@ def prepare(functions: list[object], init: object) -> None:
         init()
 
 
-def _refuse_forgotten_send() -> None:
+def _refuse_forgotten_call() -> None:
     try:
         raise_if_await_forgotten()
     except RuntimeError as error:
-        error.add_note("A worker cannot publish. Send the result of pool.run from a Trio handler.")
+        error.add_note("A worker cannot publish or await. Use pool.run from a Trio handler.")
         raise
 
 

@@ -19,6 +19,8 @@ from .. import (
     State,
     Statistics,
 )
+from .._core.completion import record_completion
+from .._core.unawaited import call_watched, mark_async, watched
 from ..lowlevel import Validator, get_logger
 from . import _child
 from ._cpus import usable_cpus
@@ -112,6 +114,7 @@ class ProcessPool(Component):
         if failure is not None:
             raise failure
 
+    @watched
     async def run(self, fn: Callable[[*ArgsT], T], *args: *ArgsT) -> T:
         """Wait for a free worker, call `fn(*args)` in it, and return or raise what that does.
 
@@ -136,7 +139,10 @@ class ProcessPool(Component):
                 worker = await self._take_worker()
             try:
                 with self._observing(Stage.INVOKE):
-                    return cast(T, (await self._call(worker, job, name)).unwrap(name))
+                    reply = await self._call(worker, job, name)
+                    # A cancellation may have come after the reply, and before this task ran again.
+                    record_completion()
+                    return cast(T, reply.unwrap(name))
             except DiedIdle:
                 # The job has not begun, so another worker can run it.
                 logger.warning("%s: worker %d died while it was idle", self.name, worker.pid)
@@ -154,10 +160,10 @@ class ProcessPool(Component):
             self._wrapped.append(fn)
 
         @functools.wraps(fn, updated=())
-        async def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-            return await self.run(functools.partial(fn, *args, **kwargs))
+        def wrapper(*args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+            return call_watched(self, name_of(fn), self.run, functools.partial(fn, *args, **kwargs))
 
-        return wrapper
+        return mark_async(wrapper)
 
     async def check(self) -> None:
         """Raise if no worker is left and the last attempt to start one has failed."""

@@ -14,6 +14,7 @@ from typing import Any
 
 from tblib import pickling_support
 
+from .._core.unawaited import raise_if_unfinished
 from ..lowlevel import describe_error
 
 
@@ -55,6 +56,12 @@ Reply = Returned | Raised
 
 
 def returned(result: object) -> Returned:
+    # An exception is a value to the caller of `run`. It fails a message once it reaches a consumer.
+    if not isinstance(result, BaseException):
+        try:
+            raise_if_unfinished(result, "the function")
+        except TypeError as error:
+            raise WorkerError(str(error)) from None
     try:
         return Returned(pickle.dumps(result))
     except Exception as error:
