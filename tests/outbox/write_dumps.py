@@ -15,6 +15,7 @@ from pathlib import Path
 import trio
 from sqlalchemy import MetaData
 
+from tests.outbox.keyed_messages import KINDS, deliver, inbox_at
 from tests.postgres_server import find_programs, running_postgres
 from trioruntime import App
 from trioruntime.db import BlockingDatabase
@@ -64,14 +65,21 @@ async def fill(url):
             await db.run(add_rows)
 
 
-def dump_sqlite():
+async def fill_inbox(url):
+    """Leave the record of a message with each kind of key."""
+    async with inbox_at(url) as (inbox, _):
+        for kind in KINDS:
+            await deliver(inbox, kind)
+
+
+def dump_sqlite(fill):
     with tempfile.TemporaryDirectory() as directory:
         trio.run(fill, f"sqlite:///{directory}/db")
         with closing(sqlite3.connect(f"{directory}/db")) as connection:
             return "\n".join(connection.iterdump())
 
 
-def dump_postgresql():
+def dump_postgresql(fill):
     with running_postgres() as server:
         trio.run(fill, server.url())
         url = server.url().replace("+psycopg", "")
@@ -83,8 +91,7 @@ def dump_postgresql():
 
 if __name__ == "__main__":
     for dialect, dump in {"sqlite": dump_sqlite, "postgresql": dump_postgresql}.items():
-        text = dump().rstrip()
-        with (DUMPS / f"{version('trioruntime')}-{dialect}.sql").open(
-            "x", encoding="utf-8"
-        ) as file:
-            print(text, file=file)
+        for name, filler in {dialect: fill, f"inbox-{dialect}": fill_inbox}.items():
+            path = DUMPS / f"{version('trioruntime')}-{name}.sql"
+            if not path.exists():
+                path.write_text(dump(filler).rstrip() + "\n", encoding="utf-8")

@@ -13,12 +13,14 @@ from sqlalchemy import Connection, Dialect, Executable, MetaData, delete, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 from .. import Component, ComponentOptions, ConfigError, LifecycleError, Outcome, Stage
+from .._core.unawaited import call_watched, mark_async
 from ..db import BlockingDatabase, Database, TransactionError
 from ..lowlevel import Validator, current_component
 from ..sqs import Consumer, Message
+from ..sqs._handlers.scopes import mark_keyed_in_queue_scope
 from ._clock import current_time, plus_seconds, transaction_time
 from ._failure_streak import FailureStreak, transact_in_time
-from ._keys import default_key, storable
+from ._keys import default_keys, storable
 from ._once import TransactionalHandler
 from ._tables import inbox_table, require_tables
 
@@ -114,11 +116,9 @@ class Inbox(Component):
             name: The scope in which an event counts as handled; by default the queue's name.
                 It is stored, so a release that changes it forgets every event. Give a name
                 before you rename a queue, or to share one scope with a dead-letter queue.
-            key: `fn(message)` gives the text that identifies an event. By default that is the
-                first of these that exists: the attribute `trioruntime.event_id`, which an
-                `Outbox` sends; that attribute in an SNS envelope; the envelope's `MessageId`;
-                and SQS's message ID. The last two differ if the sender sends twice, and SQS's
-                also changes in a dead-letter copy and in a redrive.
+            key: `fn(message)` gives the text that identifies an event. The default is
+                `message.event_id`. If several handlers of one `Router` have a key, each needs a
+                *name*, because their keys could be equal.
 
         Raises:
             ConfigError: The handler is not the kind of function that the database needs.
@@ -129,15 +129,21 @@ class Inbox(Component):
             validator.refuse("name", "a string that is not empty", name)
         if key is not None and inspect.iscoroutinefunction(validator.function("key", key)):
             validator.refuse("key", "a plain function, not an async one", key)
-        key_of = key or default_key
         message_type: Any = transactional.message_type
 
-        # A consumer reads this annotation to choose the decoder.
-        async def handle_once(message: message_type) -> None:
-            record = self._record(name or self._queue_name(), key_of(message))
-            if not await transactional.call(message, record):
+        async def handle(message: Message[Any]) -> None:
+            scope = name or self._queue_name()
+            keys = default_keys(message) if key is None else [key(message)]
+            if not await transactional.call(message, [self._record(scope, each) for each in keys]):
                 self.observe(Stage.DUPLICATE, Outcome.SUCCESS)
 
+        # A consumer reads this annotation to choose the decoder.
+        @mark_async
+        def handle_once(message: message_type) -> Awaitable[None]:
+            return call_watched(self, "handle_once", handle, message)
+
+        if key is not None and name is None:
+            mark_keyed_in_queue_scope(handle_once, table=(self._db, self._table.fullname))
         return handle_once
 
     @asynccontextmanager

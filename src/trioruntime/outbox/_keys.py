@@ -1,4 +1,4 @@
-"""The key under which the inbox records an event. Keys are stored, so these rules never change."""
+"""The keys under which the inbox records an event. A key that was ever stored must still count."""
 
 import hashlib
 import re
@@ -14,11 +14,20 @@ DIGEST_PREFIX = "sha256:"
 PLAIN_KEY = re.compile(r"[ -~]{1,200}")
 
 
-def default_key(message: Message[Any]) -> str:
-    """Return the event's ID, or else the ID that stays the same over the most deliveries."""
+def default_keys(message: Message[Any]) -> list[str]:
+    """Return the event's ID, and then any other key under which release 0.1 records the message.
+
+    That release knows neither EventBridge's ID nor that of a copy's original. Its key is written
+    and not only looked for, because its replicas may be running beside this one.
+    """
     received = message._delivery.received
+    if sender_id := sender_id_of(received):
+        return [sender_id]
     sns = notification_in(received.body)
-    return sender_id_of(received) or (sns and (sns.sender_id or sns.message_id)) or message.id
+    sns_id = sns and (sns.sender_id or sns.message_id)
+    earlier = [sns_id] if sns_id else [received.first_id, received.message_id]
+    # Every replica writes the keys in this order, so two copies of an event cannot deadlock.
+    return list(dict.fromkeys([message.event_id, *earlier]))
 
 
 def storable(key: str) -> str:

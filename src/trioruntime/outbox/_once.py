@@ -2,11 +2,12 @@
 
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, Executable, orm
 
+from .._core.unawaited import raise_if_unfinished
 from ..db import BlockingDatabase, Database, Session
 from ..lowlevel import Validator
 from ..sqs import Message
@@ -77,14 +78,14 @@ class TransactionalHandler:
             session = "trioruntime.db.Session" if is_async else "sqlalchemy.orm.Session"
             validator.refuse(f"a session on a {type(db).__name__}", f"a {session}", second)
 
-    async def call(self, message: Message[Any], record: Executable) -> bool:
-        """Run *record* and then the handler. Return `False` at once if *record* gives no row."""
+    async def call(self, message: Message[Any], records: Sequence[Executable]) -> bool:
+        """Run all *records*, and then the handler. Return `False` instead if one gives no row."""
         held = HeldDelivery(message)
         argument = Message(held) if self._wants_message else message.body
         try:
             if isinstance(self._db, Database):
-                return await self._call_async(self._db, record, argument, held)
-            return await self._db.run(self._call_blocking, record, argument, held)
+                return await self._call_async(self._db, records, argument, held)
+            return await self._db.run(self._call_blocking, records, argument, held)
         except Declined:
             return True
         finally:
@@ -94,39 +95,40 @@ class TransactionalHandler:
                 message._delivery.submit(held.verdict)
 
     async def _call_async(
-        self, db: Database, record: Executable, argument: Any, held: HeldDelivery
+        self, db: Database, records: Sequence[Executable], argument: Any, held: HeldDelivery
     ) -> bool:
         async with db.session() if self._wants_session else db.transaction() as transaction:
-            if await transaction.scalar(record) is None:
+            if None in [await transaction.scalar(record) for record in records]:
                 return False
-            await self._handler(argument, transaction)
-            if held.is_declined:
-                raise Declined
+            _raise_unless_done(await self._handler(argument, transaction), held)
         return True
 
     def _call_blocking(
-        self, connection: Connection, record: Executable, argument: Any, held: HeldDelivery
+        self,
+        connection: Connection,
+        records: Sequence[Executable],
+        argument: Any,
+        held: HeldDelivery,
     ) -> bool:
-        if connection.scalar(record) is None:
+        if None in [connection.scalar(record) for record in records]:
             return False
         if not self._wants_session:
-            self._call_in_thread(argument, connection, held)
+            _raise_unless_done(self._handler(argument, connection), held)
             return True
         # In this mode the session's commit only flushes, and `db.run` commits the transaction.
         with orm.Session(
             connection, expire_on_commit=False, join_transaction_mode="rollback_only"
         ) as session:
-            self._call_in_thread(argument, session, held)
+            _raise_unless_done(self._handler(argument, session), held)
             session.commit()
         return True
 
-    def _call_in_thread(
-        self, argument: Any, transaction: Connection | orm.Session, held: HeldDelivery
-    ) -> None:
-        result = self._handler(argument, transaction)
-        # A lambda or a decorator can hide an async function. Its work has then not been done.
-        if inspect.iscoroutine(result):
-            result.close()
-            raise TypeError("the handler returned a coroutine, which a BlockingDatabase cannot run")
-        if held.is_declined:
-            raise Declined
+
+def _raise_unless_done(result: object, held: HeldDelivery) -> None:
+    """Roll back for a handler that has returned *result*, unless its event is now handled.
+
+    The database itself checks for a missing `await`, just before it commits.
+    """
+    raise_if_unfinished(result)
+    if held.is_declined:
+        raise Declined
