@@ -1,6 +1,30 @@
+import functools
+import gc
 import sys
 
+import botocore.session
 import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def share_botocore_models():
+    """Give every botocore session the same loader, so that each model file is parsed once."""
+    with pytest.MonkeyPatch.context() as patch:
+        create_loader = functools.cache(botocore.session.create_loader)
+        patch.setattr(botocore.session, "create_loader", create_loader)
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collect_garbage():
+    """Collect each file's garbage at its end, so that a leak's warning is not blamed on another.
+
+    What exists before the file starts is frozen. Otherwise each full collection would spend about
+    a second on the imported modules and the collected tests.
+    """
+    gc.freeze()
+    yield
+    gc.collect()
 
 
 @pytest.fixture(params=["trio-asyncio", "thread"])

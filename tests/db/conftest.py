@@ -1,4 +1,3 @@
-import gc
 import os
 import sys
 
@@ -18,13 +17,6 @@ def postgres():
         pytest.skip("PostgreSQL is not installed, so only the SQLite tests run")
     with running_postgres() as server:
         yield server
-
-
-@pytest.fixture(scope="module", autouse=True)
-def collect_garbage():
-    """What a cancelled driver abandons speaks up when it is collected: not in a later module."""
-    yield
-    gc.collect()
 
 
 def make_target(request, tmp_path, monkeypatch):

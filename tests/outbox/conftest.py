@@ -6,7 +6,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from tests.db.conftest import POSTGRES, SQLITE, collect_garbage, make_target, postgres  # noqa: F401
+from tests.db.conftest import POSTGRES, SQLITE, make_target, postgres  # noqa: F401
 
 TABLES = ["trioruntime_outbox", "trioruntime_outbox_schedules", "trioruntime_inbox"]
 # These two paths cover both dialects and both database classes.
