@@ -2,10 +2,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from benchmarks import handlers
 from benchmarks.workload import Workload
 
 
+@pytest.mark.slow
 def test_the_consume_benchmark_still_runs_and_prints_its_table():
     arguments = "-m benchmarks.consume --messages 50 --rounds 1 -c trioruntime -c floor"
     command, root = [sys.executable, *arguments.split()], Path(__file__).parents[1]
@@ -14,6 +17,7 @@ def test_the_consume_benchmark_still_runs_and_prints_its_table():
     assert "| floor" in table
 
 
+@pytest.mark.slow
 def test_without_a_newer_python_the_handlers_benchmark_runs_ours_and_says_why(monkeypatch, capsys):
     monkeypatch.setattr(handlers, "INTERPRETERS", ())
     handlers.run(list(handlers.TARGETS), Workload(messages=50), rounds=1)

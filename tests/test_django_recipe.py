@@ -73,6 +73,7 @@ def close_connections(database):
     return len(database.execute(f"SELECT pg_terminate_backend(pid, 10000) {CLIENTS}").fetchall())
 
 
+@pytest.mark.slow
 async def test_no_message_fails_though_the_server_closes_every_connection(url, database, tmp_path):
     async with running_worker(url, tmp_path) as (queue, log):
         for count, name in enumerate([*NAMES, NAMES[0]], 1):
@@ -85,6 +86,7 @@ async def test_no_message_fails_though_the_server_closes_every_connection(url, d
     assert rows == [(name,) for name in NAMES]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("without", ["@fresh_connections()\n", '"CONN_HEALTH_CHECKS": True,'])
 async def test_a_closed_connection_fails_a_message_without(without, url, database, tmp_path):
     async with running_worker(url, tmp_path, without) as (queue, log):
@@ -99,6 +101,7 @@ async def test_a_closed_connection_fails_a_message_without(without, url, databas
         assert has_failed()
 
 
+@pytest.mark.slow
 async def test_without_a_maximum_age_no_connection_outlasts_its_message(url, database, tmp_path):
     async with running_worker(url, tmp_path, '"CONN_MAX_AGE": 600,') as (queue, _):
         for name in NAMES:

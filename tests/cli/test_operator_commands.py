@@ -229,6 +229,7 @@ async def test_the_summary_counts_letters_that_sqs_moved(aws):
     assert "1  SQS moved it after too many receives\n" in out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["", ".fifo"])
 def test_an_operator_counts_and_redrives_on_moto(moto_url, suffix):
     def cli(*args):

@@ -203,6 +203,7 @@ async def test_redrive_stops_a_group_at_its_first_failure(aws):
     assert dlq.statistics().hidden == 0
 
 
+@pytest.mark.slow
 async def test_redrive_ends_though_a_consumer_sends_everything_back(aws):
     async def fail(body: str) -> None:
         raise ValueError

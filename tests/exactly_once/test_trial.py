@@ -19,12 +19,14 @@ def postgres():
         yield server
 
 
+@pytest.mark.slow
 async def test_each_order_takes_effect_once_and_in_order_despite_kills(postgres, tmp_path):
     result = await run_trial(postgres, tmp_path / "log", is_control=False, **SIZE)
     assert result.passed, result
     assert result.kills_after_commit, "no message was redelivered after its commit"
 
 
+@pytest.mark.slow
 async def test_without_the_outbox_and_inbox_the_same_check_fails(postgres, tmp_path):
     result = await run_trial(postgres, tmp_path / "log", is_control=True, **SIZE)
     assert not result.passed

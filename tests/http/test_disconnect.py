@@ -124,6 +124,7 @@ async def test_it_can_go_around_a_single_route(shop):
         await shop.noted("handler finished")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cancel", [False, True])
 async def test_a_thousand_abandoned_requests_leave_nothing_behind(shop, cancel, caplog):
     chance = random.Random(4)

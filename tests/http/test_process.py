@@ -7,6 +7,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import httpx
+import pytest
 import trio
 
 from tests.http.clients import client_of, read_to_end, read_until, request
@@ -36,6 +37,7 @@ def last_lines(local):
 CLOSING = ["http stopped", "the database closed with 0 requests running", "database stopped"]
 
 
+@pytest.mark.slow
 async def test_sigterm_fails_readiness_serves_for_the_drain_delay_and_then_drains():
     local = LocalAws()
     async with service(local, "2", "60") as (process, server), client_of(server) as client:
@@ -55,6 +57,7 @@ async def test_sigterm_fails_readiness_serves_for_the_drain_delay_and_then_drain
     assert last_lines(local) == CLOSING
 
 
+@pytest.mark.slow
 async def test_sigterm_ends_idle_endless_and_stalled_clients_and_flushes_the_logs():
     local = LocalAws()
     async with service(local, "0", "0.5") as (process, server):

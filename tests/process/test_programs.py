@@ -84,6 +84,7 @@ async def test_killing_the_parent_leaves_no_orphan_even_if_it_holds_the_gil(tmp_
         await until(lambda: not any(map(is_running, everything)))
 
 
+@pytest.mark.slow
 async def test_a_handler_that_never_ends_is_released_within_the_grace_period(tmp_path):
     service = busy_service(COMMAND, tmp_path, ("hold", 100), TRIORUNTIME_GRACE_PERIOD="5")
     async with service as (process, queue):

@@ -105,6 +105,7 @@ async def test_the_sqs_client_reads_what_a_topic_publisher_sends(account):
     assert await account.extended_client("receive", account.queue) == BODY
 
 
+@pytest.mark.slow
 async def test_the_sqs_client_reads_a_payload_after_a_dead_letter_and_a_redrive(account):
     dead = f"{account.name}-dead"
     await account.aws.call("sqs", "CreateQueue", QueueName=dead)

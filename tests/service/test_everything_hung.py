@@ -18,6 +18,7 @@ COMMAND = [PROGRAM, "run", "hung:create_app", f"--grace-period={GRACE}"]
 BODIES = ["blocking", "async", "sleeping"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("aws_answers", "blocks_trio"), [(True, False), (False, True)])
 async def test_the_process_ends_before_sigkill(postgres, tmp_path, aws_answers, blocks_trio):  # noqa: F811
     local, output = LocalAws(), bytearray()

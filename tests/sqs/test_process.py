@@ -5,6 +5,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import pytest
 import trio
 
 from tests.sqs.helpers import counts, fill
@@ -16,6 +17,7 @@ from trioruntime.sqs import Consumer, Message, Outgoing, Publisher
 WORKER = [sys.executable, str(Path(__file__).with_name("worker.py"))]
 
 
+@pytest.mark.slow
 async def test_sigterm_under_load_loses_repeats_and_hides_nothing(tmp_path):
     local, output = LocalAws(), tmp_path / "finished"
     queue = local.create_queue("orders")
@@ -35,6 +37,7 @@ async def test_sigterm_under_load_loses_repeats_and_hides_nothing(tmp_path):
     assert left
 
 
+@pytest.mark.slow
 async def test_a_missing_queue_ends_the_process_with_an_error():
     local = LocalAws()
     queue = local.create_queue("orders")
@@ -50,6 +53,7 @@ async def test_a_missing_queue_ends_the_process_with_an_error():
     assert queue.statistics().received == 0
 
 
+@pytest.mark.slow
 async def test_the_pipeline_works_against_moto(moto_url):
     seen, done = [], trio.Event()
 

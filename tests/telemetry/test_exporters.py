@@ -105,6 +105,7 @@ async def test_opentelemetry_gives_the_same_also_for_a_second_app(local_aws, aut
     assert collect(reader)[key("trioruntime.shutdown.duration", component="orders")] == 15
 
 
+@pytest.mark.slow
 async def test_ten_thousand_urls_bodies_and_errors_add_no_series(local_aws, autojump_clock, caplog):
     async def handler(body: str):
         raise RuntimeError(body)

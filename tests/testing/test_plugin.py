@@ -53,6 +53,7 @@ async def test_fails_to_close(start):
 """
 
 
+@pytest.mark.slow
 def test_the_sample_passes_unconfigured_and_leaks_and_bad_closes_fail(pytester):
     pytester.makepyfile(test_sample=SAMPLE, test_bad=MISBEHAVING)
     result = pytester.runpytest_subprocess()
