@@ -33,11 +33,10 @@ async def test_snapshots_show_what_was_sent_in_order(remote, queue):
     )
 
 
-def test_ids_are_distinct_and_the_same_in_every_run():
+def test_equal_fifo_sends_get_distinct_ids_in_every_run():
     queues = [LocalAws().create_queue("orders.fifo") for _ in range(2)]
     first, second = ([queue.send("a", group="g") for _ in range(3)] for queue in queues)
-    assert first == second
-    assert len(set(first)) == 3
+    assert len({*first, *second}) == 6
 
 
 async def test_a_duplicate_is_delivered_once_and_outdates_the_old_handle(remote, queue):
