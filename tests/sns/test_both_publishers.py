@@ -3,6 +3,7 @@
 import hashlib
 import json
 from contextlib import contextmanager
+from unittest.mock import ANY
 
 import msgspec
 import pytest
@@ -43,7 +44,11 @@ async def test_only_what_is_over_the_destinations_limit_goes_to_s3(standard, aut
     [(key, stored)] = standard.bucket.objects().items()
     pointer = standard.queue.messages()[1]
     assert (key[:4], stored) == ("big/", at_limit.encode())
-    assert pointer.attributes == {"a": "b", "ExtendedPayloadSize": str(standard.limit)}
+    assert pointer.attributes == {
+        "a": "b",
+        "ExtendedPayloadSize": str(standard.limit),
+        "trioruntime.event_id": ANY,
+    }
     assert json.loads(pointer.body) == [
         "software.amazon.payloadoffloading.PayloadS3Pointer",
         {"s3BucketName": "payloads", "s3Key": key},

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from unittest.mock import ANY
 
 import pytest
 import trio
@@ -49,7 +50,7 @@ async def test_a_def_handler_sends_one_message_and_many(events, orders):
     async with App(publisher, Consumer("orders", handle, finish_polls=False)).running():
         await orders.wait_for(acked=1)
     assert events.bodies() == ["first", '{"n":1}', "last"]
-    assert events.queue.messages()[0].attributes == {"a": "b"}
+    assert events.queue.messages()[0].attributes == {"a": "b", "trioruntime.event_id": ANY}
     assert len(set(ids)) == 3
 
 

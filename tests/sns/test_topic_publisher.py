@@ -1,6 +1,7 @@
 import json
 import uuid
 from decimal import Decimal
+from unittest.mock import ANY
 
 import httpx
 import pytest
@@ -43,7 +44,10 @@ async def test_a_message_reaches_raw_and_wrapped_subscribers(local_aws, queue, a
     async with TopicPublisher("events").running() as topic:
         message_id = await topic.send({"id": "상자 &=+"}, attributes=attributes, subject="Paid")
     [raw] = queue.messages()
-    assert (raw.body, raw.attributes) == ('{"id":"상자 &=+"}', attributes | {"n": "1.5"})
+    assert (raw.body, raw.attributes) == (
+        '{"id":"상자 &=+"}',
+        attributes | {"n": "1.5", "trioruntime.event_id": ANY},
+    )
     envelope = json.loads(bodies(wrapped)[0])
     assert (envelope["MessageId"], envelope["Subject"]) == (message_id, "Paid")
     assert (topic.name, topic.backend) == ("events-publisher", "sns")
@@ -61,7 +65,8 @@ async def test_concurrent_sends_share_batches(local_aws, queue, autojump_clock):
 async def test_a_batch_stays_within_the_topics_own_limit(local_aws, limit, sizes, autojump_clock):
     subscribed_queue(local_aws, "events", max_message_size=limit)
     async with TopicPublisher("events").running() as topic:
-        await topic.send_many(["é" * 2**16] * 3)
+        # With its event ID, each message has 128 KiB.
+        await topic.send_many(["é" * (2**16 - 31)] * 3)
         assert sorted(batch_sizes(local_aws)) == sizes
         await topic.send("x" * limit)
         with pytest.raises(InvalidMessage, match=r"payloads=S3Payloads"):
@@ -105,7 +110,8 @@ async def test_a_refused_batch_is_sent_singly_so_only_the_culprit_fails(local_aw
     async with TopicPublisher("events").running() as topic:
         with pytest.raises(PublishError, match=r"1 of 3 .* item 1"):
             await topic.send_many(["a", "x" * 2000, "c"])
-    assert (bodies(queue), batch_sizes(local_aws)) == (["a", "c"], [3, 1, 1, 1])
+    # The culprit has one more try, without its event ID.
+    assert (bodies(queue), batch_sizes(local_aws)) == (["a", "c"], [3, 1, 1, 1, 1])
 
 
 async def test_a_culprit_holds_back_the_rest_of_its_group_and_no_other(local_aws, autojump_clock):

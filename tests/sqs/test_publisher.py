@@ -1,4 +1,5 @@
 from decimal import Decimal
+from unittest.mock import ANY
 
 import pytest
 import trio
@@ -45,7 +46,12 @@ async def test_attributes_and_delay_arrive(queue, autojump_clock):
         await publisher.send("a", attributes={"s": "é", "b": b"\0", "n": Decimal("1.5")}, delay=9)
     await queue.wait_for(visible=1)
     assert trio.current_time() == pytest.approx(9, abs=0.2)
-    assert queue.messages()[0].attributes == {"s": "é", "b": b"\0", "n": "1.5"}
+    assert queue.messages()[0].attributes == {
+        "s": "é",
+        "b": b"\0",
+        "n": "1.5",
+        "trioruntime.event_id": ANY,
+    }
 
 
 async def test_concurrent_sends_share_batches_and_get_their_own_ids(

@@ -1,5 +1,6 @@
 import json
 import logging
+from unittest.mock import ANY
 
 import pytest
 from opentelemetry import baggage, context, propagate, trace
@@ -50,7 +51,8 @@ async def test_a_trace_never_costs_a_message_its_place(local_aws, spans, autojum
             items = [Outgoing("a", attributes=ten), Outgoing("b", attributes=own), "x" * 2**20]
             await publisher.send_many(items)
     attributes = {message.body[0]: message.attributes for message in queue.messages()}
-    assert attributes == {"n": {}, "a": ten, "b": own, "x": {}}
+    stamp = {"trioruntime.event_id": ANY}
+    assert attributes == {"n": stamp, "a": ten, "b": own | stamp, "x": {}}
 
 
 TRACE_ID, SPAN_ID = 0x5759E988BD862E3FE1BE46A994272793, 0x53995C3F42CD8AD8
@@ -181,7 +183,7 @@ async def test_a_propagator_that_raises_costs_only_the_trace(
     async with Publisher("orders").running() as publisher:
         with trace.get_tracer("shop").start_as_current_span("checkout"):
             await publisher.send("a")
-    assert [message.attributes for message in queue.messages()] == [{}]
+    assert [list(message.attributes) for message in queue.messages()] == [["trioruntime.event_id"]]
     assert "sending without a trace" in caplog.text
 
 

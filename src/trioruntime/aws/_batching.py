@@ -283,10 +283,16 @@ class BatchSender:
                 if message.group:
                     groups_sent_later.add(message.group)
                 self._finish(message, result.message_id)
-            elif is_last or not _is_retryable_entry(result) or message.group in groups_sent_later:
+            elif is_last or message.group in groups_sent_later:
                 self._fail([message], result, seconds)
-            else:
+            elif _is_retryable_entry(result):
                 to_retry.insert(0, message)
+            elif message.shrink is not None and result.matches(*MESSAGE_FAULTS):
+                message.shrink(message.entry)
+                message.shrink = None
+                to_retry.insert(0, message)
+            else:
+                self._fail([message], result, seconds)
         if sent_count:
             self._observe(Stage.SEND, Outcome.SUCCESS, seconds=seconds, count=sent_count)
         if to_retry:

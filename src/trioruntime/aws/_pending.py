@@ -63,6 +63,7 @@ class PendingMessage:
         result: The ID that the service gave it, or an error. It is empty until then.
         upload: What must succeed before it can be sent. Until then *entry* is empty, and *size*
             is that of the payload in memory.
+        shrink: Takes what is optional out of *entry*, for one more try if the service refuses it.
     """
 
     entry: Entry
@@ -72,6 +73,7 @@ class PendingMessage:
     position: int = 0
     result: str | Exception = ""
     upload: Upload | None = None
+    shrink: Callable[[Entry], None] | None = None
 
     @property
     def follows_failure(self) -> bool:

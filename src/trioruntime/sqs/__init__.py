@@ -1,6 +1,5 @@
 """Consuming from SQS and publishing to it."""
 
-from ._base_publisher import PublishError
 from ._consumer.batch_consumer import BatchConsumer
 from ._consumer.consumer import Consumer, ConsumerStatistics
 from ._consumer.options import OnInterrupt, OnLeaseLost
@@ -12,6 +11,7 @@ from ._handlers.routes import Router
 from ._message import Action, Message, Verdict
 from ._outgoing import Outgoing
 from ._publisher import Publisher
+from ._send_results import PublishError
 
 __all__ = [
     "Action",

@@ -5,11 +5,10 @@ stores a message now and sends it later.
 """
 
 import abc
-import copy
 import dataclasses
 import hashlib
 import sys
-from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, Unpack
@@ -28,26 +27,16 @@ from ..lowlevel import Validator, describe_error, get_logger, should_log
 from ..s3 import S3Payloads
 from ..s3._transfer import upload
 from ._content import InvalidMessage, encode_attributes
-from ._outgoing import Encoded, Outgoing, SendLimits
+from ._outgoing import Encoded, Outgoing, SendLimits, as_outgoing
 from ._portal import PortalCall
+from ._send_results import Results, id_or_raise, ids_or_raise
+from ._stamps import new_event_id, remove_stamp
 from ._wire import MAX_BATCH, Entry
 
 logger = get_logger("trioruntime")
 
-# The ID or the error of each message, in order.
-Results = list[str | Exception]
-
-
-class PublishError(Exception):
-    """Some messages of a `send_many` failed. The others were sent.
-
-    Attributes:
-        results: For each item in order, its message ID or its error.
-    """
-
-    def __init__(self, message: str, results: Sequence[str | Exception] = ()) -> None:
-        super().__init__(message)
-        self.results = list(results)
+# A message in its final form with its size, or the reason why it cannot be sent.
+Checked = tuple[Encoded, int] | InvalidMessage
 
 
 def is_message_fault(error: Exception) -> bool:
@@ -150,7 +139,7 @@ class BasePublisher(AwsComponent, abc.ABC):
         too, so that sending the failed ones again keeps the order.
 
         Raises:
-            PublishError: Some were not sent; its `results` say which.
+            PublishError: Some were not sent; its `results` say which, and `failed` returns them.
             LifecycleError: The publisher is not open.
         """
         return call_watched(self.name, "send_many", self._send_many, items)
@@ -161,26 +150,19 @@ class BasePublisher(AwsComponent, abc.ABC):
         All of *items* are read and encoded in the calling thread before the first is sent.
         """
         self._require_plain_thread("send_many")
-        return self._ids_or_raise(self._call_from_outside(_as_outgoing(items)).wait_in_thread())
+        event_ids: list[str] = []
+        checked = self._encode_each(as_outgoing(items), event_ids)
+        results = self._call_from_outside(checked).wait_in_thread()
+        return ids_or_raise(self.name, results, event_ids)
 
     async def _send_many(self, items: Iterable[object]) -> list[str]:
-        messages = _as_outgoing(items)
+        event_ids: list[str] = []
+        checked = self._encode_each(as_outgoing(items), event_ids)
         if self._is_in_own_run():
-            return self._ids_or_raise(await self._publish(messages))
-        return self._ids_or_raise(await self._call_from_outside(messages).wait_in_loop())
-
-    def _ids_or_raise(self, results: Results) -> list[str]:
-        failures = [
-            (position, result)
-            for position, result in enumerate(results)
-            if isinstance(result, Exception)
-        ]
-        if failures:
-            position, error = failures[0]
-            counts = f"{len(failures)} of {len(results)} messages were not sent"
-            text = f"{self.name}: {counts}; item {position} gave {describe_error(error)}"
-            raise PublishError(text, results) from error
-        return [str(message_id) for message_id in results]
+            results = await self._publish(checked)
+        else:
+            results = await self._call_from_outside(checked).wait_in_loop()
+        return ids_or_raise(self.name, results, event_ids)
 
     def statistics(self) -> Statistics:
         """`buffered_events` counts the sends that AWS has not answered yet."""
@@ -202,7 +184,7 @@ class BasePublisher(AwsComponent, abc.ABC):
         Raises:
             InvalidMessage: AWS would refuse the message.
         """
-        encoded, _ = self._limits.encode(message, self._trace_attributes(), reserved)
+        encoded, _ = self._limits.encode(message, self._trace_attributes(), reserved=reserved)
         return encoded
 
     async def _send_encoded(self, messages: Iterable[Encoded]) -> list[str | Exception]:
@@ -213,17 +195,41 @@ class BasePublisher(AwsComponent, abc.ABC):
         Raises:
             LifecycleError: The publisher is not open.
         """
-        return await self._publish(messages)
+        return await self._publish(map(self._check_again, messages))
+
+    def _check_again(self, message: Encoded) -> Checked:
+        size = message.size()
+        try:
+            self._limits.check_size(size, message.attributes)
+        except InvalidMessage as error:
+            return error
+        return message, size
+
+    def _encode_each(self, messages: Iterable[Outgoing], event_ids: list[str]) -> Iterator[Checked]:
+        """Encode each of *messages* when it is asked for, and append its ID to *event_ids*."""
+        limits, trace = self._limits, self._trace_attributes()
+        for message in messages:
+            event_ids.append(message._event_id or new_event_id())
+            checked: Checked
+            try:
+                checked = limits.encode(message, trace, event_id=event_ids[-1])
+            except InvalidMessage as error:
+                checked = error
+            yield checked
 
     async def _send_one(self, message: Outgoing) -> str:
         if not self._is_in_own_run():
-            [result] = await self._call_from_outside([message]).wait_in_loop()
-            return _id_or_raise(result)
+            call = self._call_from_outside(self._encode_each([message], []))
+            [result] = await call.wait_in_loop()
+            return id_or_raise(result)
         # This is `_publish` for one message. It is the common case, and the loop would slow it.
         sender = self._require_sender()
         await trio.lowlevel.checkpoint_if_cancelled()
+        event_id = message._event_id or new_event_id()
         try:
-            encoded, size = self._limits.encode(message, self._trace_attributes())
+            encoded, size = self._limits.encode(
+                message, self._trace_attributes(), event_id=event_id
+            )
         except InvalidMessage:
             self.observe(Stage.SEND, Outcome.FAILURE)
             raise
@@ -231,12 +237,12 @@ class BasePublisher(AwsComponent, abc.ABC):
         pending = self._make_pending(encoded, size, request, 0)
         await sender.put(pending)
         await request.wait()
-        return _id_or_raise(pending.result)
+        return id_or_raise(pending.result)
 
     def _send_one_sync(self, message: Outgoing) -> str:
         self._require_plain_thread("send")
-        [result] = self._call_from_outside([message]).wait_in_thread()
-        return _id_or_raise(result)
+        [result] = self._call_from_outside(self._encode_each([message], [])).wait_in_thread()
+        return id_or_raise(result)
 
     def _is_in_own_run(self) -> bool:
         """Say whether the caller is a task of the Trio run that opened this publisher."""
@@ -258,47 +264,31 @@ class BasePublisher(AwsComponent, abc.ABC):
             raise LifecycleError(f"{self.name} is not open; list it before whatever uses it")
         return sender
 
-    def _call_from_outside(self, messages: Iterable[Outgoing]) -> PortalCall[Results]:
+    def _call_from_outside(self, messages: Iterator[Checked]) -> PortalCall[Results]:
         """Return the call that sends *messages* for a thread or another event loop.
 
-        They are encoded here. The trace context is then the caller's, and the caller's objects,
-        such as a query that runs when it is iterated, are never used on Trio's thread.
+        They are all read, and so encoded, here. The trace context is then the caller's, and the
+        caller's objects, such as a query that runs when it is iterated, stay off Trio's thread.
         """
         self._require_sender()
         assert self._trio_token is not None, "`open` sets the token before the sender"
-        limits, trace = self._limits, self._trace_attributes()
-        checked: list[Encoded | InvalidMessage] = []
-        for message in messages:
-            try:
-                checked.append(limits.encode(message, trace)[0])
-            except InvalidMessage as error:
-                checked.append(error)
-        return PortalCall(self.name, self._trio_token, partial(self._publish, checked))
+        return PortalCall(self.name, self._trio_token, partial(self._publish, list(messages)))
 
-    async def _publish(self, messages: Iterable[Outgoing | Encoded | InvalidMessage]) -> Results:
+    async def _publish(self, messages: Iterable[Checked]) -> Results:
         """Send *messages*, and return the ID or the error of each, in order."""
-        sender, limits = self._require_sender(), self._limits
+        sender = self._require_sender()
         # `put` is usually no checkpoint. Without this, a task that is already cancelled would
         # still send its messages.
         await trio.lowlevel.checkpoint_if_cancelled()
-        trace = self._trace_attributes()
         request = SendRequest()
         submitted: list[PendingMessage] = []
-        for position, message in enumerate(messages):
-            try:
-                if isinstance(message, Outgoing):
-                    encoded, size = limits.encode(message, trace)
-                elif isinstance(message, Encoded):
-                    encoded, size = message, message.size()
-                    limits.check_size(size, encoded.attributes)
-                else:
-                    raise message
-            except InvalidMessage as error:
+        for position, checked in enumerate(messages):
+            if isinstance(checked, InvalidMessage):
                 # An invalid message never reaches the sender, and does not stop the others.
                 self.observe(Stage.SEND, Outcome.FAILURE)
-                pending = PendingMessage({}, size=0, group=None, request=request, result=error)
+                pending = PendingMessage({}, size=0, group=None, request=request, result=checked)
             else:
-                pending = self._make_pending(encoded, size, request, position)
+                pending = self._make_pending(*checked, request, position)
                 await sender.put(pending)
             submitted.append(pending)
         await request.wait()
@@ -312,8 +302,13 @@ class BasePublisher(AwsComponent, abc.ABC):
         group = message.group if limits.fifo else None
         if limits.payloads is not None and limits.goes_to_s3(size, message.attributes):
             store = partial(self._upload, limits.payloads, message)
-            return PendingMessage({}, size, group, request, position, upload=store)
-        return PendingMessage(self._entry(message), size, group, request, position)
+            pending = PendingMessage({}, size, group, request, position, upload=store)
+        else:
+            pending = PendingMessage(self._entry(message), size, group, request, position)
+        if message.stamped and limits.may_refuse(size):
+            # The event ID must not be what takes the message over the limit.
+            pending.shrink = remove_stamp
+        return pending
 
     async def _upload(self, payloads: S3Payloads, message: Encoded) -> tuple[Entry, int]:
         """Store the body of *message*, and return the entry that points to it, with its size."""
@@ -355,17 +350,3 @@ class BasePublisher(AwsComponent, abc.ABC):
                 )
             return {}
         return attributes
-
-
-def _as_outgoing(items: Iterable[object]) -> Iterator[Outgoing]:
-    if isinstance(items, str | bytes | Mapping):
-        raise TypeError(f"send_many takes a list of messages, not a {type(items).__name__}")
-    return (item if isinstance(item, Outgoing) else Outgoing(item) for item in items)
-
-
-def _id_or_raise(result: str | Exception) -> str:
-    if isinstance(result, str):
-        return result
-    # The messages of a failed call share one error object. Raising it in several tasks would mix
-    # their tracebacks, so each task raises a copy.
-    raise copy.copy(result)

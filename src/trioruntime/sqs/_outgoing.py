@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Literal, Self
 
@@ -21,7 +21,9 @@ from ._content import (
     encode_attributes,
     exact_str,
 )
+from ._event_ids import EVENT_ID_ATTRIBUTE
 from ._json import encode_json
+from ._stamps import STAMP_BYTES
 from ._wire import MAX_ATTRIBUTES, MAX_BYTES, MAX_DELAY, Attribute, Entry
 
 # SQS's rule for a group or a deduplication ID: printable ASCII, without spaces.
@@ -36,6 +38,9 @@ RESERVED_ATTRIBUTE_BYTES = 128
 # The bytes that a pointer and its attribute take, apart from the bucket and the prefix. This
 # allows for a key of 64 characters after the prefix.
 POINTER_BYTES = 200
+
+# No queue or topic can have a lower `MaximumMessageSize`.
+LOWEST_MAX_BYTES = 1024
 
 # The attributes of a trace that are left out, in this order, until the rest of it fits a message.
 OPTIONAL_TRACE_ATTRIBUTES = ("baggage", "tracestate")
@@ -55,6 +60,15 @@ class Outgoing:
     dedup_id: str | None = None
     delay: float | None = None
     subject: str | None = field(default=None, repr=False)
+    # Only `PublishError.failed` sets this. Otherwise each send draws a new ID.
+    _event_id: str | None = field(default=None, init=False, repr=False, compare=False)
+
+
+def as_outgoing(items: Iterable[object]) -> Iterator[Outgoing]:
+    """Return the messages for the *items* of a `send_many`."""
+    if isinstance(items, str | bytes | Mapping):
+        raise TypeError(f"send_many takes a list of messages, not a {type(items).__name__}")
+    return (item if isinstance(item, Outgoing) else Outgoing(item) for item in items)
 
 
 class Encoded(msgspec.Struct, gc=False):
@@ -64,6 +78,7 @@ class Encoded(msgspec.Struct, gc=False):
         body: The whole text, also if it will go to S3.
         payload_key: The key after the prefix, if the body goes to S3: up to 64 letters, digits
             and hyphens. `None` draws a new one.
+        stamped: Whether the publisher added the event ID, which the message can do without.
     """
 
     body: str
@@ -73,6 +88,7 @@ class Encoded(msgspec.Struct, gc=False):
     delay: int | None = None
     subject: str | None = None
     payload_key: str | None = None
+    stamped: bool = False
 
     def __repr__(self) -> str:
         return f"<Encoded message of {len(self.body):,} characters>"
@@ -104,6 +120,8 @@ class SendLimits:
     fifo: bool
     needs_dedup_id: bool = False
     max_bytes: int = MAX_BYTES
+    # Whether `max_bytes` is the destination's own limit, and not the service's default.
+    is_confirmed: bool = False
     kind: Literal["queue", "topic"] = "queue"
     payloads: S3Payloads | None = None
 
@@ -122,6 +140,7 @@ class SendLimits:
             self,
             needs_dedup_id=self.fifo and attributes.get("ContentBasedDeduplication") == "false",
             max_bytes=int(attributes.get("MaximumMessageSize", self.max_bytes)),
+            is_confirmed=bool(attributes),
         )
 
     def entry(self, message: Outgoing) -> tuple[Entry, int]:
@@ -130,12 +149,18 @@ class SendLimits:
         return queue_entry(encoded), size
 
     def encode(
-        self, message: Outgoing, trace: Mapping[str, str] | None = None, reserved: int = 0
+        self,
+        message: Outgoing,
+        trace: Mapping[str, str] | None = None,
+        *,
+        event_id: str | None = None,
+        reserved: int = 0,
     ) -> tuple[Encoded, int]:
         """Return *message* in its final form, and its size as AWS counts it.
 
         The attributes in *trace* are added as far as there is room, unless the message has a trace
-        of its own. Room is left for *reserved* more attributes.
+        of its own. Then *event_id* is added in the same way. Neither makes the body go to S3. Room
+        is left for *reserved* more attributes.
 
         Raises:
             InvalidMessage: AWS would refuse the message.
@@ -159,7 +184,14 @@ class SendLimits:
             bytes_left = self.check_size(size, attributes, reserved_bytes)
         if trace and (added := _trace_that_fits(trace, attributes, places, bytes_left)):
             attributes = added | attributes
-            size += attributes_size(added)
+            trace_size = attributes_size(added)
+            size += trace_size
+            bytes_left -= trace_size
+        has_room = len(attributes) < places and bytes_left >= STAMP_BYTES
+        stamped = has_room and event_id is not None and EVENT_ID_ATTRIBUTE not in attributes
+        if stamped:
+            attributes[EVENT_ID_ATTRIBUTE] = Attribute("String", event_id)
+            size += STAMP_BYTES
         group, dedup_id = message.group, message.dedup_id
         delay, subject = message.delay, message.subject
         if (
@@ -169,7 +201,7 @@ class SendLimits:
             and delay is None
             and subject is None
         ):
-            return Encoded(body, attributes), size
+            return Encoded(body, attributes, stamped=stamped), size
         self._check_options(message)
         encoded = Encoded(
             body,
@@ -179,8 +211,13 @@ class SendLimits:
             # `_check_options` lets a delay of 0 pass where no delay is taken. It is left out.
             None if delay is None or self.fifo or self.kind == "topic" else math.ceil(delay),
             None if subject is None else exact_str(subject),
+            stamped=stamped,
         )
         return encoded, size
+
+    def may_refuse(self, size: int) -> bool:
+        """Say whether a message of *size* bytes may be over a limit that could not be read."""
+        return not self.is_confirmed and size > LOWEST_MAX_BYTES
 
     def goes_to_s3(self, size: int, attributes: Mapping[str, Attribute]) -> bool:
         """Say whether the body is uploaded, for a message of *size* bytes with its *attributes*."""

@@ -18,6 +18,7 @@ import msgspec
 
 from ...s3._pointer import BUCKET_FIELD, MAX_POINTER_LENGTH, parse_bare_pointer
 from .._json import json_decoder
+from .._message import RESERVED_PREFIX
 from .._wire import Received, Shape
 from .decoders import DecodeError, Decoder, decoder_for
 
@@ -45,7 +46,8 @@ SNS_TYPES = ("Notification", "SubscriptionConfirmation", "UnsubscribeConfirmatio
 class Sns(Generic[T]):
     """A message from an SNS topic. Raw delivery leaves only `message` and `attributes`.
 
-    Its signature is not checked: let the queue's policy say which topics may send.
+    Its signature is not checked: let the queue's policy say which topics may send. Its
+    *attributes* hold no `trioruntime.*` name, so they can be sent on with another body.
     """
 
     message: T = field(repr=False)
@@ -213,7 +215,12 @@ def _from_base64(text: str) -> str | bytes:
 def _sns_unwrapper(unwrap_message: Unwrapper) -> Unwrapper:
     def unwrap(body: str, received: Received) -> Sns[Any]:
         sns = open_sns(body, received)
-        return replace(sns, message=unwrap_message(sns.message, received))
+        attributes = {
+            name: value
+            for name, value in sns.attributes.items()
+            if not name.startswith(RESERVED_PREFIX)
+        }
+        return replace(sns, message=unwrap_message(sns.message, received), attributes=attributes)
 
     return unwrap
 
