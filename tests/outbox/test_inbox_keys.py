@@ -11,8 +11,10 @@ from sqlalchemy import text
 
 from tests.outbox.keyed_messages import EVENT_ID, KINDS, deliver, event, inbox_at, sns
 from trioruntime import App
+from trioruntime.local import Fault
 from trioruntime.outbox import Outbox
 from trioruntime.s3 import S3Payloads
+from trioruntime.sns import TopicPublisher
 from trioruntime.sqs import Consumer, EventBridge, Message, Publisher, Sns
 from trioruntime.sqs._wire import Received
 
@@ -90,6 +92,22 @@ async def test_two_messages_that_hold_one_eventbridge_event_run_once(url, local_
     async with inbox_at(url) as (inbox, _), consuming(inbox.once(pay)):
         await queue.wait_for(acked=3)
     assert sorted(handled) == ["a", "b"]
+
+
+@pytest.mark.parametrize("path", ["queue", "raw topic", "wrapped topic"])
+async def test_a_send_that_lost_its_reply_is_one_event_and_two_sends_are_two(url, local_aws, path):
+    def pay(given: Sns[str], connection):
+        handled.append(given.message)
+
+    queue, handled = local_aws.create_queue("orders"), []
+    local_aws.create_topic("orders").subscribe(queue, raw=path == "raw topic")
+    publisher = Publisher("orders") if path == "queue" else TopicPublisher("orders")
+    local_aws.inject("SendMessageBatch" if path == "queue" else "PublishBatch", Fault.lose_reply())
+    async with inbox_at(url) as (inbox, _), consuming(inbox.once(pay), publisher):
+        for body in ("retried", "sent twice", "sent twice"):
+            await publisher.send(body)
+        await queue.wait_for(acked=4)
+    assert sorted(handled) == ["retried", "sent twice", "sent twice"]
 
 
 @pytest.mark.parametrize("sender", ["publisher", "outbox"])

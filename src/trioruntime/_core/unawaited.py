@@ -104,7 +104,10 @@ def watched(method: MethodT) -> MethodT:
 def call_watched(
     owner: object, method: str, fn: Callable[[ArgT], Coroutine[Any, Any, T]], argument: ArgT
 ) -> Coroutine[Any, Any, T]:
-    """Return a coroutine for `fn(argument)`, which is watched as *method* of *owner*."""
+    """Return a coroutine for `fn(argument)`, which is watched as *method* of *owner*.
+
+    If *fn* is a bound method, its object is the owner.
+    """
     unstarted = unstarted_calls.get()
     if unstarted is None or len(unstarted) >= MAX_WATCHED:
         return fn(argument)

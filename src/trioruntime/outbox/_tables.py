@@ -21,12 +21,10 @@ from sqlalchemy import (
 )
 
 from .. import ConfigError
+from ..sqs._event_ids import EVENT_ID_ATTRIBUTE as EVENT_ID_ATTRIBUTE
 from ._clock import TIME_COLUMN
 
 DIALECTS = ("postgresql", "sqlite")
-
-# The attribute in which an event's ID travels.
-EVENT_ID_ATTRIBUTE = "trioruntime.event_id"
 
 
 def outbox_table(metadata: MetaData, name: str) -> Table:
