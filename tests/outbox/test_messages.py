@@ -10,13 +10,14 @@ from sqlalchemy import MetaData, select
 
 from tests.db.paths import transact
 from tests.outbox.writing import open_writer
+from tests.sns.test_content import LOGIN
 from trioruntime import App, ConfigError, StartError
 from trioruntime.db import BlockingDatabase
 from trioruntime.outbox import Outbox
 from trioruntime.outbox._clock import as_time
 from trioruntime.outbox._rows import message_of
 from trioruntime.s3 import S3Payloads
-from trioruntime.sqs import InvalidMessage, Publisher
+from trioruntime.sqs import InvalidMessage, Outgoing, Publisher
 
 on_one_path = pytest.mark.parametrize("target", ["blocking pysqlite"], indirect=True)
 
@@ -51,6 +52,21 @@ async def test_a_row_turns_back_into_its_message_with_the_events_id(target):
         "number": "1.5",
         "trioruntime.event_id": ids[0],
     }
+
+
+@on_one_path
+async def test_the_outbox_stores_a_list_and_refuses_what_a_publisher_would(target):
+    def write(connection):
+        for body, says in [(Outgoing("a"), "an Outgoing cannot"), (LOGIN, "is a secret")]:
+            with pytest.raises(InvalidMessage, match=says):
+                w.outbox.add(connection, w.topic, body)
+        w.outbox.add(connection, w.topic, "a", attributes={"regions": ["eu", "us"]})
+
+    async with open_writer(target) as w:
+        await transact(w.db, write)
+        [row] = await transact(w.db, lambda c: c.execute(select(w.outbox._table)).all())
+    regions = message_of(row).attributes["regions"]
+    assert (regions.data_type, regions.value) == ("String.Array", '["eu","us"]')
 
 
 async def test_a_delay_or_a_time_of_any_length_becomes_the_rows_due_time(target):

@@ -59,8 +59,9 @@ class TopicPublisher(BasePublisher):
     ) -> Coroutine[Any, Any, str]:
         """Publish *body* and return the ID that SNS gave it.
 
-        Text goes as it is, bytes as UTF-8, and anything else as JSON. If this call is cancelled
-        the message may still arrive. Trio code and asyncio code can both await it.
+        Text goes as it is, bytes as UTF-8, and anything else as JSON. An attribute that is a
+        list goes as a `String.Array`. If this call is cancelled the message may still arrive. Trio
+        code and asyncio code can both await it.
 
         Raises:
             InvalidMessage: SNS or a queue would refuse the message, or it holds NaN or infinity.

@@ -27,7 +27,7 @@ from ..lowlevel import Validator, describe_error, get_logger, should_log
 from ..s3 import S3Payloads
 from ..s3._transfer import upload
 from ._content import InvalidMessage, encode_attributes
-from ._outgoing import Encoded, Outgoing, SendLimits, as_outgoing
+from ._outgoing import Encoded, Outgoing, SendLimits, as_outgoing, without_wrapper
 from ._portal import PortalCall
 from ._send_results import Results, id_or_raise, ids_or_raise
 from ._stamps import new_event_id, remove_stamp
@@ -218,6 +218,7 @@ class BasePublisher(AwsComponent, abc.ABC):
             yield checked
 
     async def _send_one(self, message: Outgoing) -> str:
+        message = without_wrapper(message)
         if not self._is_in_own_run():
             call = self._call_from_outside(self._encode_each([message], []))
             [result] = await call.wait_in_loop()
@@ -241,7 +242,8 @@ class BasePublisher(AwsComponent, abc.ABC):
 
     def _send_one_sync(self, message: Outgoing) -> str:
         self._require_plain_thread("send")
-        [result] = self._call_from_outside(self._encode_each([message], [])).wait_in_thread()
+        call = self._call_from_outside(self._encode_each([without_wrapper(message)], []))
+        [result] = call.wait_in_thread()
         return id_or_raise(result)
 
     def _is_in_own_run(self) -> bool:

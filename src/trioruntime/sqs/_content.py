@@ -1,14 +1,16 @@
 """Checks the text and the attributes of a message against SQS's rules. There is no I/O."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 
 from .._core.validation import is_number
+from ._json import encode_json
 from ._wire import MAX_ATTRIBUTES, MAX_BYTES, Attribute
 
-AttributeValue = str | bytes | int | float | Decimal
+# Only a topic takes a list.
+AttributeValue = str | bytes | int | float | Decimal | Sequence[str | int | float | Decimal | None]
 
 # SQS allows only the characters of XML 1.0 in a body or an attribute. This finds any other.
 FORBIDDEN_CHARACTER = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
@@ -65,8 +67,10 @@ def checked_size(what: str, text: str, limit: int = MAX_BYTES) -> int:
     raise InvalidMessage(f"{what} holds {where}, a character that SQS doesn't allow")
 
 
-def encode_attributes(values: Mapping[str, AttributeValue]) -> dict[str, Attribute]:
-    """Return *values* as SQS takes them, or raise `InvalidMessage`."""
+def encode_attributes(
+    values: Mapping[str, AttributeValue], *, for_topic: bool = False
+) -> dict[str, Attribute]:
+    """Return *values* as SQS or SNS takes them, or raise `InvalidMessage`."""
     if not hasattr(values, "items"):
         raise InvalidMessage(f"attributes must map names to values, got {type(values).__name__}")
     if len(values) > MAX_ATTRIBUTES:
@@ -74,12 +78,12 @@ def encode_attributes(values: Mapping[str, AttributeValue]) -> dict[str, Attribu
     attributes: dict[str, Attribute] = {}
     for name, value in values.items():
         # This comes first because it also checks that the name is a string.
-        attribute = encode_attribute(name, value)
+        attribute = encode_attribute(name, value, for_topic=for_topic)
         attributes[exact_str(name)] = attribute
     return attributes
 
 
-def encode_attribute(name: str, value: AttributeValue) -> Attribute:
+def encode_attribute(name: str, value: AttributeValue, *, for_topic: bool = False) -> Attribute:
     if not (isinstance(name, str) and ATTRIBUTE_NAME.fullmatch(name)):
         raise InvalidMessage(
             "an attribute's name must be up to 256 letters, digits, '-', '_' and inner dots, not "
@@ -94,18 +98,41 @@ def encode_attribute(name: str, value: AttributeValue) -> Attribute:
         return Attribute("String", string_value=exact_str(value))
     if isinstance(value, bytes) and value:
         return Attribute("Binary", binary_value=bytes(value))
-    if is_number(value) or isinstance(value, Decimal):
-        # As in `json`, the base class writes the number. An enum's `str` may be its name.
-        if isinstance(value, int):
-            text = int.__repr__(value)
-        else:
-            text = float.__repr__(value) if isinstance(value, float) else str(value)
-        if _fits_number(Decimal(text)):
-            return Attribute("Number", string_value=text)
+    if number := _number_text(value):
+        return Attribute("Number", string_value=number)
+    if isinstance(value, list | tuple):
+        if not for_topic:
+            raise InvalidMessage(f"the attribute {name!r} is a list, which only a topic takes")
+        items = ",".join(_array_item_text(name, item) for item in value)
+        return Attribute("String.Array", string_value=f"[{items}]")
     raise InvalidMessage(
         f"the attribute {name!r} must be text, bytes or a number of up to {MAX_NUMBER_DIGITS} "
         "digits, and not empty, NaN or infinite"
     )
+
+
+def _array_item_text(name: str, item: object) -> str:
+    """Return the JSON of one item of the list in the attribute *name*."""
+    if item is None or isinstance(item, str | bool):
+        return encode_json(item)
+    if number := _number_text(item):
+        return number
+    raise InvalidMessage(
+        f"the list in the attribute {name!r} may hold only text, True, False, None and finite "
+        f"numbers of up to {MAX_NUMBER_DIGITS} digits"
+    )
+
+
+def _number_text(value: object) -> str | None:
+    """Return *value* as text if it is a number that an attribute can hold."""
+    # As in `json`, the base class writes the number. An enum's `str` may be its name.
+    if isinstance(value, Decimal):
+        text = str(value)
+    elif is_number(value):
+        text = int.__repr__(value) if isinstance(value, int) else float.__repr__(value)
+    else:
+        return None
+    return text if _fits_number(Decimal(text)) else None
 
 
 def _fits_number(number: Decimal) -> bool:

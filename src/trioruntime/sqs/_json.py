@@ -105,14 +105,29 @@ def _may_hold_non_finite(value: object) -> bool:
         return True
 
 
-def _to_builtins(value: object) -> Any:
+def for_each_model(value: object, visit: Callable[[Any], None]) -> None:
+    """Call *visit* with each outermost pydantic model in *value*, which must have a JSON form."""
+
+    def convert(unknown: Any) -> Any:
+        if hasattr(unknown, "model_dump"):
+            visit(unknown)
+            return None
+        return _convert_keeping_non_finite(unknown)
+
+    try:
+        msgspec.json.encode(value, enc_hook=convert)
+    except (TypeError, UnicodeEncodeError):
+        _to_builtins(value, convert)
+
+
+def _to_builtins(value: object, convert: Callable[[Any], Any] | None = None) -> Any:
     """Return *value* in the types that `json` knows, with each NaN and infinity still there."""
     # msgspec would call the `__str__` of a key that is a subclass of `str`, which `json` does not.
     if isinstance(value, dict):
-        return dict(zip(map(_to_builtins, value), map(_to_builtins, value.values()), strict=True))
+        return {_to_builtins(key): _to_builtins(item, convert) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return tuple(map(_to_builtins, value))
-    return msgspec.to_builtins(value, enc_hook=_convert_keeping_non_finite)
+        return tuple([_to_builtins(item, convert) for item in value])
+    return msgspec.to_builtins(value, enc_hook=convert or _convert_keeping_non_finite)
 
 
 def _convert_keeping_non_finite(value: Any) -> Any:
@@ -152,10 +167,14 @@ def _refuse_non_finite(builtins: Any) -> None:
             raise ValueError(f"`{path}` is {value}, which JSON doesn't have; use None or a string")
         if isinstance(value, dict):
             for key, item in value.items():
-                step = f".{key}" if FIELD_NAME.fullmatch(str(key)) else "[...]"
-                unvisited.append((path + step, item))
+                unvisited.append((path + path_step(key), item))
         elif isinstance(value, list | tuple):
             unvisited.extend((f"{path}[{index}]", item) for index, item in enumerate(value))
+
+
+def path_step(key: object) -> str:
+    """Return how an error's path goes on to the member *key* of an object."""
+    return f".{key}" if FIELD_NAME.fullmatch(str(key)) else "[...]"
 
 
 # Reading

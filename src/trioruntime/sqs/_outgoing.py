@@ -23,6 +23,7 @@ from ._content import (
 )
 from ._event_ids import EVENT_ID_ATTRIBUTE
 from ._json import encode_json
+from ._secrets import find_masked_secret
 from ._stamps import STAMP_BYTES
 from ._wire import MAX_ATTRIBUTES, MAX_BYTES, MAX_DELAY, Attribute, Entry
 
@@ -48,7 +49,7 @@ OPTIONAL_TRACE_ATTRIBUTES = ("baggage", "tracestate")
 
 @dataclass(slots=True)
 class Outgoing:
-    """A body for a publisher's `send_many`, with the options that its `send` takes.
+    """A body with the options that a publisher's `send` takes, for `send_many` or `send`.
 
     Only a queue takes a *delay*, and only a topic takes a *subject*.
     """
@@ -62,6 +63,14 @@ class Outgoing:
     subject: str | None = field(default=None, repr=False)
     # Only `PublishError.failed` sets this. Otherwise each send draws a new ID.
     _event_id: str | None = field(default=None, init=False, repr=False, compare=False)
+
+
+def without_wrapper(message: Outgoing) -> Outgoing:
+    """Return the `Outgoing` that was given to `send` as the body of *message*, if it came alone."""
+    options = message.attributes, message.group, message.dedup_id, message.delay, message.subject
+    if isinstance(message.body, Outgoing) and all(option is None for option in options):
+        return message.body
+    return message
 
 
 def as_outgoing(items: Iterable[object]) -> Iterator[Outgoing]:
@@ -166,6 +175,8 @@ class SendLimits:
             InvalidMessage: AWS would refuse the message.
         """
         body = encode_body(message.body)
+        if not isinstance(message.body, (str, bytes, bytearray)):
+            _check_json_body(message.body, body)
         if self.payloads is None:
             size = checked_size("the body", body)
         else:
@@ -175,7 +186,7 @@ class SendLimits:
         # works while it is small does not fail once it has grown.
         places = MAX_ATTRIBUTES - reserved - (self.payloads is not None)
         if message.attributes:
-            attributes = encode_attributes(message.attributes)
+            attributes = encode_attributes(message.attributes, for_topic=self.kind == "topic")
             self._check_attributes(attributes, places)
             size += attributes_size(attributes)
         reserved_bytes = reserved * RESERVED_ATTRIBUTE_BYTES
@@ -331,6 +342,21 @@ def encode_body(body: object, *, allow_nan: bool = False) -> str:
         problem = str(error)
     # Raising outside `except` keeps the first error, which may hold the body, out of the chain.
     raise InvalidMessage(f"the body cannot be sent as text: {problem}")
+
+
+def _check_json_body(body: object, text: str) -> None:
+    """Raise `InvalidMessage` if *text*, the JSON of *body*, is not what the sender meant."""
+    first = body[0] if isinstance(body, (list, tuple)) and body else body
+    if isinstance(first, Outgoing):
+        raise InvalidMessage(
+            "an Outgoing cannot be a body or part of one; give it to send with no other option, "
+            "give a list of them to send_many, or give an outbox the body and the options"
+        )
+    if path := find_masked_secret(body, text):
+        raise InvalidMessage(
+            f"`{path}` is a secret, of which pydantic would send only a mask; exclude the field, "
+            "or give it a serializer that returns get_secret_value()"
+        )
 
 
 def _checked_identifier(option: str, value: str) -> str:
