@@ -5,6 +5,7 @@ exceptions. NaN and infinity are read but not written, because other languages' 
 them. A lone surrogate is written as its escape but read as U+FFFD, because UTF-8 cannot encode it.
 """
 
+import functools
 import json
 import math
 import re
@@ -12,6 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
+
+from ._schemas import Schema
 
 # Some producers begin a body with a byte order mark, which the JSON parsers refuse.
 BOM = "\ufeff"
@@ -31,6 +34,9 @@ SURROGATE_ESCAPE = re.compile(
     r"\\\\|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
     r"|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})"
 )
+
+# What lies between the keys and the values of an object.
+SEPARATORS = re.compile(r"[\s:,]*")
 
 
 # Writing
@@ -212,11 +218,40 @@ def decode_refused(
             return decode_refused(decoder, repaired, next_error)
     if not (is_out_of_range or "NaN" in text or "Infinity" in text):
         raise error
+    schema = _schema_of(decoder)
     try:
-        builtins = json.loads(text)
+        builtins = json.loads(schema.quote_decimals(text) if schema.has_decimal else text)
     except ValueError:
         raise error from None
     return msgspec.convert(builtins, decoder.type, str_keys=True)
+
+
+@functools.lru_cache(256)
+def _schema_of(decoder: msgspec.json.Decoder[Any]) -> Schema:
+    return Schema(msgspec.json.schema(decoder.type))
+
+
+def member_text(text: str, name: str) -> str:
+    """Return the member *name* as it is written in *text*, which must be a valid JSON object.
+
+    This does the job of `msgspec.Raw` for a text that holds NaN or infinity.
+    """
+    parser = json.JSONDecoder()
+    members: dict[str, str] = {}
+    position = _after_separators(text, text.index("{") + 1)
+    while text[position] != "}":
+        key, end = parser.raw_decode(text, position)
+        start = _after_separators(text, end)
+        _, end = parser.raw_decode(text, start)
+        members[key] = text[start:end]
+        position = _after_separators(text, end)
+    return members[name]
+
+
+def _after_separators(text: str, position: int) -> int:
+    match = SEPARATORS.match(text, position)
+    assert match is not None, "the pattern matches an empty text too"
+    return match.end()
 
 
 def replace_lone_surrogates(text: str) -> str:

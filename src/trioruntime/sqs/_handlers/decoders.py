@@ -8,11 +8,13 @@ library's error out of its `__context__` and so out of the logs.
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from .._json import BOM, decode_refused, replace_lone_surrogates
+from .._schemas import DECIMAL, Node, Schema
 
 Decoder = Callable[[str], Any]
 
@@ -28,6 +30,10 @@ SAFE_MSGSPEC_MESSAGE = re.compile(
 # The end of a message of msgspec that says where the problem is, such as " - at `$.items[0]`".
 MSGSPEC_LOCATION = re.compile(r" - at (`key` in )?`\$[\w.\[\]-]*`$")
 
+# Finds every number that a float may round: one of over 15 digits, or with a large exponent. The
+# lookahead passes over what resembles an exponent in a UUID or a hash.
+LONG_NUMBER = re.compile(r'[0-9](?:[0-9.]{15}|[eE][-+]?[0-9]{3,}(?![\w"-]))')
+
 
 class DecodeError(ValueError):
     """A body is not what its handler asked for. The text names the field, not the content."""
@@ -35,17 +41,31 @@ class DecodeError(ValueError):
 
 def decoder_for(annotation: Any) -> Decoder:
     """Return the decoder for *annotation*, or raise `TypeError` if there can be none."""
+    return decoder_and_schema_for(annotation)[0]
+
+
+def decoder_and_schema_for(annotation: Any) -> tuple[Decoder, Schema]:
+    """Like `decoder_for`, but also return the schema of what the decoder takes."""
     if annotation is str:
-        return str
+        return str, Schema({})
     if annotation is bytes:
-        return str.encode
-    unknown_types = _types_unknown_to_msgspec(annotation)
+        return str.encode, Schema({})
+    unknown_types: list[type] = []
+
+    def record(kind: type) -> Node:
+        unknown_types.append(kind)
+        return {"type": "object"}
+
+    # Making the schema visits every type, and calls the hook for those that msgspec cannot decode.
+    root = msgspec.json.schema(annotation, schema_hook=record)
     if not unknown_types:
-        return _msgspec_decoder(annotation)
+        return _msgspec_decoder(annotation), Schema(root)
     # pydantic is optional. If the program has not imported it, no type can be one of its models.
     pydantic = sys.modules.get("pydantic")
     if pydantic and all(issubclass(kind, pydantic.BaseModel) for kind in unknown_types):
-        return _pydantic_decoder(pydantic, annotation)
+        adapter = pydantic.TypeAdapter(annotation)
+        schema = _pydantic_schema(pydantic, adapter)
+        return _pydantic_decoder(pydantic, adapter, type_name(annotation), schema), schema
     raise TypeError(f"{type_name(unknown_types[0])} is not a dataclass, TypedDict, Struct or model")
 
 
@@ -53,19 +73,6 @@ def type_name(annotation: Any) -> str:
     """Return *annotation* as a user would write it: `list[Order]`, not `list[shop.Order]`."""
     text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
     return re.sub(r"[\w.<>]+\.", "", text)
-
-
-def _types_unknown_to_msgspec(annotation: Any) -> list[type]:
-    """Return the classes in *annotation*, at any depth, that msgspec cannot decode."""
-    found: list[type] = []
-
-    def record(kind: type) -> dict[str, Any]:
-        found.append(kind)
-        return {"type": "object"}
-
-    # The schema is not used. Making it visits every type, and calls the hook for the unknown ones.
-    msgspec.json.schema(annotation, schema_hook=record)
-    return found
 
 
 def _msgspec_decoder(annotation: Any) -> Decoder:
@@ -104,14 +111,46 @@ def _describe_msgspec_error(error: msgspec.DecodeError) -> str:
     return f"Not one of the allowed values{location}"
 
 
-def _pydantic_decoder(pydantic: Any, annotation: Any) -> Decoder:
-    adapter = pydantic.TypeAdapter(annotation)
-    name = type_name(annotation)
+def _pydantic_schema(pydantic: Any, adapter: Any) -> Schema:
+    """Return a schema that has each field under its alias, and also under its name."""
+
+    class Generator(pydantic.json_schema.GenerateJsonSchema):  # type: ignore[misc]
+        def decimal_schema(self, schema: object) -> Node:
+            return dict(DECIMAL)
+
+        def handle_invalid_for_json_schema(self, schema: object, error_info: str) -> Node:
+            return {}
+
+        def emit_warning(self, kind: str, detail: str) -> None:
+            pass
+
+    root: Node = {"anyOf": [], "$defs": {}}
+    for prefix, by_alias in (("alias.", True), ("name.", False)):
+        template = f"#/$defs/{prefix}{{model}}"
+        try:
+            node = adapter.json_schema(
+                by_alias=by_alias, ref_template=template, schema_generator=Generator
+            )
+        except Exception:
+            # A model's own hooks write parts of its schema. It can be decoded even if they fail.
+            return Schema({})
+        root["$defs"] |= {prefix + name: each for name, each in node.pop("$defs", {}).items()}
+        root["anyOf"].append(node)
+    return Schema(root)
+
+
+def _pydantic_decoder(pydantic: Any, adapter: Any, name: str, schema: Schema) -> Decoder:
     schema_text = repr(adapter.core_schema)
 
     def decode(body: str) -> Any:
+        text = body.removeprefix(BOM)
+        # pydantic reads every number with a fraction as a float, also for a `Decimal`.
+        if schema.has_decimal and LONG_NUMBER.search(text):
+            # If the text is not JSON, pydantic says so.
+            with suppress(ValueError, RecursionError):
+                text = schema.quote_decimals(text)
         try:
-            return adapter.validate_json(body.removeprefix(BOM))
+            return adapter.validate_json(text)
         except pydantic.ValidationError as error:
             problems = error.errors(include_input=False, include_url=False)[:MAX_PROBLEMS]
         if problems[0]["type"] == "json_invalid":

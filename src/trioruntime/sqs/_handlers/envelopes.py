@@ -17,10 +17,11 @@ from urllib.parse import unquote_plus
 import msgspec
 
 from ...s3._pointer import BUCKET_FIELD, MAX_POINTER_LENGTH, parse_bare_pointer
-from .._json import json_decoder
+from .._json import json_decoder, member_text
 from .._message import RESERVED_PREFIX
 from .._wire import Received, Shape
-from .decoders import DecodeError, Decoder, decoder_for
+from .decoders import DecodeError, Decoder, decoder_and_schema_for, decoder_for
+from .unopened import SNS_TYPES, refusing_envelopes
 
 T = TypeVar("T", covariant=True)
 
@@ -37,9 +38,6 @@ UNFETCHED_POINTER = (
     "the body is an extended client's pointer to S3; to fetch its payload, give the consumer "
     "payloads=S3Payloads(bucket), or to get the pointer itself, decode=json.loads"
 )
-
-# The values of `Type` that mark a body as an SNS envelope.
-SNS_TYPES = ("Notification", "SubscriptionConfirmation", "UnsubscribeConfirmation")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +107,8 @@ def unwrapper_for(annotation: Any) -> Unwrapper:
         return _event_bridge_unwrapper(unwrapper_for(detail_type))
     if kind is S3Event:
         return _innermost_unwrapper(_decode_s3_event)
-    return _innermost_unwrapper(decoder_for(annotation))
+    decode, schema = decoder_and_schema_for(annotation)
+    return _innermost_unwrapper(refusing_envelopes(decode, annotation, schema))
 
 
 def is_pointer_like(body: str) -> bool:
@@ -332,7 +331,7 @@ def _event_bridge_fields(body: str) -> dict[str, Any]:
         if "NaN" not in body and "Infinity" not in body:
             raise
         fields = msgspec.structs.asdict(_decode_parsed_event_bridge_event(body))
-        fields["detail"] = json.dumps(fields["detail"])
+        fields["detail"] = member_text(body, "detail")
     return fields
 
 
