@@ -112,6 +112,7 @@ async def test_probes_and_metrics_have_a_port_of_their_own(app, client):
     assert (await client.get("/metrics")).status_code == 404
 
 
+@pytest.mark.slow
 async def test_one_command_runs_it_and_sigterm_stops_it_cleanly():
     program = Path(sysconfig.get_path("scripts"), "trioruntime")
     command = [program, "run", "orders.service:create_app", "--local", "--port", "0"]

@@ -79,10 +79,12 @@ def test_each_line_of_a_file_is_a_message(three_lines):
     assert numbers(TOTALS, output) == (3, 3, 0, 0, 0)
 
 
+@pytest.mark.slow
 def test_a_single_line_can_come_from_standard_input():
     assert numbers(TOTALS, run_demo("-", input="{}\n")) == (1, 1, 0, 0, 0)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(three_lines):
     ours, theirs = pty.openpty()
     shown = b""
@@ -95,6 +97,7 @@ def test_a_terminal_gets_a_progress_bar(three_lines):
     assert re.findall(rb"\]  (\d)/3", shown) == [b"0", b"1", b"2", b"3"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("profile", ["marking", "no-such-profile"])
 def test_the_users_aws_settings_are_never_used(tmp_path, three_lines, profile):
     mark, config = tmp_path / "mark", tmp_path / "config"
@@ -113,6 +116,7 @@ def test_the_users_aws_settings_are_never_used(tmp_path, three_lines, profile):
     assert not mark.exists()
 
 
+@pytest.mark.slow
 def test_a_reader_that_hangs_up_causes_no_errors(three_lines):
     ours, theirs = os.pipe()
     os.close(ours)

@@ -179,6 +179,7 @@ async def test_a_bad_option_moves_nothing(aws, option):
     assert (status, option[0] in err, bodies(source)) == (2, True, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("args", [["peek", "--summary"], ["redrive", "--dry-run"]])
 async def test_progress_is_shown_on_a_terminal_and_only_there(aws, args):
     add_letters(aws, "x" * 25)
@@ -215,6 +216,7 @@ async def test_the_trace_header_survives_forwarding_and_redrive(autojump_clock):
     assert received.attributes.aws_trace_header == TRACE
 
 
+@pytest.mark.slow
 async def test_the_summary_counts_letters_that_sqs_moved(aws):
     _, dlq = add_letters(aws, ["order 1", "order 22"])
     aws.create_queue("other", dead_letter_queue=dlq, max_receives=1).send(1)

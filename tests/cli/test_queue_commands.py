@@ -123,6 +123,7 @@ async def test_peek_says_why_a_message_died_and_gives_it_back(aws):
     assert dlq.statistics().visible == 1
 
 
+@pytest.mark.slow
 async def test_peek_shows_why_a_body_did_not_decode_and_its_first_id(aws):
     async def ship(order: dict[str, int]) -> None:
         pass

@@ -149,6 +149,7 @@ def test_the_modules_own_logging_is_kept(finish):
     assert {line.split()[0] for line in err.splitlines()} == {"mine"}
 
 
+@pytest.mark.slow
 def test_local_serves_boto3_from_import_to_close_and_json_logs_name_the_message(finish):
     source = """
 import boto3
@@ -190,6 +191,7 @@ app = App(Publisher("absent"))
     assert "absent" in line
 
 
+@pytest.mark.slow
 @STOP_SIGNALS
 def test_local_serves_boto3_until_a_signal(start, number):
     with start("", "local", "--port=0", "--queue=a", "--queue=b.fifo") as process:

@@ -75,6 +75,7 @@ def test_the_process_ends_by_its_grace_period_though_trio_is_blocked():
     assert "# The blocking line." in log
 
 
+@pytest.mark.slow
 def test_a_thread_that_is_left_behind_does_not_outlast_the_grace_period():
     with run("leaves_a_thread") as process:
         read_until(process, "ready")
@@ -82,6 +83,7 @@ def test_a_thread_that_is_left_behind_does_not_outlast_the_grace_period():
         assert process.wait(60) == 5
 
 
+@pytest.mark.slow
 def test_a_signal_to_a_forked_child_does_not_end_the_parent():
     with run("terminates_a_child") as process:
         log = process.stdout.read()

@@ -217,6 +217,7 @@ class NeverCloses(Component):
         await trio.sleep_forever()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["async asyncpg", "thread-loop asyncpg"], indirect=True)
 @pytest.mark.usefixtures("patient")
 @pytest.mark.filterwarnings("ignore::ResourceWarning")

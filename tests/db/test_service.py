@@ -102,6 +102,7 @@ async def test_a_handler_whose_commit_fails_does_not_acknowledge(on_postgres, lo
     assert (queue.statistics().acked, on_postgres.ids()) == (0, [])
 
 
+@pytest.mark.slow
 async def test_a_restart_under_a_consumer_loses_and_dead_letters_nothing(
     on_postgres, postgres, local_aws, caplog
 ):

@@ -243,6 +243,7 @@ async def test_a_lost_connection_is_unknown_only_in_the_commit(on_postgres, last
         await transact(db, "SELECT 1")
 
 
+@pytest.mark.slow
 async def test_the_table_holds_exactly_what_600_cancelled_transactions_reported(on_postgres):
     async def work(numbers):
         allowed = 0.02

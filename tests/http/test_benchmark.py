@@ -2,7 +2,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_the_benchmark_of_servers_still_runs_and_prints_its_table():
     arguments = "-c trioruntime-cancel -c trioruntime-bridge --app waiting --rounds 1"
     arguments += " --requests 50 --warm-up 5"

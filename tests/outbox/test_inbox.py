@@ -130,6 +130,7 @@ trio.run(App(database, inbox, Consumer("orders", handler, middleware=[die])).ser
 """
 
 
+@pytest.mark.slow
 async def test_a_kill_just_after_the_commit_does_not_repeat_the_writes(site, start, local_aws):
     queue = local_aws.create_queue("orders", visibility_timeout=1)
     message_id = queue.send({"id": 1})

@@ -57,6 +57,7 @@ async def relay_together(replicas, groups=3, each=40):
     assert len(set(bodies(first.shipments))) == groups * each // 4
 
 
+@pytest.mark.slow
 async def test_several_relays_drain_a_group_in_the_order_written(target, local_aws):
     local_aws.latency = 0.002
     await relay_together([Replica(target, local_aws, poll_interval=0.005) for _ in range(3)])

@@ -67,6 +67,7 @@ class Poller:
         return claimed, work
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("analyze", [False, True], ids=["stale plans", "new plans"])
 @pytest.mark.parametrize("database", ["postgresql", "sqlite"])
 def test_future_blocked_and_foreign_rows_do_not_slow_a_poll(request, database, analyze):

@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 from tests.process.functions import Job, forget_to_send, handle, handle_batch, quote
 from tests.process.watching import is_running, pids_in, until
 from trioruntime import App
@@ -11,6 +13,7 @@ def serving(pool, handler, kind=Consumer, **options):
     return App(pool, kind("jobs", handler, finish_polls=False, **options)).running()
 
 
+@pytest.mark.slow
 async def test_a_handler_that_holds_the_gil_past_the_visibility_runs_once(local_aws, tmp_path):
     queue, file = local_aws.create_queue("jobs", visibility_timeout=2), tmp_path / "pids"
     pool = ProcessPool(1)

@@ -59,6 +59,7 @@ async def busy_service(command, directory, *jobs, **variables):
             await process.wait()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [SCRIPT, COMMAND], ids=["script", "trioruntime run"])
 async def test_ctrl_c_to_the_process_group_drains(command, tmp_path):
     async with busy_service(command, tmp_path, ("hold", 2)) as (process, queue):
@@ -67,6 +68,7 @@ async def test_ctrl_c_to_the_process_group_drains(command, tmp_path):
     assert (queue.statistics().received, queue.statistics().acked) == (1, 1)
 
 
+@pytest.mark.slow
 async def test_sigterm_to_every_process_drains(tmp_path):
     async with busy_service(SCRIPT, tmp_path, ("hold", 2)) as (process, queue):
         for pid in (process.pid, *pids_in(tmp_path / "pids")):
@@ -75,6 +77,7 @@ async def test_sigterm_to_every_process_drains(tmp_path):
     assert (queue.statistics().received, queue.statistics().acked) == (1, 1)
 
 
+@pytest.mark.slow
 async def test_killing_the_parent_leaves_no_orphan_even_if_it_holds_the_gil(tmp_path):
     async with busy_service(SCRIPT, tmp_path, ("hold", 100), ("program", 0)) as (process, _):
         await until(lambda: len(pids_in(tmp_path / "pids")) == 3)
@@ -99,6 +102,7 @@ POOL = "import trio\nfrom trioruntime.process import ProcessPool\npool = Process
 GUARDED = "if __name__ == '__main__':\n def f(n: int): ...\n pool.wrap(f)\n trio.run(pool.serve)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "argument", "says"),
     [

@@ -77,12 +77,14 @@ async def account(moto_url):
         yield account
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["legacy"]])
 async def test_a_consumer_reads_what_the_sqs_client_sends(account, flags):
     await account.extended_client("send", account.queue, *flags)
     assert await account.consume_one() == BODY
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("raw", "flags"), [(True, []), (False, []), (False, ["legacy"])])
 async def test_a_consumer_reads_what_the_sns_client_publishes(account, raw, flags):
     await account.subscribe(raw=raw)

@@ -14,6 +14,7 @@ def test_random_scenarios_keep_every_promise(first):
         run(seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["stop", "cancel"])
 @pytest.mark.parametrize("kind", ["standard", "fifo", "batch"])
 def test_a_small_scenario_can_be_ended_at_every_scheduler_step(kind, ending):

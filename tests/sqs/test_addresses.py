@@ -187,6 +187,7 @@ async def test_a_missing_queue_is_reported_with_its_region(twins):
         await consume_one(arn("eu-west-1") + "-missing")
 
 
+@pytest.mark.slow
 async def test_a_dead_letter_goes_to_another_region_and_comes_back(twins):
     (source, source_twin), (dead_twin, dead) = twins(), twins()
     source.send("a")
@@ -207,6 +208,7 @@ async def test_a_dead_letter_stays_in_the_region_of_its_source(twins, by_policy)
     assert (dead_twin.bodies(), dead.bodies()) == ([], ["a"])
 
 
+@pytest.mark.slow
 async def test_the_commands_follow_an_address_to_its_region(twins):
     home, away = twins()
     legacy_url = f"https://eu-west-1.queue.amazonaws.com/{ACCOUNT}/{away.name}"

@@ -21,6 +21,7 @@ def names(bodies):
     return [body.partition(":")[0] for body in bodies]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 4, 30])
 @pytest.mark.parametrize("weights", [(3, 1), (1, 1), (5, 2, 1), (0.5, 4)])
 @pytest.mark.parametrize("evenly", [True, False])

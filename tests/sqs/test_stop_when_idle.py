@@ -96,6 +96,7 @@ app = App(Consumer("orders", show, stop_when_idle=1, wait_time=1))
 """
 
 
+@pytest.mark.slow
 async def test_a_real_process_handles_the_queue_and_exits_with_0(tmp_path):
     (tmp_path / "job.py").write_text(JOB)
     local = LocalAws()
