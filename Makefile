@@ -12,6 +12,9 @@ export AWS_SECRET_ACCESS_KEY := testing
 export AWS_DEFAULT_REGION := us-east-1
 export AWS_ENDPOINT_URL := http://127.0.0.1:9
 
+# The tests start many processes, and each would compile the package again without cached bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
 # These tests run the manual's samples, so they belong to `docs`.
 MANUAL := tests/test_samples.py tests/test_docs.py tests/test_handlers_guide.py
 PARALLEL := --numprocesses=auto --maxprocesses=8
