@@ -11,6 +11,7 @@ from trioruntime._core.trio_threads import (
     attach_thread,
     counted_as_active,
     detach_thread,
+    is_cancelled,
 )
 
 
@@ -52,6 +53,17 @@ async def test_a_cancellation_is_met_only_when_the_thread_checks_for_it():
         return before, cancellation.was_met
 
     assert await run_in_a_plain_thread(check) == (False, True)
+
+
+async def test_a_task_is_cancelled_by_an_outer_scope_unless_it_is_shielded():
+    task = trio.lowlevel.current_task()
+    with trio.CancelScope() as outer, trio.CancelScope() as inner:
+        found = [is_cancelled(task)]
+        outer.cancel()
+        found.append(is_cancelled(task))
+        inner.shield = True
+        found.append(is_cancelled(task))
+    assert found == [False, True, False]
 
 
 async def test_trios_testing_tools_count_the_block_as_a_thread():

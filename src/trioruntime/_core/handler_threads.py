@@ -35,7 +35,13 @@ from trio.lowlevel import Abort, RaiseCancelT, Task
 from . import gil
 from .completion import record_completion
 from .threads import Stack, call_in_trio, thread_stack
-from .trio_threads import ThreadCancellation, attach_thread, counted_as_active, detach_thread
+from .trio_threads import (
+    ThreadCancellation,
+    attach_thread,
+    counted_as_active,
+    detach_thread,
+    is_cancelled,
+)
 
 Waiting = Callable[[], contextlib.AbstractContextManager[object]]
 
@@ -149,7 +155,7 @@ class HandlerThreads:
         # A lambda around an async function has done nothing yet, and must not be acknowledged.
         if result is not None and inspect.isawaitable(result):
             return await result
-        if not call.cancellation.was_met:
+        if is_cancelled(call.task) and not call.cancellation.was_met:
             record_completion()
         return result
 

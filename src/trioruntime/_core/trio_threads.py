@@ -1,14 +1,14 @@
 """Makes `trio.from_thread` and `trio.testing` treat our threads as those of `trio.to_thread`.
 
 Trio has no public way to do that, nor to learn whether a thread was given its cancellation. So this
-module uses two private names of Trio, which `tests/core/test_trio_threads.py` checks.
+module uses private names of Trio, which `tests/core/test_trio_threads.py` checks.
 """
 
 import contextlib
 from typing import NoReturn
 
 from trio._threads import PARENT_TASK_DATA, _track_active_thread
-from trio.lowlevel import RaiseCancelT, TrioToken
+from trio.lowlevel import RaiseCancelT, Task, TrioToken
 
 
 class ThreadCancellation:
@@ -50,6 +50,11 @@ def attach_thread(token: TrioToken) -> None:
 def detach_thread() -> None:
     """Undo `attach_thread` and `bind_thread`, before the thread goes back to Trio's cache."""
     vars(PARENT_TASK_DATA).clear()
+
+
+def is_cancelled(task: Task) -> bool:
+    """Say whether *task* is cancelled. Trio's public way visits every scope, which is slower."""
+    return task._cancel_status.effectively_cancelled
 
 
 def counted_as_active() -> contextlib.AbstractContextManager[None]:
