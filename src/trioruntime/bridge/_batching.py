@@ -81,9 +81,9 @@ class ReadyQueue:
                     try:
                         if handle.callback is not None:
                             handle.context.run(handle.callback, *handle.args)
-                    except (SystemExit, KeyboardInterrupt):
+                    except KeyboardInterrupt:
                         raise
-                    except BaseException as error:  # noqa: ASYNC103 - asyncio's loop does the same
+                    except BaseException as error:  # noqa: ASYNC103 - asyncio's loop logs it too
                         report = {"message": "a callback failed", "exception": error}
                         self._loop.call_exception_handler(report)
                     if now() > deadline:

@@ -1,9 +1,11 @@
 """The component that holds an asyncio loop."""
 
 import asyncio
+import contextlib
 import contextvars
 import dataclasses
 import functools
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -13,10 +15,16 @@ import trio
 
 from .. import Component, ComponentOptions, LifecycleError, Resource, Statistics
 from .._core.resource import name_of
-from ..lowlevel import Validator, call_in_trio
-from ._loops import open_loop
+from .._core.unawaited import watched
+from ..lowlevel import Validator, call_in_trio, current_deadline, get_logger
+from ._call import BridgedCall
+from ._children import Children, package_of
+from ._loops import host_loop, open_loop
 from ._resource import open_asyncio_resource
-from ._task import AsyncioTask, LoopHandle
+from ._task import LoopHandle
+from ._tracking import start_tracking, stop_tracking
+
+logger = get_logger("trioruntime")
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -26,7 +34,8 @@ ArgsT = TypeVarTuple("ArgsT")
 class AsyncioBridge(Component):
     """Runs asyncio code for Trio callers, from its start until its close.
 
-    Cancellation and context variables cross it. The close cancels whatever is still running.
+    Cancellation and context variables cross it. The stop waits, within the drain's time, for the
+    service's own tasks that calls have left behind. The close cancels whatever is still running.
     """
 
     default_name = "asyncio"
@@ -36,24 +45,56 @@ class AsyncioBridge(Component):
         super().__init__(**options)
         # This is `None` unless the bridge is open. Only Trio's thread assigns it.
         self._loop: LoopHandle | None = None
+        self._service_package = package_of(sys._getframe(1))
+        # The context in which `current_deadline` gives the end of the drain, once `work` has begun.
+        self._work_context: contextvars.Context | None = None
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         self._token = trio.lowlevel.current_trio_token()
-        async with open_loop() as self._loop, trio.open_nursery() as self._nursery:
+        async with open_loop() as loop, trio.open_nursery() as self._nursery:
+            loop.children.service_package = self._service_package
+            loop.call_soon(functools.partial(start_tracking, loop.asyncio_loop))
+            self._loop = loop
             try:
                 yield
             finally:
                 # New calls are refused from here on, so none can reach the closed nursery.
                 self._loop = None
                 self._nursery.cancel_scope.cancel()
+                with contextlib.suppress(RuntimeError):  # The host's loop has closed.
+                    loop.call_soon(functools.partial(stop_tracking, loop.asyncio_loop))
+                # The tasks on a host's loop go on, and libraries' tasks there may serve the host.
+                if host_loop.get() is None:
+                    self._warn("the close cancels", loop.children, only_own=False)
 
+    async def work(self, stopping: trio.Event) -> None:
+        """At the stop, wait for the service's own tasks and threads that calls have left behind."""
+        self._work_context = contextvars.copy_context()
+        await stopping.wait()
+        await self._require_loop().children.wait_for_own()
+
+    async def settle(self) -> None:
+        """Wait for what the last handlers have left behind, for as long as the drain could run.
+
+        `work` cannot know when they have ended. Every other component is still open here.
+        """
+        children = self._require_loop().children
+        try:
+            if self._work_context is not None:
+                with trio.move_on_at(self._work_context.run(current_deadline)):
+                    await children.wait_for_own()
+        finally:
+            self._warn("the stop has no more time for", children, only_own=True)
+
+    @watched
     async def run(self, asyncio_fn: Callable[[*ArgsT], Awaitable[T]], *args: *ArgsT) -> T:
         """Await `asyncio_fn(*args)` in an asyncio task of its own."""
         Validator(f"{self.name}.run").async_function("asyncio_fn", asyncio_fn)
         await trio.lowlevel.checkpoint_if_cancelled()
-        return await AsyncioTask(self._require_loop(), lambda: asyncio_fn(*args)).join()
+        return await BridgedCall(self._require_loop(), lambda: asyncio_fn(*args)).join()
 
+    @watched
     async def call_trio(self, trio_fn: Callable[[*ArgsT], Awaitable[T]], *args: *ArgsT) -> T:
         """For asyncio code: await `trio_fn(*args)` in Trio. A publisher's sends need no help."""
         scope = trio.CancelScope()
@@ -67,8 +108,12 @@ class AsyncioBridge(Component):
             try:
                 with scope:
                     result.set_result(await trio_fn(*args))
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 result.set_exception(error)
+            except BaseExceptionGroup as group:
+                if group.subgroup((trio.Cancelled, KeyboardInterrupt)):
+                    raise
+                result.set_exception(group)
             finally:
                 # The call was cancelled. If the close did that, the caller is still waiting.
                 if not result.done():
@@ -100,7 +145,7 @@ class AsyncioBridge(Component):
             # This is `run` without its check of the function, which was made above.
             await trio.lowlevel.checkpoint_if_cancelled()
             call = functools.partial(asyncio_fn, *args, **kwargs)
-            return await AsyncioTask(self._require_loop(), call).join()
+            return await BridgedCall(self._require_loop(), call).join()
 
         return wrapper
 
@@ -123,6 +168,10 @@ class AsyncioBridge(Component):
         """`active_jobs` counts the calls and resources on the loop."""
         active = len(self._loop.unfinished_tasks()) if self._loop else 0
         return dataclasses.replace(super().statistics(), active_jobs=active)
+
+    def _warn(self, event: str, children: Children, *, only_own: bool) -> None:
+        if names := children.name_left_behind(only_own=only_own):
+            logger.warning("%s: %s what bridged calls left running: %s", self.name, event, names)
 
     def _require_loop(self) -> LoopHandle:
         """Return the loop, or raise if it is not open. `Database` and `HttpServer` call this."""

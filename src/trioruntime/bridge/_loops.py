@@ -129,7 +129,13 @@ async def _loop_in_thread() -> AsyncIterator[LoopHandle]:
         try:
             # Leaving the `Runner` cancels the tasks that remain, and closes the loop.
             with asyncio.Runner(loop_factory=lambda: asyncio_loop):
-                asyncio_loop.run_until_complete(asyncio.wrap_future(should_stop, loop=asyncio_loop))
+                stopped = asyncio.wrap_future(should_stop, loop=asyncio_loop)
+                while not stopped.done():
+                    try:
+                        asyncio_loop.run_until_complete(stopped)
+                    except SystemExit as error:
+                        # Every caller would wait without end for a loop that had ended.
+                        logger.warning("asyncio: a callback raised SystemExit", exc_info=error)
         finally:
             call_in_trio(token, ended.set)
 

@@ -16,7 +16,9 @@ import trio
 from .. import LifecycleError
 from .._core.completion import record_completion
 from .._core.threads import ForeignTask, Stack, thread_stack
+from .._core.trio_threads import is_cancelled
 from ..lowlevel import call_in_trio
+from ._children import Children
 
 T = TypeVar("T")
 
@@ -35,12 +37,14 @@ class LoopHandle:
 
     Attributes:
         asyncio_loop: The loop. Only callbacks that run on it may call its methods.
+        children: What the calls of a bridge have started on it.
     """
 
     def __init__(
         self, asyncio_loop: asyncio.AbstractEventLoop, schedule: Callable[..., object]
     ) -> None:
         self.asyncio_loop = asyncio_loop
+        self.children = Children()
         self._schedule = schedule
         self._token = trio.lowlevel.current_trio_token()
         self._tasks: set[AsyncioTask[Any]] = set()
@@ -65,6 +69,10 @@ class LoopHandle:
                 self._is_scheduled = False
                 self._callbacks.clear()
                 raise
+
+    def call_in_trio(self, callback: Callable[[], object]) -> None:
+        """Call *callback* on Trio's thread. Any thread may use this."""
+        call_in_trio(self._token, callback)
 
     def watch(self, task: "asyncio.Task[Any]", on_end: Callable[[], object]) -> None:
         """Call *on_end* on Trio's thread after *task*. Only a `call_soon` callback may use this."""
@@ -136,6 +144,8 @@ class AsyncioTask(ForeignTask, Generic[T]):
 
     # This exists only once the loop has run `_create_task`.
     _task: "asyncio.Task[T]"
+    # asyncio lets a task's `SystemExit` end the loop, so the task keeps it here and returns.
+    _exit: SystemExit | None = None
 
     def __init__(
         self,
@@ -186,6 +196,8 @@ class AsyncioTask(ForeignTask, Generic[T]):
 
     def result(self) -> T:
         """Return what the task returned, or raise what it raised."""
+        if self._exit is not None:
+            raise self._exit
         if self._task.cancelled():
             # asyncio's `CancelledError` would pass through the caller's `except Exception`, and
             # no Trio cancel scope would catch it.
@@ -214,7 +226,7 @@ class AsyncioTask(ForeignTask, Generic[T]):
                 with contextlib.suppress(trio.Cancelled):
                     raise_cancel()
         result = self.result()
-        if not self._met_cancellation:
+        if is_cancelled(self._joiner) and not self._met_cancellation:
             record_completion()
         return result
 
@@ -228,7 +240,9 @@ class AsyncioTask(ForeignTask, Generic[T]):
 
     def _create_task(self) -> None:
         """Start the task. This runs on the asyncio loop."""
-        self._task = self._loop.asyncio_loop.create_task(self._run(), context=self._context)
+        loop = self._loop.asyncio_loop
+        # The instance's method is a bridge's replacement, which has nothing to do for this task.
+        self._task = type(loop).create_task(loop, self._run(), context=self._context)
         self._thread_id = threading.get_ident()
         self._loop.watch(self._task, self._mark_ended)
 
@@ -237,12 +251,16 @@ class AsyncioTask(ForeignTask, Generic[T]):
         if self._task.cancel():
             self._met_cancellation = True
 
-    async def _run(self) -> T:
+    async def _run(self) -> Any:
         if sniffio.current_async_library_cvar.get() == "trio":
             # `anyio.run` has set this. Libraries would otherwise take this task to be Trio's.
             sniffio.current_async_library_cvar.set(None)
-        # `fn` is called inside the task, so that an error from the call itself is the task's too.
-        return await self._fn()
+        try:
+            # `fn` is called inside the task, so that an error from the call is the task's too.
+            return await self._fn()
+        except SystemExit as error:
+            self._exit = error
+            return None
 
     def _mark_ended(self) -> None:
         """Tell whoever waits that the task has ended. This runs on Trio's thread."""

@@ -1,0 +1,34 @@
+import asyncio
+import contextvars
+import sys
+import threading
+
+import pytest
+
+
+@pytest.fixture(params=["trio-asyncio", "thread", "host"])
+def any_loop(request, monkeypatch):
+    """Run the test on each kind of loop. The host's is what `running_in_asyncio` would provide."""
+    if request.param == "trio-asyncio" and sys.version_info >= (3, 14):
+        pytest.skip("trio-asyncio doesn't run on this Python")
+    if request.param == "thread":
+        monkeypatch.setitem(sys.modules, "trio_asyncio", None)
+    if request.param != "host":
+        yield request.param
+        return
+
+    def run():
+        with asyncio.Runner(loop_factory=lambda: loop):
+            loop.run_forever()
+
+    loop = asyncio.SelectorEventLoop()
+    thread = threading.Thread(target=run)
+    thread.start()
+    host = contextvars.ContextVar("host_loop", default=loop)
+    monkeypatch.setattr("trioruntime.bridge._loops.host_loop", host)
+    monkeypatch.setattr("trioruntime.bridge._bridge.host_loop", host)
+    yield request.param
+    assert thread.is_alive()
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    assert "create_task" not in vars(loop)
