@@ -1,6 +1,7 @@
 """A transaction does not commit with work left undone, and says when it has outlasted a cancel."""
 
 import contextlib
+import sys
 
 import pytest
 import trio
@@ -68,13 +69,14 @@ async def test_a_function_that_leaves_work_undone_rolls_back(target, observation
         for fn, kind, expected in [
             (lambda connection: save(connection), TypeError, "returned a coroutine"),
             (send, RuntimeError, r"send\(\) was called but never awaited"),
+            (lambda connection: sys.exit(3), SystemExit, "3"),
             (save_each, TypeError, "returned a generator"),
         ]:
             with pytest.raises(kind, match=expected):
                 await run_after_insert(db, fn)
         assert target.ids() == []
         assert list(await run_after_insert(db, lambda _: (each for each in "ab"))) == ["a", "b"]
-    assert (target.ids(), observations.total("transaction", "failure")) == ([1], 3)
+    assert (target.ids(), observations.total("transaction", "failure")) == ([1], 4)
 
 
 async def run_after_insert(db, fn):

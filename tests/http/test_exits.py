@@ -43,7 +43,7 @@ async def exit_in_a_socket(socket: fastapi.WebSocket, accept: bool):
     sys.exit(0)
 
 
-@pytest.fixture(params=["plain", "cancel_on_disconnect", "middleware"])
+@pytest.fixture(params=["plain", "cancel_on_disconnect", "middleware", "bridged"])
 async def server(request, start, observations):
     bridges = [AsyncioBridge()] * (request.param == "bridged")
     server = HttpServer(
