@@ -1,16 +1,16 @@
 """A consumer's log lines, statistics and signature say what really happens."""
 
 import asyncio
-import inspect
 import threading
 
 import pytest
 import trio
 
 from tests.sqs.helpers import calls, fill, succeed, visibilities
-from trioruntime import Backoff, testing
+from trioruntime import Backoff, ComponentOptions, testing
 from trioruntime.local import Fault
-from trioruntime.sqs import BatchConsumer, Consumer, DeadLetter, Router
+from trioruntime.sqs import BatchConsumer, Consumer, ConsumerOptions, DeadLetter, Router
+from trioruntime.sqs._consumer.options import OPTION_NAMES
 
 THREE_DAYS = 3 * 86_400
 CUT = "returns 43200 s after its receive, which is SQS's limit, and not in 259200 s"
@@ -136,9 +136,24 @@ async def test_a_message_that_waits_for_a_thread_is_counted_once(queue, kind, op
     assert (statistics.active_jobs, statistics.buffered_events) == (1, 2)
 
 
-def test_a_batch_consumer_spells_out_every_option_of_a_consumer():
-    single, batch = (inspect.signature(kind).parameters for kind in (Consumer, BatchConsumer))
-    assert all(batch[name] == single[name] for name in single if name != "handler")
+def test_the_documented_options_are_the_checked_ones():
+    inherited = {"aws", *ComponentOptions.__annotations__}
+    assert ConsumerOptions.__annotations__.keys() - inherited == OPTION_NAMES
+    assert all(f"{name}: " in ConsumerOptions.__doc__ for name in OPTION_NAMES)
+
+
+@pytest.mark.parametrize("kind", [Consumer, BatchConsumer])
+@pytest.mark.parametrize("keyword", ["concurency", "batching"])
+def test_an_unknown_option_is_named(kind, keyword):
+    with pytest.raises(TypeError, match=keyword):
+        kind("orders", succeed, **{keyword: 5})
+
+
+async def test_none_means_no_middleware_and_no_requirement(queue, autojump_clock):
+    fill(queue, "a")
+    async with Consumer("orders", succeed, middleware=None, requires=None).running():
+        await queue.wait_for(acked=1)
+    assert queue.messages() == []
 
 
 async def test_only_a_failed_fifo_receive_is_repeated_with_its_attempt_id(

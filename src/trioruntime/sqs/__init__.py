@@ -2,7 +2,7 @@
 
 from ._consumer.batch_consumer import BatchConsumer
 from ._consumer.consumer import Consumer, ConsumerStatistics
-from ._consumer.options import OnInterrupt, OnLeaseLost
+from ._consumer.options import ConsumerOptions, OnInterrupt, OnLeaseLost
 from ._content import InvalidMessage
 from ._dead_letters import DeadLetter
 from ._handlers.decoders import DecodeError
@@ -17,6 +17,7 @@ __all__ = [
     "Action",
     "BatchConsumer",
     "Consumer",
+    "ConsumerOptions",
     "ConsumerStatistics",
     "DeadLetter",
     "DecodeError",

@@ -37,7 +37,7 @@ class ConsumerCapacity:
         self.waiting = 0
         self._slots = options.slots
         self._concurrency = options.concurrency
-        self._batch_size = options.batch_size
+        self._batch_size = options.batching.size
         self._gates = gates
         self._share = None
         if options.capacity is not None:

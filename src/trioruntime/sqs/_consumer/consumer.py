@@ -4,8 +4,7 @@ The poll, convert and invoke stages run in `work`, which a stop cancels and a fa
 acknowledge and heartbeat stages run in `open`, so that verdicts still reach SQS after that.
 """
 
-import inspect
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,15 +12,13 @@ from typing import Any, Unpack
 
 import trio
 
-from ... import Capacity, Component, ComponentOptions, ConfigError, State, Statistics
+from ... import Component, ConfigError, State, Statistics
 from ..._core.component import has_grace_period, lifecycle_of, members_of
 from ..._core.handler_threads import HandlerThreads
-from ...aws import AwsClient, AwsComponent, AwsError
+from ...aws import AwsComponent, AwsError
 from ...lowlevel import Validator, current_deadline, get_logger
-from ...s3 import S3Payloads
-from .._dead_letters import DeadLetter
 from .._handlers.decoders import Decoder
-from .._handlers.routes import Handler, Middleware, Route, Router, route_to
+from .._handlers.routes import Handler, Route, Router, route_to
 from .._queue import Address
 from .convert import convert
 from .heartbeat import Heartbeat
@@ -31,14 +28,7 @@ from .invoke import Invoker
 from .lease_states import HandlerState
 from .leases import HandlerLink, Lease
 from .load import PayloadLoader
-from .options import (
-    DEFAULT_CONCURRENCY,
-    OnInterrupt,
-    OnLeaseLost,
-    Options,
-    Retry,
-    choose_concurrency,
-)
+from .options import OPTION_NAMES, ConsumerOptions, Options
 from .overdue import warn_of_overdue
 from .parts import ConsumerParts, create_parts
 from .poll import Poller
@@ -67,110 +57,32 @@ class Consumer(AwsComponent):
 
     The annotation of the handler's one parameter says how the body is decoded. Returning
     acknowledges the message, and raising fails it. A plain `def` handler runs in a thread.
-
-    Args:
-        aws: A client to borrow. Without one, the consumer makes and closes its own.
-        concurrency: How many handlers may run at once. The default is 10, or all of *capacity*.
-        prefetch: How many more messages may be received, to wait for a free handler.
-        wait_time: The length of a long poll, and so the most that one delays a graceful stop.
-            Under a grace period it is shortened to fit the drain.
-        finish_polls: Whether a graceful stop lets open polls end. SQS can give a message to an
-            aborted poll, which hides it for a whole visibility timeout.
-        visibility_timeout: The seconds for which a receive or a heartbeat hides a message; by
-            default the queue's own.
-        heartbeat: Whether held messages are kept hidden for as long as they need.
-        on_lease_lost: Whether to `"cancel"` a handler whose heartbeats failed, or let it
-            `"continue"`.
-        handler_timeout: Seconds after which a handler is cancelled and its message fails.
-        limiter: The threads for a `def` handler; by default *concurrency* of its own.
-        retry: When a failed message returns: seconds, a `Backoff` over its receive count, or
-            `fn(message, error)` giving seconds. With `None`, when its visibility runs out.
-        on_interrupt: For a message whose handler the stop cancelled: `"release"` it at once,
-            let it `"expire"`, or `"fail"` it.
-        dead_letter: Where a message goes once it has failed too often, or is rejected.
-        decode: Turns a body into the handler's argument, in place of the annotation.
-        payloads: Where a body that is a pointer to S3 may be fetched from.
-        rate_limit: The most messages a second to receive.
-        warn_after: The seconds after which a handler that still runs is logged.
-        middleware: Each an `async fn(message, call_next)` around the handler; the first outermost.
-        requires: Components without which it must not poll, such as a database.
-        capacity: A limit on running handlers that it shares with other consumers.
-        priority: A free slot of *capacity* goes to the highest priority that has a message.
-        weight: Its share of the handlers that start, among the consumers of its priority.
-        stop_when_idle: Seconds of empty polls after which it is idle. The App stops once every
-            consumer that has this option is idle.
+    `ConsumerOptions` describes the *options*.
     """
 
     backend = "sqs"
     _invoker_type = Invoker
 
     def __init__(
-        self,
-        queue: str,
-        handler: Handler | Router,
-        *,
-        aws: AwsClient | None = None,
-        concurrency: int = DEFAULT_CONCURRENCY,
-        prefetch: int = 0,
-        wait_time: int = 5,
-        finish_polls: bool = True,
-        visibility_timeout: int | None = None,
-        heartbeat: bool = True,
-        on_lease_lost: OnLeaseLost | str = OnLeaseLost.CANCEL,
-        handler_timeout: float | None = None,
-        limiter: trio.CapacityLimiter | None = None,
-        retry: Retry = None,
-        on_interrupt: OnInterrupt | str = OnInterrupt.RELEASE,
-        dead_letter: DeadLetter | None = None,
-        decode: Callable[[str], Any] | None = None,
-        payloads: S3Payloads | None = None,
-        middleware: Sequence[Middleware] = (),
-        rate_limit: float | None = None,
-        warn_after: float | None = 900,
-        requires: Sequence[Component] = (),
-        capacity: Capacity | None = None,
-        priority: int = 0,
-        weight: float = 1,
-        stop_when_idle: float | None = None,
-        **options: Unpack[ComponentOptions],
+        self, queue: str, handler: Handler | Router, **options: Unpack[ConsumerOptions]
     ) -> None:
         self._address = Address.parse(type(self).__name__, queue)
         self.default_name = self._address.name
         self.queue_name = self._address.name
-        super().__init__(aws=aws, **options)
+        inherited: dict[str, Any] = dict(options)
+        own = {name: inherited.pop(name) for name in options if name in OPTION_NAMES}
+        super().__init__(**inherited)
         self._validator = Validator(self)
-        self._options = Options(
-            concurrency=choose_concurrency(concurrency, capacity),
-            prefetch=prefetch,
-            wait_time=wait_time,
-            finish_polls=finish_polls,
-            visibility_timeout=visibility_timeout,
-            heartbeat=heartbeat,
-            on_lease_lost=on_lease_lost,
-            handler_timeout=handler_timeout,
-            limiter=limiter,
-            retry=retry,
-            on_interrupt=on_interrupt,
-            middleware=middleware,
-            requires=requires,
-            dead_letter=dead_letter,
-            payloads=payloads,
-            rate_limit=rate_limit,
-            warn_after=warn_after,
-            capacity=capacity,
-            priority=priority,
-            weight=weight,
-            stop_when_idle=stop_when_idle,
-        )
-        self._options.check(self._validator)
+        self._options = Options.checked(self._validator, own)
+        dead_letter, limiter = self._options.dead_letter, self._options.limiter
         if dead_letter and Address.parse(self.name, dead_letter.queue).could_be(self._address):
             expected = "another queue than the one consumed"
             self._validator.refuse("dead_letter", expected, dead_letter)
-        self._route = self._choose_route(handler, decode)
+        self._route = self._choose_route(handler, self._options.decode)
         if limiter is not None and not _uses_threads(self._route):
             text = "%s: limiter has no effect, because no handler is a plain def; use concurrency"
             logger.warning(text, self.name)
-        self._intake = Intake(self.name, self._options.requires)
+        self._intake = Intake(self.name, self._options.requires or ())
         self._threads = HandlerThreads(limiter)
         self._parts: ConsumerParts | None = None
         self._invoker: Invoker | None = None
@@ -322,15 +234,15 @@ class Consumer(AwsComponent):
     def _fit_polls_into_grace_period(self) -> None:
         """Keep the stop from aborting a poll, which could leave messages hidden."""
         drain = self.shutdown_timeout
-        if has_grace_period(_root_of(self)) and self._options.fit_polls_into(drain):
+        fitting = self._options.with_polls_within(drain)
+        if has_grace_period(_root_of(self)) and fitting is not self._options:
+            self._options = fitting
             text = "%s: wait_time is shortened to %d s, because the drain has only %.1f s"
             logger.info(text, self.name, self._options.wait_time, drain)
 
     def _choose_route(self, handler: Handler | Router, decode: Decoder | None) -> Route | Router:
         validator = self._validator
         batch = self._invoker_type is not Invoker
-        if decode is not None and (not callable(decode) or inspect.iscoroutinefunction(decode)):
-            validator.refuse("decode", "a plain function", decode)
         if not isinstance(handler, Router):
             return route_to(handler, validator, decode=decode, batch=batch)
         if decode or batch:

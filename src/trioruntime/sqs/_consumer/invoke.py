@@ -63,7 +63,7 @@ class Invoker:
         self._fifo = context.queue.address.fifo
         self._backlog = Backlog(self._fifo)
         self._timeout = context.options.handler_timeout
-        self._middleware = context.options.middleware
+        self._middleware = context.options.middleware or ()
         # The messages of each running handler, and when it began. The oldest comes first.
         self._running: dict[HandlerWorker, tuple[HandlerBatch, float]] = {}
 

@@ -46,15 +46,17 @@ class BatchInvoker(Invoker):
         options = self._context.options
         next_due_at = math.inf
         while backlog.ready:
-            due_at = backlog.ready[0].received_at + options.batch_wait
-            is_due = final or due_at <= self._context.now() or backlog.can_fill(options.batch_size)
+            due_at = backlog.ready[0].received_at + options.batching.wait
+            is_due = (
+                final or due_at <= self._context.now() or backlog.can_fill(options.batching.size)
+            )
             if not is_due:
                 next_due_at = due_at
                 break
             if not self._capacity.try_begin():
                 # No timer is needed, because the next handler that ends calls this method again.
                 break
-            batch = backlog.take(options.batch_size)
+            batch = backlog.take(options.batching.size)
             for lease in batch:
                 lease.claim()
             self._workers.start(batch)

@@ -1,18 +1,24 @@
-"""A consumer's options, and the checks on them."""
+"""A consumer's options: what each means, its default, and the check on it."""
+
+# Each field of `Options` is declared by `_option`, which returns a `dataclasses.field`.
+# ruff: noqa: RUF009
 
 import enum
 import inspect
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from typing import Any, Self
 
 import trio
 
-from ... import Backoff, Capacity, Component
+from ... import Backoff, Capacity, Component, ComponentOptions
+from ...aws import AwsClient
 from ...lowlevel import Validator
 from ...s3 import S3Payloads
 from .._dead_letters import DeadLetter
+from .._handlers.decoders import Decoder
 from .._handlers.routes import Middleware
 from .._message import Message
 from .._wire import MAX_VISIBILITY, MAX_WAIT
@@ -20,15 +26,10 @@ from .._wire import MAX_VISIBILITY, MAX_WAIT
 # The seconds of the drain that are left for the reply to a poll that began just before the stop.
 POLL_REPLY_MARGIN = 0.25
 
+SQS_SECONDS = "seconds (SQS's limit)"
+
 RetryFunction = Callable[[Message[Any], BaseException | None], float | None]
 Retry = float | Backoff | RetryFunction | None
-
-
-class Default(int):
-    """A default value, which can be told from the same number that a caller gave."""
-
-
-DEFAULT_CONCURRENCY = Default(10)
 
 
 class OnLeaseLost(enum.StrEnum):
@@ -39,120 +40,194 @@ class OnLeaseLost(enum.StrEnum):
 
 
 class OnInterrupt(enum.StrEnum):
-    """What happens to a message whose handler was cancelled by the stop."""
+    """What happens to a message whose handler was interrupted by the stop."""
 
     RELEASE = "release"
     EXPIRE = "expire"
     FAIL = "fail"
 
 
-@dataclass(kw_only=True)
-class Options:
-    """The arguments of `Consumer` and `BatchConsumer`, which say what each means."""
+class ConsumerOptions(ComponentOptions, total=False):
+    """The options of `Consumer` and `BatchConsumer`, besides those of every component.
 
+    Attributes:
+        aws: A client to borrow. Without one, the consumer makes and closes its own.
+        concurrency: How many handlers may run at once. The default is 10, or all of *capacity*.
+        prefetch: How many more messages may be received, to wait for a free handler.
+        wait_time: The length of a long poll, and so the most that one delays a graceful stop.
+            It is 5 seconds by default, and under a grace period it is shortened to fit the drain.
+        finish_polls: Whether a graceful stop lets open polls end, as it does by default. SQS can
+            give a message to an aborted poll, which hides it for a whole visibility timeout.
+        visibility_timeout: The seconds for which a receive or a heartbeat hides a message; by
+            default the queue's own.
+        heartbeat: Whether held messages are kept hidden for as long as they need, as by default.
+        on_lease_lost: Whether to `"cancel"` a handler whose heartbeats failed, as by default, or
+            to let it `"continue"`.
+        handler_timeout: Seconds after which a handler is cancelled and its message fails.
+        limiter: The threads for a `def` handler; by default *concurrency* of its own.
+        retry: When a failed message returns: seconds, a `Backoff` over its attempts, or
+            `fn(message, error)` giving seconds. With `None`, when its visibility runs out.
+        on_interrupt: For a message whose handler the stop interrupted: `"release"` it at once, as
+            by default, let it `"expire"`, or `"fail"` it.
+        dead_letter: Where a message goes once it has failed too often, or is rejected.
+        decode: Turns a body into the handler's argument, in place of the annotation.
+        payloads: Where a body that is a pointer to S3 may be fetched from.
+        middleware: Each an `async fn(message, call_next)` around the handler; the first outermost.
+        rate_limit: The most messages a second to receive.
+        warn_after: The seconds after which a handler that still runs is logged; 900 by default.
+        requires: Components without which it must not poll, such as a database.
+        capacity: A limit on running handlers that it shares with other consumers.
+        priority: A free slot of *capacity* goes to the highest priority that has a message.
+        weight: Its share of the handlers that start, among the consumers of its priority.
+        stop_when_idle: Seconds of empty polls after which it is idle. The App stops once every
+            consumer that has this option is idle.
+    """
+
+    aws: AwsClient | None
     concurrency: int
     prefetch: int
     wait_time: int
     finish_polls: bool
     visibility_timeout: int | None
     heartbeat: bool
-    on_lease_lost: str
+    on_lease_lost: OnLeaseLost | str
     handler_timeout: float | None
     limiter: trio.CapacityLimiter | None
     retry: Retry
-    on_interrupt: str
-    middleware: Sequence[Middleware]
-    requires: Sequence[Component]
+    on_interrupt: OnInterrupt | str
     dead_letter: DeadLetter | None
+    decode: Callable[[str], Any] | None
     payloads: S3Payloads | None
+    middleware: Sequence[Middleware] | None
     rate_limit: float | None
     warn_after: float | None
+    requires: Sequence[Component] | None
     capacity: Capacity | None
     priority: int
     weight: float
     stop_when_idle: float | None
-    batch_size: int = 1
-    batch_wait: float = 0
+
+
+def _option(
+    default: Any, check: Callable[..., Any], /, *, optional: bool = False, **limits: Any
+) -> Any:
+    """Declare an option, which `check(validator, name, value, **limits)` checks and normalises.
+
+    `None` is allowed if it is the *default*, or if the option is *optional*.
+    """
+    metadata = {"check": partial(check, **limits), "optional": optional or default is None}
+    return field(default=default, metadata=metadata)
+
+
+def _check_retry(validator: Validator, name: str, retry: Any) -> Any:
+    if inspect.iscoroutinefunction(retry):
+        validator.refuse(name, "seconds, a Backoff or a plain function", retry)
+    if isinstance(retry, Backoff) or callable(retry):
+        return retry
+    return validator.between(name, retry, 0, MAX_VISIBILITY, SQS_SECONDS)
+
+
+def _check_decode(validator: Validator, name: str, decode: Any) -> Any:
+    if not callable(decode) or inspect.iscoroutinefunction(decode):
+        validator.refuse(name, "a plain function", decode)
+    return decode
+
+
+def _check_requires(validator: Validator, name: str, requires: Any) -> Any:
+    if not isinstance(requires, list | tuple):
+        validator.refuse(name, "a list of components", requires)
+    return tuple(validator.instance(f"each of {name}", each, Component) for each in requires)
+
+
+def _check_priority(validator: Validator, name: str, priority: Any) -> Any:
+    if isinstance(priority, bool) or not isinstance(priority, int):
+        validator.refuse(name, "a whole number", priority)
+    return priority
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batching:
+    """How messages are grouped into calls of the handler. A single message is a batch of one.
+
+    Attributes:
+        wait: The seconds that a message may wait for its batch to fill.
+        starts_at_stop: Whether the stop starts the batches that are waiting to fill.
+    """
+
+    size: int = 1
+    wait: float = 0
+    starts_at_stop: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The checked `ConsumerOptions`, without `aws` and those of every component."""
+
+    concurrency: int = _option(10, Validator.whole, low=1)
+    prefetch: int = _option(0, Validator.whole, low=0)
+    wait_time: int = _option(5, Validator.whole, low=0, high=MAX_WAIT, unit=SQS_SECONDS)
+    finish_polls: bool = _option(True, Validator.instance, kind=bool)
+    visibility_timeout: int | None = _option(
+        None, Validator.whole, low=1, high=MAX_VISIBILITY, unit=SQS_SECONDS
+    )
+    heartbeat: bool = _option(True, Validator.instance, kind=bool)
+    on_lease_lost: OnLeaseLost = _option(OnLeaseLost.CANCEL, Validator.choice, choices=OnLeaseLost)
+    handler_timeout: float | None = _option(None, Validator.positive)
+    limiter: trio.CapacityLimiter | None = _option(
+        None, Validator.instance, kind=trio.CapacityLimiter
+    )
+    retry: Retry = _option(None, _check_retry)
+    on_interrupt: OnInterrupt = _option(OnInterrupt.RELEASE, Validator.choice, choices=OnInterrupt)
+    dead_letter: DeadLetter | None = _option(None, Validator.instance, kind=DeadLetter)
+    decode: Decoder | None = _option(None, _check_decode)
+    payloads: S3Payloads | None = _option(None, Validator.instance, kind=S3Payloads)
+    middleware: Sequence[Middleware] | None = _option(None, Validator.functions)
+    rate_limit: float | None = _option(None, Validator.positive, unit="messages a second")
+    warn_after: float | None = _option(900, Validator.positive, optional=True)
+    requires: Sequence[Component] | None = _option(None, _check_requires)
+    capacity: Capacity | None = _option(None, Validator.instance, kind=Capacity)
+    priority: int = _option(0, _check_priority)
+    weight: float = _option(1, Validator.positive, unit="shares")
+    stop_when_idle: float | None = _option(None, Validator.positive)
+    batching: Batching = field(default_factory=Batching)
+
+    @classmethod
+    def checked(cls, validator: Validator, given: Mapping[str, Any]) -> Self:
+        """Return the *given* options with the defaults, or raise `ConfigError` for a bad one."""
+        values = dict(given)
+        for option in fields(cls):
+            rules = option.metadata
+            if option.name in given and not (given[option.name] is None and rules["optional"]):
+                values[option.name] = rules["check"](validator, option.name, given[option.name])
+        if capacity := values.get("capacity"):
+            values.setdefault("concurrency", capacity.size)
+        options = cls(**values)
+        if options.capacity is None and (options.priority, options.weight) != (0, 1):
+            validator.refuse("capacity", "a Capacity, for priority or weight to apply to", None)
+        if options.stop_when_idle and not options.wait_time:
+            allowed = "1 or more with stop_when_idle, because a short poll can miss messages"
+            validator.refuse("wait_time", allowed, options.wait_time)
+        return options
 
     @property
     def slots(self) -> int:
         """How many messages may be running or ready to run. With a `capacity`, only the ready."""
-        return self.concurrency * self.batch_size + self.prefetch
+        return self.concurrency * self.batching.size + self.prefetch
 
     @property
     def max_held(self) -> int:
         """The most messages that may be running or ready to run."""
-        return self.slots + (self.concurrency * self.batch_size if self.capacity else 0)
+        return self.slots + (self.concurrency * self.batching.size if self.capacity else 0)
 
-    def check(self, validator: Validator) -> None:
-        """Raise `ConfigError` for the first invalid option, and normalise the valid ones."""
-        limit = "seconds (SQS's limit)"
-        self._check_sharing(validator)
-        self.concurrency = validator.whole("concurrency", self.concurrency, 1)
-        self.prefetch = validator.whole("prefetch", self.prefetch, 0)
-        self.wait_time = validator.whole("wait_time", self.wait_time, 0, MAX_WAIT, limit)
-        validator.instance("finish_polls", self.finish_polls, bool)
-        validator.instance("heartbeat", self.heartbeat, bool)
-        validator.choice("on_lease_lost", self.on_lease_lost, OnLeaseLost)
-        validator.choice("on_interrupt", self.on_interrupt, OnInterrupt)
-        self.middleware = validator.functions("middleware", self.middleware)
-        if not isinstance(self.requires, list | tuple):
-            validator.refuse("requires", "a list of components", self.requires)
-        self.requires = [
-            validator.instance("each of requires", each, Component) for each in self.requires
-        ]
-        if self.visibility_timeout is not None:
-            self.visibility_timeout = validator.whole(
-                "visibility_timeout", self.visibility_timeout, 1, MAX_VISIBILITY, limit
-            )
-        if self.handler_timeout is not None:
-            validator.positive("handler_timeout", self.handler_timeout)
-        if self.warn_after is not None:
-            validator.positive("warn_after", self.warn_after)
-        if self.stop_when_idle is not None:
-            validator.positive("stop_when_idle", self.stop_when_idle)
-            if not self.wait_time:
-                allowed = "1 or more with stop_when_idle, because a short poll can miss messages"
-                validator.refuse("wait_time", allowed, self.wait_time)
-        if self.rate_limit is not None:
-            validator.positive("rate_limit", self.rate_limit, "messages a second")
-        if self.dead_letter is not None:
-            validator.instance("dead_letter", self.dead_letter, DeadLetter)
-        if self.payloads is not None:
-            validator.instance("payloads", self.payloads, S3Payloads)
-        if self.limiter is not None:
-            validator.instance("limiter", self.limiter, trio.CapacityLimiter)
-        if inspect.iscoroutinefunction(self.retry):
-            validator.refuse("retry", "seconds, a Backoff or a plain function", self.retry)
-        if not (self.retry is None or isinstance(self.retry, Backoff) or callable(self.retry)):
-            validator.between("retry", self.retry, 0, MAX_VISIBILITY, limit)
-
-    def _check_sharing(self, validator: Validator) -> None:
-        if isinstance(self.priority, bool) or not isinstance(self.priority, int):
-            validator.refuse("priority", "a whole number", self.priority)
-        validator.positive("weight", self.weight, "shares")
-        if self.capacity is not None:
-            validator.instance("capacity", self.capacity, Capacity)
-        elif (self.priority, self.weight) != (0, 1):
-            validator.refuse("capacity", "a Capacity, for priority or weight to apply to", None)
-
-    def fit_polls_into(self, drain: float) -> bool:
-        """Shorten `wait_time` so that a poll ends within *drain* seconds. Say whether it changed.
+    def with_polls_within(self, drain: float) -> Self:
+        """Return these options with a `wait_time` that lets a poll end within *drain* seconds.
 
         It stays at least 1, because a wait of 0 is a short poll, which can miss messages.
         """
         if not self.finish_polls or self.wait_time <= max(1, drain - POLL_REPLY_MARGIN):
-            return False
-        self.wait_time = max(1, math.floor(drain - POLL_REPLY_MARGIN))
-        return True
-
-    def set_batching(self, validator: Validator, batch_size: int, batch_wait: float) -> None:
-        """Check and record the two options that only a `BatchConsumer` has."""
-        self.batch_size = validator.whole("batch_size", batch_size, 1)
-        self.batch_wait = validator.between("batch_wait", batch_wait, 0)
+            return self
+        return replace(self, wait_time=max(1, math.floor(drain - POLL_REPLY_MARGIN)))
 
 
-def choose_concurrency(concurrency: int, capacity: object) -> int:
-    if concurrency is not DEFAULT_CONCURRENCY:
-        return concurrency
-    return capacity.size if isinstance(capacity, Capacity) else int(concurrency)
+# The keywords that a consumer keeps for itself. It passes the others on to its base class.
+OPTION_NAMES = frozenset(option.name for option in fields(Options) if option.metadata)

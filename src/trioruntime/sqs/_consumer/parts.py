@@ -97,7 +97,7 @@ def _choose_visibility(consumer: Component, options: Options, attributes: dict[s
         text = "%s: the queue's visibility timeout is 0, which hides nothing; using %d s"
         logger.warning(text, consumer.name, FALLBACK_VISIBILITY)
         visibility = FALLBACK_VISIBILITY
-    if not options.heartbeat and options.batch_wait >= visibility:
+    if not options.heartbeat and options.batching.wait >= visibility:
         raise ConfigError(
             f"{Validator(consumer).subject}: a part-filled batch would always expire, because "
             f"batch_wait is not below the visibility of {visibility} s; lower it, or turn the "
