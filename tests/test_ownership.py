@@ -12,7 +12,6 @@ SOURCE = Path(__file__).parent.parent / "src" / "trioruntime"
 # Attributes of other libraries' objects, which offer no method to call instead. Each key is the
 # package in which the assignment is allowed, or "*" for any, and the attribute's name.
 FOREIGN_ATTRIBUTES = {
-    ("sqs", "_cancel_reason"): "Trio has no public way to see that a cancellation was raised.",
     ("sqs", "context"): "Trio changes the context variables of a task by assignment.",
     ("_core", "token"): "trio.from_thread reads this from a thread-local object.",
     ("_core", "abandon_on_cancel"): "trio.from_thread reads this from a thread-local object.",

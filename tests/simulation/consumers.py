@@ -13,7 +13,7 @@ from trioruntime import App, State
 from trioruntime.aws import AwsClient, AwsError
 from trioruntime.local import LocalAws
 from trioruntime.sqs import BatchConsumer, Consumer, Message
-from trioruntime.sqs._consumer import load
+from trioruntime.sqs._consumer import convert, payloads
 from trioruntime.testing import Observations
 
 CLOSE_TIMEOUT = 5
@@ -35,7 +35,9 @@ def run(seed, end_at_step=None, small=False):
 
     with (
         mock.patch.object(AwsClient, "aclose", lambda client: world.note_close(client)),
-        mock.patch.object(load, "fetch", world.fetch),
+        mock.patch.object(payloads, "fetch", world.fetch),
+        # How long decoding takes is the one thing that the seed does not fix.
+        mock.patch.object(convert, "MAX_TURN", math.inf),
     ):
         steps = run_seeded(seed, world.live, on_step, filter_fails=world.scenario.filter_fails)
     assert not world.broken, f"run({seed}, {end_at_step}, {small}) broke: {sorted(world.broken)}"

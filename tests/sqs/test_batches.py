@@ -41,7 +41,9 @@ async def test_concurrency_counts_batches(queue, autojump_clock):
         assert (consumer.statistics().active_jobs, counts(queue)) == (2, (70, 30, 0))
 
 
-@pytest.mark.parametrize(("raises", "left"), [(False, ["2", "junk"]), (True, ["2", "junk", "3"])])
+@pytest.mark.parametrize(
+    ("raises", "left"), [(False, ["2", "junk"]), (True, ["1", "2", "junk", "3"])]
+)
 async def test_verdicts_are_per_message_and_junk_fails_alone(queue, autojump_clock, raises, left):
     def judge(messages):
         messages[0].ack()

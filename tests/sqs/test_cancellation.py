@@ -1,4 +1,4 @@
-"""A handler that swallows its cancellation has not succeeded. One that only finishes late has."""
+"""A handler that swallows its cancellation has not succeeded. A thread that never met it has."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,6 @@ from trioruntime.bridge import AsyncioBridge
 from trioruntime.db import BlockingDatabase
 from trioruntime.local import Fault
 from trioruntime.sqs import BatchConsumer, Consumer
-from trioruntime.sqs._consumer.cancellation import CancellationRecord
 
 
 async def swallow(message):
@@ -89,6 +88,7 @@ KINDS = pytest.mark.parametrize("kind", [Consumer, BatchConsumer])
         (swallow_around_a_nursery, []),
         (swallow_after_a_shield, []),
         (swallow_with_a_timeout_of_its_own, []),
+        (finish_late, []),
         (hang, [swallowing_middleware]),
     ],
 )
@@ -102,11 +102,16 @@ async def test_a_swallowed_cancellation_does_not_delete_the_message(
 
 @CAUSES
 @KINDS
-async def test_a_handler_that_finishes_late_is_acknowledged(
+async def test_a_shielded_last_step_that_calls_ack_is_acknowledged(
     local_aws, queue, cause, kind, autojump_clock
 ):
+    async def handler(given):
+        await finish_late(given)
+        for message in given if kind is BatchConsumer else [given]:
+            message.ack()
+
     fill(queue, "a")
-    await run_until_cancelled(cause, local_aws, kind, finish_late)
+    await run_until_cancelled(cause, local_aws, kind, handler)
     assert counts(queue) == (0, 0, 1)
 
 
@@ -139,9 +144,11 @@ async def test_a_handlers_own_timeout_is_no_cancellation(queue, autojump_clock):
         await queue.wait_for(received=1, acked=1, timeout=2)
 
 
-@pytest.mark.parametrize("is_async", [False, True])
-@pytest.mark.parametrize(("checks", "acked"), [(True, 0), (False, 1)])
-async def test_a_thread_fails_only_if_it_met_the_cancellation(
+@pytest.mark.parametrize(
+    ("is_async", "checks", "acked"),
+    [(False, False, 1), (False, True, 0), (True, False, 0), (True, True, 0)],
+)
+async def test_only_a_def_handler_that_never_met_the_cancellation_is_known_to_be_done(
     queue, is_async, checks, acked, mock_clock
 ):
     started, go = trio.Event(), threading.Event()
@@ -206,14 +213,3 @@ async def test_a_commit_that_outlasts_the_timeout_is_acknowledged(queue, tmp_pat
         go.set()
     engine.dispose()
     assert queue.statistics().acked == 1
-
-
-async def test_trio_builds_each_cancellation_from_the_reason_of_the_scope():
-    with trio.CancelScope() as outer, trio.CancelScope() as scope:
-        record = CancellationRecord(scope)
-        outer.cancel()
-        assert not record.raised
-        with trio.CancelScope(), pytest.raises(trio.Cancelled) as caught:
-            await trio.lowlevel.checkpoint()
-        assert list(record.raised) == [caught.value]
-        record.close()

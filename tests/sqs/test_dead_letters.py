@@ -56,17 +56,20 @@ async def test_a_message_whose_copy_fails_is_not_deleted(
     assert dead.statistics().sent == 1
 
 
-async def test_receives_that_were_no_failures_kill_nothing(queue, dead, autojump_clock):
+async def test_a_retry_on_the_last_try_makes_a_dead_letter(queue, dead, autojump_clock):
     async def postpone(message):
-        if message.receive_count < 5:
-            message.retry(1)
+        attempts.append(message.attempt)
+        message.retry(10)
 
+    attempts = []
     fill(queue, "a")
     async with Consumer(
-        "orders", postpone, dead_letter=DeadLetter("dead", max_receives=1)
+        "orders", postpone, dead_letter=DeadLetter("dead", max_receives=3)
     ).running():
-        await queue.wait_for(acked=1, received=5)
-    assert dead.messages() == []
+        await trio.sleep(600)
+    [copy] = dead.messages()
+    assert attempts == [1, 2, 3]
+    assert "asked for a retry on try 3" in json.loads(copy.attributes[NOTE])["reason"]
 
 
 async def test_reject_falls_back_on_the_redrive_target_and_then_on_failing(

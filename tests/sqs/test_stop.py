@@ -117,6 +117,7 @@ async def test_a_handler_can_see_the_drain_begin(queue, autojump_clock):
     async def wind_up(message: Message[str]):
         while not message.stopping:
             await trio.sleep(1)
+        message.ack()
 
     fill(queue, "a")
     async with Consumer("orders", wind_up, concurrency=1).running():

@@ -52,9 +52,9 @@ async def test_a_handler_timeout_fails_the_message(queue, observations, caplog, 
     assert counts(queue) == (0, 1, 0)
 
 
-async def test_an_early_ack_acts_at_once_and_stands(queue, autojump_clock):
+async def test_an_ack_with_now_acts_at_once_and_stands(queue, autojump_clock):
     async def handler(message: Message[str]):
-        message.ack()
+        message.ack(now=True)
         message.retry(0)
         await queue.wait_for(acked=1, timeout=1)
         ended.set()

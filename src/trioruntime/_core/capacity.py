@@ -1,5 +1,6 @@
 """Slots for running handlers, which several consumers share. No I/O happens here."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -53,8 +54,14 @@ class Share:
         finally:
             self._on_offer = None
 
-    def try_acquire(self) -> bool:
-        return self._pool.try_acquire(self)
+    @property
+    def full_since(self) -> float:
+        """When a slot was last taken, if none is free. Otherwise it is infinite."""
+        pool = self._pool
+        return pool.taken_at if pool.in_use == pool.size else math.inf
+
+    def try_acquire(self, now: float) -> bool:
+        return self._pool.try_acquire(self, now)
 
     def release(self) -> None:
         self._pool.release()
@@ -80,16 +87,18 @@ class SlotPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.in_use = 0
+        self.taken_at = -math.inf
         # The keys are the shares that were refused a slot. A dict keeps ties in a fixed order.
         self._waiting: dict[Share, None] = {}
         # For each priority, the highest progress from which a handler has started.
         self._lead: dict[int, float] = {}
 
-    def try_acquire(self, share: Share) -> bool:
+    def try_acquire(self, share: Share, now: float) -> bool:
         if self.in_use == self.size:
             self._waiting[share] = None
             return False
         self.in_use += 1
+        self.taken_at = now
         # A share that was waiting for its next receive may catch up. The bound keeps one whose
         # queue was empty for an hour from then taking every slot for an hour.
         lead = self._lead.get(share.priority, 0)

@@ -5,10 +5,11 @@ commit or a thread does, records that just before it returns. The record lasts o
 next yields to Trio, because that is where it would meet the cancellation.
 """
 
-import math
 from contextvars import ContextVar
 
 import trio
+
+from .trio_threads import is_cancelled
 
 
 class _Completion(trio.abc.Instrument):
@@ -28,17 +29,13 @@ _latest: ContextVar[_Completion | None] = ContextVar("latest_completion", defaul
 
 def record_completion() -> None:
     """Record that the current task's work ran to its end. Call this after the last `await`."""
-    if _is_cancelled():
+    if is_cancelled(trio.lowlevel.current_task()):
         _latest.set(_Completion())
 
 
 def was_cut_short() -> bool:
     """For code that has just returned, say whether a cancellation may have left it unfinished."""
-    if not _is_cancelled():
+    if not is_cancelled(trio.lowlevel.current_task()):
         return False
     completion = _latest.get()
     return completion is None or not completion.is_current
-
-
-def _is_cancelled() -> bool:
-    return trio.current_effective_deadline() == -math.inf

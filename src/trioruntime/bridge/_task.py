@@ -1,7 +1,6 @@
 """One asyncio task that Trio code starts, awaits and cancels. The loop may be on any thread."""
 
 import asyncio
-import contextlib
 import contextvars
 import itertools
 import threading
@@ -217,14 +216,8 @@ class AsyncioTask(ForeignTask, Generic[T]):
         # Trio clears this when the caller wakes.
         self._joiner.custom_sleep_data = self
         await trio.lowlevel.wait_task_rescheduled(self._abort_join)
-        if raise_cancel := self._raise_cancel:
-            if self.was_cancelled:
-                raise_cancel()
-            elif self._met_cancellation:
-                # The task caught its `CancelledError`. Catching Trio's counterpart here lets a
-                # consumer see that its handler swallowed a cancellation.
-                with contextlib.suppress(trio.Cancelled):
-                    raise_cancel()
+        if self._raise_cancel and self.was_cancelled:
+            self._raise_cancel()
         result = self.result()
         if is_cancelled(self._joiner) and not self._met_cancellation:
             record_completion()

@@ -11,6 +11,7 @@ import trio
 from sqlalchemy import URL, Connection, Engine
 
 from .. import Component, ComponentOptions, ConfigError, LifecycleError, Outcome, Stage, Statistics
+from .._core.outages import record_outage
 from ..lowlevel import Validator, get_logger
 from ._deadlines import MIN_CLEANUP_TIME, cleanup_shield, receive_due_cancellation
 from ._engines import make_engine, pool_size, pool_timeout, with_memory_shared
@@ -250,8 +251,10 @@ class BaseDatabase(Component, abc.ABC):
         try:
             yield
             outcome = Outcome.SUCCESS
-        except (Exception, SystemExit):
+        except (Exception, SystemExit) as error:
             outcome = Outcome.FAILURE
+            if isinstance(error, DatabaseUnavailable | CommitUnknown):
+                record_outage(error, self)
             raise
         finally:
             self.observe(Stage.TRANSACTION, outcome, seconds=trio.current_time() - began)

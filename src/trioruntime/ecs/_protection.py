@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 from typing import Unpack
 
@@ -12,6 +12,9 @@ import trio
 from .. import Component, ComponentOptions, ConfigError, State
 from ..lowlevel import Notifier, Validator, get_logger, should_log
 from ..sqs import Consumer
+from ..sqs._consumer.consumer import gated_by
+from ..sqs._consumer.gates import Gate
+from ..sqs._consumer.lease import Lease
 from ._agent import AgentError, set_protection
 
 logger = get_logger("trioruntime")
@@ -40,6 +43,25 @@ MIN_FINISH_TIME = 3600
 DEPLOYMENT_BLOCKED = "DEPLOYMENT_BLOCKED"
 
 
+class ProtectionGate(Gate):
+    """Lets a handler begin if *may_begin* says so, and none while the task is giving way.
+
+    Giving way releases no message, because each release would use up a receive.
+    """
+
+    is_pause = True
+
+    def __init__(self, may_begin: Callable[[], bool]) -> None:
+        self._may_begin = may_begin
+
+    def try_enter(self, lease: Lease) -> bool:
+        return self.allows_polls and self._may_begin()
+
+    def set(self, *, giving_way: bool) -> None:
+        self.allows_polls = not giving_way
+        self.wake()
+
+
 class TaskProtection(Component):
     """Protects this ECS task from scale-in and deployments while *consumers* are working.
 
@@ -66,6 +88,7 @@ class TaskProtection(Component):
         if not consumers:
             raise ConfigError(f"{validator.subject}: give it the consumers whose work it protects")
         self._consumers = [validator.instance("each consumer", c, Consumer) for c in consumers]
+        self._gates = [ProtectionGate(self._may_begin) for _ in consumers]
         self._max_protected = validator.positive("max_protected", max_protected)
         self._client: httpx.AsyncClient | None = None
         self._handlers_may_begin = False
@@ -86,8 +109,8 @@ class TaskProtection(Component):
         # The agent is on the task's own host, so no proxy applies.
         async with httpx.AsyncClient(base_url=uri, trust_env=False) as self._client:
             with ExitStack() as stack:
-                for consumer in self._consumers:
-                    stack.enter_context(consumer._intake.gated_by(self._may_begin))
+                for consumer, gate in zip(self._consumers, self._gates, strict=True):
+                    stack.enter_context(gated_by(consumer, gate))
                 yield
             await self._release()
 
@@ -110,8 +133,7 @@ class TaskProtection(Component):
                     # The consumers go on only once ECS has agreed to protect the task again.
                     self._has_had_work, released_at = True, -math.inf
         finally:
-            for consumer in self._consumers:
-                consumer._intake.unsuspend()
+            self._set_gates(giving_way=False)
 
     async def check(self) -> None:
         """Raise if the latest call to the agent failed."""
@@ -152,8 +174,7 @@ class TaskProtection(Component):
                 is_giving_way = True
                 give_up_at = now + max(self._max_protected, MIN_FINISH_TIME)
                 logger.info("%s is pausing the consumers, so that ECS may stop the task", self.name)
-                for consumer in self._consumers:
-                    consumer._intake.suspend()
+                self._set_gates(giving_way=True)
             if now >= give_up_at:
                 logger.warning("%s is releasing the task, although handlers still run", self.name)
                 return True
@@ -166,8 +187,11 @@ class TaskProtection(Component):
 
     def _let_handlers_begin(self) -> None:
         self._handlers_may_begin = True
-        for consumer in self._consumers:
-            consumer._intake.unsuspend()
+        self._set_gates(giving_way=False)
+
+    def _set_gates(self, *, giving_way: bool) -> None:
+        for gate in self._gates:
+            gate.set(giving_way=giving_way)
 
     async def _release(self) -> None:
         if self._may_be_protected and await self._set(None) is None:

@@ -12,36 +12,11 @@ from ..db import BlockingDatabase, Database, Session
 from ..lowlevel import Validator
 from ..sqs import Message
 from ..sqs._handlers.routes import argument_annotation, underlying_function
-from ..sqs._message import DELETE, Verdict
-
-
-class HeldDelivery:
-    """The `Delivery` of a message inside a transaction. It keeps a verdict, and sends nothing.
-
-    An `ack()` that took effect at once would lose the work if the commit then failed. A `retry()`
-    or `reject()` followed by a commit would record an event that is still to be handled.
-    """
-
-    def __init__(self, message: Message[Any]) -> None:
-        self._delivery = message._delivery
-        self.body = message.body
-        self.verdict: Verdict | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._delivery, name)
-
-    @property
-    def is_declined(self) -> bool:
-        """Whether the handler has called `retry`, `defer` or `reject`."""
-        return self.verdict not in (None, DELETE)
-
-    def submit(self, verdict: Verdict) -> None:
-        if self.verdict is None:
-            self.verdict = verdict
+from ..sqs._message import DELETE
 
 
 class Declined(Exception):
-    """Rolls back the transaction of a handler that has called `retry`, `defer` or `reject`."""
+    """Rolls back the transaction of a handler whose message is not going to be deleted."""
 
 
 class TransactionalHandler:
@@ -80,27 +55,21 @@ class TransactionalHandler:
 
     async def call(self, message: Message[Any], records: Sequence[Executable]) -> bool:
         """Run all *records*, and then the handler. Return `False` instead if one gives no row."""
-        held = HeldDelivery(message)
-        argument = Message(held) if self._wants_message else message.body
+        argument = message if self._wants_message else message.body
         try:
             if isinstance(self._db, Database):
-                return await self._call_async(self._db, records, argument, held)
-            return await self._db.run(self._call_blocking, records, argument, held)
+                return await self._call_async(self._db, records, argument, message)
+            return await self._db.run(self._call_blocking, records, argument, message)
         except Declined:
             return True
-        finally:
-            # An `ack()` is never passed on. The consumer acknowledges when this returns, which
-            # is after the commit.
-            if held.verdict is not None and held.is_declined:
-                message._delivery.submit(held.verdict)
 
     async def _call_async(
-        self, db: Database, records: Sequence[Executable], argument: Any, held: HeldDelivery
+        self, db: Database, records: Sequence[Executable], argument: Any, message: Message[Any]
     ) -> bool:
         async with db.session() if self._wants_session else db.transaction() as transaction:
             if None in [await transaction.scalar(record) for record in records]:
                 return False
-            _raise_unless_done(await self._handler(argument, transaction), held)
+            _raise_unless_done(await self._handler(argument, transaction), message)
         return True
 
     def _call_blocking(
@@ -108,27 +77,29 @@ class TransactionalHandler:
         connection: Connection,
         records: Sequence[Executable],
         argument: Any,
-        held: HeldDelivery,
+        message: Message[Any],
     ) -> bool:
         if None in [connection.scalar(record) for record in records]:
             return False
         if not self._wants_session:
-            _raise_unless_done(self._handler(argument, connection), held)
+            _raise_unless_done(self._handler(argument, connection), message)
             return True
         # In this mode the session's commit only flushes, and `db.run` commits the transaction.
         with orm.Session(
             connection, expire_on_commit=False, join_transaction_mode="rollback_only"
         ) as session:
-            _raise_unless_done(self._handler(argument, session), held)
+            _raise_unless_done(self._handler(argument, session), message)
             session.commit()
         return True
 
 
-def _raise_unless_done(result: object, held: HeldDelivery) -> None:
+def _raise_unless_done(result: object, message: Message[Any]) -> None:
     """Roll back for a handler that has returned *result*, unless its event is now handled.
 
     The database itself checks for a missing `await`, just before it commits.
     """
     raise_if_unfinished(result)
-    if held.is_declined:
+    verdict = message.verdict
+    # A record that was committed now would make the message's next delivery a duplicate.
+    if verdict is not DELETE and (verdict is not None or message._delivery.saw_stopping):
         raise Declined

@@ -1,16 +1,19 @@
 """A message as a handler sees it, and the verdicts that it can be given."""
 
 import enum
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Generic, Protocol, TypeVar
 
+import msgspec
+
 from .._core.unawaited import raise_if_await_forgotten
 from ..lowlevel import Validator, get_logger
 from ..s3._pointer import without_size
 from ._event_ids import event_id_of
-from ._wire import MAX_DELAY, MAX_VISIBILITY, Received
+from ._wire import MAX_DELAY, MAX_VISIBILITY, NOTE, Received
 
 logger = get_logger("trioruntime")
 
@@ -44,6 +47,19 @@ DELETE = Verdict(action=Action.ACK)
 RELEASE = Verdict(action=Action.RETRY, delay=0)
 # Send nothing to SQS, so that the message reappears when its visibility timeout runs out.
 EXPIRE = Verdict(action=Action.RETRY)
+# Retry after the delay that the consumer's `retry` option gives. It is compared with `is`.
+AS_CONFIGURED = Verdict(action=Action.RETRY)
+
+
+def standing_verdict(earlier: Verdict | None, later: Verdict) -> Verdict:
+    """Return the verdict that counts, for a handler that has just given *later*.
+
+    The first one stands. But an `ack()` gives way to a verdict from an `except` block, because the
+    work that it acknowledged has failed since.
+    """
+    if earlier is None or (earlier is DELETE and sys.exception() is not None):
+        return later
+    return earlier
 
 
 def retry_after(delay: float | None, message_id: str) -> Verdict:
@@ -59,20 +75,30 @@ class Delivery(Protocol):
     """The state that a `Message` reads: a consumer's `Lease`, or a test's `FakeDelivery`."""
 
     received: Received
-    body: Any
-    verdict: Verdict | None
+    attempt: int
+    given: Verdict | None
+    saw_stopping: bool
 
     @property
-    def stopping(self) -> bool: ...
+    def body(self) -> Any: ...
 
-    def submit(self, verdict: Verdict) -> None: ...
+    @property
+    def receive_count(self) -> int: ...
+
+    @property
+    def is_pointer(self) -> bool: ...
+
+    def read_stopping(self) -> bool: ...
+
+    def submit(self, verdict: Verdict, *, now: bool = False) -> None: ...
 
 
 class Message(Generic[T]):
     """One delivery of a message, whose body has been decoded as `T`.
 
-    Returning from the handler acknowledges it, and raising fails it. The verdict methods decide
-    sooner: they act at once, from any thread, and the first verdict stands.
+    Returning from the handler acknowledges it, and raising fails it. The verdict methods choose
+    something else. They take effect once the handler has ended, any thread may call them, and the
+    first verdict stands.
     """
 
     __slots__ = ("_body", "_delivery", "_raw")
@@ -98,8 +124,8 @@ class Message(Generic[T]):
 
     @property
     def id(self) -> str:
-        """SQS's ID, which is the same on every delivery."""
-        return self._delivery.received.message_id
+        """The ID that SQS gave the message, which is the same on every delivery."""
+        return self._delivery.received.first_id
 
     @property
     def event_id(self) -> str:
@@ -112,14 +138,24 @@ class Message(Generic[T]):
 
     @property
     def receive_count(self) -> int:
-        """How often the message has been received, this time included."""
-        return self._delivery.received.attributes.receive_count
+        """How often the message has been received, this time included.
+
+        A retry for which the consumer kept the message, as on a FIFO queue, counts as a receive.
+        """
+        return self._delivery.receive_count
+
+    @property
+    def attempt(self) -> int:
+        """How many tries of its own the message has had, this one included, as far as is known.
+
+        A receive does not count if a stop, an outage or another message kept it from a whole try.
+        """
+        return self._delivery.attempt
 
     @property
     def sent_at(self) -> datetime:
         """When SQS accepted the message, in UTC."""
-        milliseconds = int(self._delivery.received.attributes.sent_timestamp)
-        return datetime.fromtimestamp(milliseconds / 1000, UTC)
+        return datetime.fromtimestamp(self._delivery.received.first_sent_timestamp / 1000, UTC)
 
     @property
     def group(self) -> str | None:
@@ -135,8 +171,18 @@ class Message(Generic[T]):
         """
         values = self._delivery.received.attribute_values()
         attributes = {name: values[name] for name in values if not name.startswith(RESERVED_PREFIX)}
-        # Only a consumer's `Lease` can have a payload.
-        return without_size(attributes) if getattr(self._delivery, "payload", None) else attributes
+        return without_size(attributes) if self._delivery.is_pointer else attributes
+
+    @property
+    def dead_letter(self) -> Mapping[str, Any] | None:
+        """The note of the consumer that made this a dead letter, with keys such as `reason`."""
+        attribute = (self._delivery.received.message_attributes or {}).get(NOTE)
+        if attribute is None:
+            return None
+        try:
+            return msgspec.json.decode(attribute.value, type=dict[str, Any])
+        except (msgspec.DecodeError, RecursionError):
+            return None
 
     @property
     def trace_header(self) -> str | None:
@@ -145,31 +191,41 @@ class Message(Generic[T]):
 
     @property
     def stopping(self) -> bool:
-        """Whether the drain has begun, so that a long handler should wind up."""
-        return self._delivery.stopping
+        """Whether the drain has begun, so that a long handler should wind up.
+
+        A handler that has read this as true counts as interrupted, unless it gives a verdict. So
+        one that finishes its work all the same must call `ack`.
+        """
+        return self._delivery.read_stopping()
 
     @property
     def verdict(self) -> Verdict | None:
-        """The verdict that stands, if there is one yet."""
-        return self._delivery.verdict
+        """The verdict that the handler has given, if there is one yet."""
+        return self._delivery.given
 
-    def ack(self) -> None:
-        """Delete the message.
+    def ack(self, *, now: bool = False) -> None:
+        """Delete the message once the handler has returned. If it raises, this is void.
+
+        Args:
+            now: Delete it at once, whatever follows. This is for at-most-once work.
 
         Raises:
             RuntimeError: The handler has called a method such as `send` and not awaited it.
         """
         raise_if_await_forgotten()
-        self._delivery.submit(DELETE)
+        self._delivery.submit(DELETE, now=now)
 
     def retry(self, delay: float | None = None) -> None:
         """Have it delivered again after *delay* seconds, or as the consumer's `retry` says.
 
+        This is a try of the message's own, so on the last that is allowed it makes a dead letter.
         SQS hides a message for at most 12 hours, so a longer delay is cut, with a warning.
         """
-        if delay is not None:
+        if delay is None:
+            self._delivery.submit(AS_CONFIGURED)
+        else:
             Validator("Message.retry").between("delay", delay, 0)
-        self._delivery.submit(retry_after(delay, self.id))
+            self._delivery.submit(retry_after(delay, self.id))
 
     def defer(self, delay: float) -> None:
         """Have a copy delivered after *delay* seconds, up to 900, without using up a receive.

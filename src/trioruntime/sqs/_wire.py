@@ -1,6 +1,6 @@
 """SQS's limits, and the shapes of its replies."""
 
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -12,6 +12,13 @@ MAX_ATTRIBUTES = 10  # Attributes on one message.
 MAX_WAIT = 20  # Seconds for which a receive can wait for messages.
 MAX_DELAY = 900  # Seconds by which the delivery of a new message can be delayed.
 MAX_VISIBILITY = 43_200  # Seconds for which a message can stay hidden, counted from its receive.
+
+# The attribute in which a dead letter says where it came from and why, as JSON. Dead letters
+# stay in queues across releases, so the name and the keys are a stored format.
+NOTE = "trioruntime.dead_letter"
+
+# The attribute that holds a `CopyMark`.
+COPY_ATTRIBUTE = "trioruntime.copy"
 
 # One entry of a batch call, with its keys spelt as SQS spells them.
 Entry = dict[str, Any]
@@ -55,6 +62,29 @@ class SystemAttributes(Shape):
             return int(count)
         return 1
 
+    @property
+    def sent_milliseconds(self) -> int:
+        """`sent_timestamp` as a number. One that is malformed is read as 0."""
+        text = self.sent_timestamp
+        return int(text) if text.isdecimal() and len(text) < 15 else 0
+
+
+class CopyMark(msgspec.Struct, gc=False):
+    """What a copy that a consumer sent to its own queue keeps of the original, as JSON.
+
+    Copies stay in queues across releases, so the keys are a stored format.
+
+    Attributes:
+        tries: How many tries of its own the message had before the copy was made.
+    """
+
+    message_id: Annotated[str, msgspec.Meta(min_length=1, max_length=128)]
+    sent_timestamp: Annotated[int, msgspec.Meta(ge=0, le=10**14)]
+    tries: Annotated[int, msgspec.Meta(ge=0, le=10**9)]
+
+
+_decode_copy_mark = msgspec.json.Decoder(CopyMark).decode
+
 
 class Received(Shape):
     """One message in the reply to a receive."""
@@ -66,9 +96,33 @@ class Received(Shape):
     message_attributes: dict[str, Attribute] | None = None
 
     @property
+    def copy_mark(self) -> CopyMark | None:
+        """The mark of a consumer's copy. One that is malformed counts as none."""
+        attributes = self.message_attributes
+        if not attributes or COPY_ATTRIBUTE not in attributes:
+            return None
+        try:
+            return _decode_copy_mark(attributes[COPY_ATTRIBUTE].value)
+        except (msgspec.DecodeError, RecursionError):
+            return None
+
+    @property
     def first_id(self) -> str:
         """The ID that SQS gave the message when it was first sent."""
-        return self.message_id
+        mark = self.copy_mark
+        return self.message_id if mark is None else mark.message_id
+
+    @property
+    def first_sent_timestamp(self) -> int:
+        """When SQS first accepted the message, in milliseconds since 1970."""
+        mark = self.copy_mark
+        return self.attributes.sent_milliseconds if mark is None else mark.sent_timestamp
+
+    @property
+    def earlier_tries(self) -> int:
+        """The tries that the message had under other IDs."""
+        mark = self.copy_mark
+        return 0 if mark is None else mark.tries
 
     def attribute_values(self) -> dict[str, str | bytes]:
         return {name: each.value for name, each in (self.message_attributes or {}).items()}

@@ -17,16 +17,25 @@ T = TypeVar("T")
 
 @dataclass
 class FakeDelivery:
-    """A `Delivery` with no consumer. It records the first verdict, and sends nothing."""
+    """A `Delivery` with no consumer. It records the verdict, and sends nothing."""
 
     received: Received
     body: Any
     stopping: bool
-    verdict: Verdict | None = None
+    attempt: int
+    receive_count: int
+    given: Verdict | None = None
+    saw_stopping: bool = False
+    is_pointer: bool = False
 
-    def submit(self, verdict: Verdict) -> None:
-        if self.verdict is None:
-            self.verdict = verdict
+    def read_stopping(self) -> bool:
+        self.saw_stopping = self.stopping
+        return self.stopping
+
+    def submit(self, verdict: Verdict, *, now: bool = False) -> None:
+        from ..sqs._message import standing_verdict
+
+        self.given = standing_verdict(self.given, verdict)
 
 
 def message(
@@ -35,13 +44,14 @@ def message(
     raw: str | None = None,
     attributes: Mapping[str, str | bytes] | None = None,
     receive_count: int = 1,
+    attempt: int | None = None,
     group: str | None = None,
     id: str | None = None,
     stopping: bool = False,
 ) -> Message[T]:
     """Return a `Message` with this decoded *body*. Its `verdict` says what the handler asked.
 
-    *raw* is needed only for a body that has no JSON form.
+    *raw* is needed only for a body that has no JSON form. *attempt* defaults to *receive_count*.
     """
     # Every run of pytest loads this module, so it imports nothing heavy until it is used.
     from ..sqs import Message
@@ -62,4 +72,4 @@ def message(
         attributes=system,
         message_attributes=encoded,
     )
-    return Message(FakeDelivery(received, body, stopping))
+    return Message(FakeDelivery(received, body, stopping, attempt or receive_count, receive_count))

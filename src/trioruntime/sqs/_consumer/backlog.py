@@ -1,89 +1,344 @@
-"""The messages that wait for a handler, in the order in which they may run. No I/O happens here."""
+"""The messages that wait for a handler, in the order in which they may run. No I/O happens here.
 
+The rule of a FIFO queue stands here and nowhere else: a group ends at its first message that is not
+deleted. The later ones wait while the consumer keeps that message, or go back to the queue with it.
+"""
+
+import heapq
+import itertools
+import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
-from .leases import Lease
+from .._message import DELETE, Action, Verdict
+from .capacity import Slots
+from .failures import FailurePolicy
+from .lease import Lease
+from .tries import MAX_STRIKES, Tries
+from .verdicts import GIVE_BACK, RERUN, RERUN_AFTER_OUTAGE, RERUN_IN_SMALLER_BATCH, Excused, Rerun
+
+# A group that waits for its retry frees its slot, so that other groups go on, until all such groups
+# have this many characters. Each message counts for at least the second number.
+MAX_RESTING_SIZE = 32 * 2**20
+MIN_MESSAGE_SIZE = 4096
+
+# When a failed message goes back, its followers stay hidden for this many seconds longer. SQS then
+# delivers it alone, and its next try uses up none of their receives.
+FOLLOWER_LAG = 2
+
+Group = str | None
+
+
+class Resting(NamedTuple):
+    """A message that is due to run again. If *size* is not 0, its group has freed its slot."""
+
+    due_at: float
+    serial: int
+    lease: Lease
+    size: int
 
 
 class Backlog:
-    """On a FIFO queue, only one message of each group is ready or running at a time.
+    """Holds each message from its conversion until its final verdict, and then frees its slot.
 
-    The later messages of the group are its followers. A follower holds no slot, because it takes
-    over the slot of the message before it.
+    On a FIFO queue, a group has one slot. Only its first message is ever ready or resting, and the
+    later ones are its followers.
+
+    Args:
+        may_give_back: Says whether a message may go back now, for no fault of its own. It may not
+            during a stop while a poll is open, because that poll could receive it again.
 
     Attributes:
         ready: The messages that may run now, oldest first. Other classes only read it.
+        suspects: Those that must run alone, and wait for `resume`. Other classes only read it.
     """
 
-    def __init__(self, fifo: bool) -> None:
+    def __init__(
+        self,
+        slots: Slots,
+        failures: FailurePolicy,
+        tries: Tries,
+        *,
+        fifo: bool,
+        now: Callable[[], float],
+        may_give_back: Callable[[], bool],
+        on_suspect: Callable[[], None],
+    ) -> None:
         self.ready: deque[Lease] = deque()
+        self.suspects: list[Lease] = []
+        self._slots = slots
+        self._failures = failures
+        self._tries = tries
         self._fifo = fifo
-        # Invariant: a group is a key here exactly while one of its messages is ready or running.
-        self._followers: dict[str | None, deque[Lease]] = {}
+        self._now = now
+        self._may_give_back = may_give_back
+        self._on_suspect = on_suspect
+        # The messages of each group that are not deleted, in order, the running ones included.
+        self._groups: dict[Group, deque[Lease]] = {}
+        # For each group that is in a handler's call, how many of its messages are.
+        self._taken: dict[Group, int] = {}
+        self._resting: list[Resting] = []  # This is a heap.
+        self._resting_size = 0
+        self._serials = itertools.count()
+        # The messages that wait for `may_give_back`, or for their group's first message to go back.
+        self._leaving: list[tuple[Lease, Verdict]] = []
+        self._left_groups: set[Group] = set()
 
-    def add(self, leases: list[Lease]) -> int:
-        """Add a receive. Return the number of followers in it, whose slots are not needed."""
+    @property
+    def next_due_at(self) -> float:
+        return self._resting[0].due_at if self._resting else math.inf
+
+    def add(self, leases: list[Lease]) -> None:
         if not self._fifo:
-            self.ready.extend(leases)
-            return 0
+            for lease in leases:
+                if lease.strikes is None:
+                    self.ready.append(lease)
+                else:
+                    self._make_ready(lease)
+            return
         followers = 0
         for lease in leases:
-            group = lease.group
-            if group in self._followers:
-                self._followers[group].append(lease)
+            if lease.group in self._left_groups:
+                self._give_back(lease, GIVE_BACK)
+                followers += 1
+            elif group := self._groups.get(lease.group):
+                group.append(lease)
                 followers += 1
             else:
-                self._followers[group] = deque()
-                self.ready.append(lease)
-        return followers
-
-    def drop_released(self) -> int:
-        """Drop the messages that a pause has released, and return how many slots that frees."""
-        released = [lease for lease in self.ready if lease.verdict is not None]
-        for lease in released:
-            self.ready.remove(lease)
-            self.drop_group(lease)
-        for group, followers in self._followers.items():
-            self._followers[group] = deque(lease for lease in followers if lease.verdict is None)
-        return len(released)
+                self._groups[lease.group] = deque([lease])
+                self._make_ready(lease)
+        self._slots.release(followers)
 
     def can_fill(self, size: int) -> bool:
         """Say whether at least *size* messages are ready, or follow one that is ready."""
-        available = len(self.ready)
-        if self._fifo and available < size:
-            available += sum(len(self._followers[lease.group]) for lease in self.ready)
-        return available >= size
-
-    def take_one(self) -> Lease:
-        """Remove and return the oldest ready message."""
-        return self.ready.popleft()
+        if not self._fifo or len(self.ready) >= size:
+            return len(self.ready) >= size
+        return sum(len(self._groups[lease.group]) for lease in self.ready) >= size
 
     def take(self, size: int) -> list[Lease]:
         """Remove and return up to *size* messages: ready ones, each with its followers.
 
-        A follower that could not be decoded stays, with those after it. It must not fail until the
-        messages before it have been handled.
+        Messages whose batch has been limited go only with others that have the same limit.
         """
+        ready = self.ready
+        if size == 1 and not self._fifo:
+            return [ready.popleft()]
+        max_batch = ready[0].max_batch
+        size = min(size, max_batch or size)
         taken: list[Lease] = []
-        while self.ready and len(taken) < size:
-            first = self.ready.popleft()
-            taken.append(first)
+        while ready and len(taken) < size and ready[0].max_batch == max_batch:
+            first = ready.popleft()
+            members = itertools.islice(self._group_of(first), size - len(taken))
+            count = len(taken)
+            taken.extend(itertools.takewhile(lambda each: each.max_batch == max_batch, members))
             if self._fifo:
-                followers = self._followers[first.group]
-                while followers and len(taken) < size and followers[0].error is None:
-                    taken.append(followers.popleft())
+                self._taken[first.group] = len(taken) - count
         return taken
 
-    def advance_group(self, done: Lease) -> bool:
-        """Make the first follower of *done* ready, and return whether there was one."""
-        group = done.group
-        if not self._followers[group]:
-            del self._followers[group]
+    def runnable(
+        self, batch: list[Lease], can_run: Callable[[Lease], bool]
+    ) -> tuple[list[Lease], list[Lease]]:
+        """Return the messages of *batch* for the handler, and those to be judged without it.
+
+        A group ends at its first message that cannot run. That one is judged only if it is the
+        first of its group, because it must not fail before the earlier ones have been handled.
+        """
+        runnable: list[Lease] = []
+        refused: list[Lease] = []
+        ended: set[Group] = set()
+        for lease in batch:
+            if lease.group in ended:
+                continue
+            if can_run(lease):
+                runnable.append(lease)
+                continue
+            if self._group_of(lease)[0] is lease:
+                refused.append(lease)
+            if self._fifo:
+                ended.add(lease.group)
+        return runnable, refused
+
+    def finish(self, batch: list[Lease], verdicts: Mapping[Lease, Verdict]) -> None:
+        """Apply the *verdicts* for a batch that was taken. A message with none is ready again."""
+        reruns = []
+        if self._fifo:
+            for name in {lease.group: None for lease in batch}:
+                reruns += self._finish_group(name, verdicts)
+        else:
+            for lease in batch:
+                verdict = verdicts.get(lease, RERUN)
+                if verdict is DELETE:
+                    self._failures.decide(lease, verdict)
+                elif self._apply(lease, verdict, len(verdicts)):
+                    reruns.append(lease)
+            self._slots.release(len(batch) - len(reruns))
+        for lease in reversed(reruns):
+            self._make_ready(lease, is_first=True)
+
+    def forwarded(self, lease: Lease) -> None:
+        """Go on with the group of a rejected message, now that its copy has been sent or failed."""
+        group = self._groups.get(lease.group)
+        if group and group[0] is lease:
+            assert lease.verdict is not None
+            if lease.verdict is DELETE:
+                group.popleft()
+                self._advance(lease.group)
+            else:
+                self._leave(lease, lease.verdict)
+
+    def followers_of(self, first: Lease) -> list[Lease]:
+        return [lease for lease in self._groups.get(first.group, ()) if lease is not first]
+
+    def resume(self, suspect: Lease) -> None:
+        """Make *suspect* the next message to run."""
+        self.suspects.remove(suspect)
+        self.ready.appendleft(suspect)
+
+    def dismiss(self, suspect: Lease, verdict: Verdict) -> None:
+        """Send *suspect* back to its queue."""
+        self.suspects.remove(suspect)
+        self._leave(suspect, verdict)
+
+    def wake_due(self) -> None:
+        """Make the resting messages ready whose time has come."""
+        while self.next_due_at <= self._now():
+            resting = heapq.heappop(self._resting)
+            self._stop_resting(resting)
+            self._make_ready(resting.lease)
+
+    def give_back(self, keep: Callable[[Lease], bool]) -> None:
+        """Send back the messages that no handler has, except in a group with one to *keep*."""
+        leaving, self._leaving, self._left_groups = self._leaving, [], set()
+        for lease, verdict in leaving:
+            self._failures.decide(lease, verdict)
+
+        def stays(first: Lease) -> bool:
+            return any(map(keep, self._group_of(first)))
+
+        for waiting in (self.ready, self.suspects):
+            firsts = list(waiting)
+            waiting.clear()
+            for first in firsts:
+                if stays(first):
+                    waiting.append(first)
+                else:
+                    self._leave(first, GIVE_BACK)
+        resting, self._resting = self._resting, []
+        for each in resting:
+            if stays(each.lease):
+                heapq.heappush(self._resting, each)
+            else:
+                self._stop_resting(each)
+                # The try that it has failed has been counted already.
+                self._leave(each.lease, Excused(delay=max(0, each.due_at - self._now())))
+        for name, taken in self._taken.items():
+            group = self._groups[name]
+            followers = list(itertools.islice(group, taken, None))
+            if not any(map(keep, followers)):
+                self._groups[name] = deque(itertools.islice(group, taken))
+                self._give_back_all(followers, GIVE_BACK)
+
+    def _group_of(self, lease: Lease) -> deque[Lease]:
+        return self._groups[lease.group] if self._fifo else deque([lease])
+
+    def _make_ready(self, lease: Lease, *, is_first: bool = False) -> None:
+        if lease.strikes is not None and lease.strikes < MAX_STRIKES:
+            self.suspects.append(lease)
+            self._on_suspect()
+        elif is_first:
+            self.ready.appendleft(lease)
+        else:
+            self.ready.append(lease)
+
+    def _apply(self, lease: Lease, verdict: Verdict, batch_size: int) -> bool:
+        """Apply *verdict* to one message, and say whether the consumer keeps it for a rerun."""
+        if not isinstance(verdict, Rerun) or lease.verdict is not None:
+            self._give_back(lease, verdict)
             return False
-        self.ready.append(self._followers[group].popleft())
+        lease.keep_for_rerun(is_own_try=verdict.is_own_try, is_outage=verdict is RERUN_AFTER_OUTAGE)
+        lease.drop_body()
+        if verdict is RERUN_IN_SMALLER_BATCH:
+            lease.limit_batch(math.ceil(batch_size / 2))
         return True
 
-    def drop_group(self, failed: Lease) -> Sequence[Lease]:
-        """Remove and return the followers of *failed*, which must not run before it does again."""
-        return self._followers.pop(failed.group) if self._fifo else ()
+    def _finish_group(self, name: Group, verdicts: Mapping[Lease, Verdict]) -> list[Lease]:
+        """Apply the *verdicts* of one group. Return its first message if that is to run at once."""
+        group, taken = self._groups[name], self._taken.pop(name)
+        while taken and (group[0].verdict or verdicts.get(group[0])) is DELETE:
+            self._failures.decide(group.popleft(), DELETE)
+            taken -= 1
+        if not taken:
+            self._advance(name)
+            return []
+        first = group[0]
+        verdict = verdicts.get(first, RERUN)
+        # The others must run after the first, so their verdicts and their tries don't count.
+        is_split = verdict is RERUN_IN_SMALLER_BATCH
+        for follower in itertools.islice(group, 1, taken):
+            if follower.verdict is None:
+                self._apply(follower, verdict if is_split else RERUN, len(verdicts))
+        if isinstance(verdict, Rerun) and first.verdict is None:
+            self._apply(first, verdict, len(verdicts))
+            if not verdict.delay:
+                return [first]
+            self._rest(first, verdict.delay)
+        elif verdict.action is Action.REJECT and first.verdict is None:
+            self._failures.decide(first, verdict)  # The group waits for `forwarded`.
+        else:
+            self._leave(first, verdict)
+        return []
+
+    def _advance(self, name: Group) -> None:
+        """Make the next message of a group ready. It takes over the slot of the one before it."""
+        group = self._groups[name]
+        # A message of a batch may have been deleted by `ack(now=True)`, ahead of its turn.
+        while group and group[0].verdict is DELETE:
+            group.popleft()
+        if group:
+            self._make_ready(group[0])
+        else:
+            del self._groups[name]
+            self._slots.release(1)
+
+    def _rest(self, first: Lease, delay: float) -> None:
+        group = self._groups[first.group]
+        size = sum(max(len(lease.received.body), MIN_MESSAGE_SIZE) for lease in group)
+        if self._resting_size + size > MAX_RESTING_SIZE:
+            size = 0
+        else:
+            self._resting_size += size
+            self._slots.release(1)
+        resting = Resting(self._now() + delay, next(self._serials), first, size)
+        heapq.heappush(self._resting, resting)
+
+    def _stop_resting(self, resting: Resting) -> None:
+        if resting.size:
+            self._resting_size -= resting.size
+            self._slots.take(1)
+
+    def _leave(self, first: Lease, verdict: Verdict) -> None:
+        """Send *first* back to its queue with *verdict*, and its followers after it."""
+        self._give_back(first, verdict)
+        self._slots.release(1)
+        if not self._fifo:
+            return
+        followers = itertools.islice(self._groups.pop(first.group), 1, None)
+        if not self._may_give_back():
+            self._left_groups.add(first.group)
+        has_failed = not isinstance(verdict, Excused) or first.reruns
+        if has_failed and self._tries.has_redrive_policy:
+            delay = first.expires_at - self._now() if verdict.delay is None else verdict.delay
+            self._give_back_all(followers, Excused(delay=max(0, delay) + FOLLOWER_LAG))
+        else:
+            self._give_back_all(followers, GIVE_BACK)
+
+    def _give_back_all(self, leases: Iterable[Lease], verdict: Verdict) -> None:
+        for lease in leases:
+            self._give_back(lease, verdict)
+
+    def _give_back(self, lease: Lease, verdict: Verdict) -> None:
+        if isinstance(verdict, Excused) and not self._may_give_back():
+            self._leaving.append((lease, verdict))
+        else:
+            self._failures.decide(lease, verdict)

@@ -5,7 +5,6 @@ from typing import Unpack
 
 from .._handlers.routes import Handler
 from .consumer import Consumer
-from .invoke_batch import BatchInvoker
 from .options import Batching, ConsumerOptions
 
 
@@ -20,7 +19,7 @@ class BatchConsumer(Consumer):
         batch_wait: The seconds that a message may wait for its batch to fill.
     """
 
-    _invoker_type = BatchInvoker
+    _takes_list = True
 
     def __init__(
         self,
@@ -35,6 +34,7 @@ class BatchConsumer(Consumer):
         batching = Batching(
             size=self._validator.whole("batch_size", batch_size, 1),
             wait=self._validator.between("batch_wait", batch_wait, 0),
+            takes_list=True,
             starts_at_stop=True,
         )
         self._options = replace(self._options, batching=batching)

@@ -5,9 +5,8 @@ acknowledge and heartbeat stages run in `open`, so that verdicts still reach SQS
 """
 
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Unpack
 
 import trio
@@ -20,22 +19,21 @@ from ...lowlevel import Validator, current_deadline, get_logger
 from .._handlers.decoders import Decoder
 from .._handlers.routes import Handler, Route, Router, route_to
 from .._queue import Address
-from .convert import convert
+from .acknowledge import Acknowledger
+from .capacity import Slots
+from .convert import Converter
+from .gates import Gate, Gates, Pause
 from .heartbeat import Heartbeat
 from .idle import IdleWatch
-from .intake import Intake, release_if_paused
 from .invoke import Invoker
+from .lease import Lease
 from .lease_states import HandlerState
-from .leases import HandlerLink, Lease
-from .load import PayloadLoader
 from .options import OPTION_NAMES, ConsumerOptions, Options
 from .overdue import warn_of_overdue
 from .parts import ConsumerParts, create_parts
 from .poll import Poller
 
 logger = get_logger("trioruntime")
-
-NOT_BEGUN = (HandlerState.WAITING, HandlerState.CLAIMED)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +59,8 @@ class Consumer(AwsComponent):
     """
 
     backend = "sqs"
-    _invoker_type = Invoker
+    _takes_list = False
+    _acknowledger: Acknowledger
 
     def __init__(
         self, queue: str, handler: Handler | Router, **options: Unpack[ConsumerOptions]
@@ -82,7 +81,9 @@ class Consumer(AwsComponent):
         if limiter is not None and not _uses_threads(self._route):
             text = "%s: limiter has no effect, because no handler is a plain def; use concurrency"
             logger.warning(text, self.name)
-        self._intake = Intake(self.name, self._options.requires or ())
+        self._pause = Pause()
+        self._gates = Gates()
+        self._gates.add(self._pause)
         self._threads = HandlerThreads(limiter)
         self._parts: ConsumerParts | None = None
         self._invoker: Invoker | None = None
@@ -92,21 +93,24 @@ class Consumer(AwsComponent):
     async def open(self) -> AsyncIterator[None]:
         self._fit_polls_into_grace_period()
         async with self.open_client(region=self._address.region) as aws:
-            parts = await create_parts(self, self._address, self._options, self._intake, aws)
-            self._parts = parts
+            parts = self._parts = await create_parts(
+                self, self._address, self._options, self._gates, self._pause, aws
+            )
+            self._acknowledger = Acknowledger(parts)
             if seconds := self._options.stop_when_idle:
                 self._idle = IdleWatch(
-                    seconds, parts.leases, parts.capacity, self._intake, self._stop_if_all_idle
+                    seconds, parts.leases, parts.concurrency, self._gates, self._stop_if_all_idle
                 )
-            self._intake.attach(parts.context.token, partial(self._on_pause, parts))
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(parts.acknowledger.run, name=f"{self.name} ack")
+                nursery.start_soon(self._acknowledger.run, name=f"{self.name} ack")
                 if self._options.heartbeat:
                     heartbeat = Heartbeat(parts.context, parts.leases)
                     nursery.start_soon(heartbeat.run, name=f"{self.name} heartbeat")
                 if warn_after := self._options.warn_after:
                     nursery.start_soon(warn_of_overdue, parts.context, parts.leases, warn_after)
-                yield
+                with self._gates.watching(self._reset_idle_if_closed):
+                    yield
+                parts.failures.log.flush(everything=True)
                 nursery.cancel_scope.cancel()
 
     async def work(self, stopping: trio.Event) -> None:
@@ -115,30 +119,17 @@ class Consumer(AwsComponent):
         context = parts.context
         # Every part gets the lifecycle's own `stopping` event. A copy would be set one scheduler
         # tick later, and a poll or a handler could begin in between.
-        parts.leases.link_handlers(HandlerLink(stopping=stopping, on_verdict=parts.submit_verdict))
-        parts.acknowledger.follow_stop(stopping)
-        parts.capacity.reset()
+        parts.leases.link_handlers(parts.handler_link(stopping))
+        self._acknowledger.follow_stop(stopping)
+        slots = Slots(self._options.slots, on_released=parts.may_poll_changed)
+        invoker = self._invoker = Invoker(parts, slots, self._threads, stopping)
+        converter = Converter(context, self._route)
         poller = Poller(
-            context,
-            leases=parts.leases,
-            capacity=parts.capacity,
-            polls=parts.polls,
-            intake=self._intake,
+            parts,
+            slots=slots,
             idle=self._idle,
-            may_poll_changed=parts.may_poll_changed,
-            stopping=stopping,
-        )
-        loader = None
-        if payloads := self._options.payloads:
-            loader = PayloadLoader(context, payloads, self._route, parts.leases, stopping)
-        invoker = self._invoker = self._invoker_type(
-            context,
-            leases=parts.leases,
-            capacity=parts.capacity,
-            intake=self._intake,
-            failures=parts.failures,
-            threads=self._threads,
-            loader=loader,
+            screen=invoker.screen,
+            on_closed_poll=invoker.dispatch,
             stopping=stopping,
         )
         # A channel item is a whole receive, which holds at least one slot. So a channel with room
@@ -148,18 +139,15 @@ class Consumer(AwsComponent):
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(poller.run, to_convert, name=f"{self.name} poll")
-                nursery.start_soon(
-                    convert, context, self._route, received, to_invoke, name=f"{self.name} convert"
-                )
+                nursery.start_soon(converter.run, received, to_invoke, name=f"{self.name} convert")
                 nursery.start_soon(invoker.run, converted, name=f"{self.name} invoke")
-                nursery.start_soon(self._intake.watch, stopping, name=f"{self.name} requires")
+                nursery.start_soon(parts.requirements.run, stopping, name=f"{self.name} requires")
                 await stopping.wait()
                 # The poller closes its channel after its last poll, and each later stage ends when
                 # its input does. The nursery then waits for the running handlers.
+                invoker.stop()
                 poller.stop()
-                if loader:
-                    loader.stop()
-                parts.acknowledger.send_now()
+                self._acknowledger.send_now()
         finally:
             parts.failures.decide_remaining()
             if self._idle is not None:
@@ -171,7 +159,7 @@ class Consumer(AwsComponent):
         # `work` does this as it ends, but a stuck handler keeps it from ending.
         parts.failures.decide_remaining()
         self._threads.abandon()
-        parts.acknowledger.send_now()
+        self._acknowledger.send_now()
         try:
             with trio.move_on_at((trio.current_time() + current_deadline()) / 2):
                 await parts.leases.wait_until_sent()
@@ -185,16 +173,19 @@ class Consumer(AwsComponent):
 
     def pause(self) -> None:
         """Take on no more messages, until `resume`. Running handlers finish. Any thread may ask."""
-        self._intake.pause()
+        self._pause.set(paused=True)
 
     def resume(self) -> None:
         """Take on messages again."""
-        self._intake.resume()
+        self._pause.set(paused=False)
 
     async def check(self) -> None:
-        """Raise if the latest poll failed."""
+        """Raise if the latest poll failed, or if no handler has ended or begun for too long."""
         if self._parts and self._parts.polls.error:
             raise AwsError(self._parts.polls.error)
+        warn_after = self._options.warn_after
+        if self._invoker and warn_after and (seconds := self._invoker.stalled_for()) >= warn_after:
+            raise RuntimeError(f"every handler's slot has been held for {seconds:.0f} s")
 
     def describe_work(self) -> Iterable[str]:
         """Return each running handler's message ID, age and current line, oldest first."""
@@ -205,7 +196,7 @@ class Consumer(AwsComponent):
         idle = ConsumerStatistics(
             state=base.state,
             restarts=base.restarts,
-            paused=self._intake.paused or self._intake.suspended,
+            paused=self._gates.is_paused,
         )
         parts = self._parts
         if parts is None:
@@ -214,16 +205,15 @@ class Consumer(AwsComponent):
         now = parts.context.now()
         return replace(
             idle,
-            active_jobs=parts.capacity.active - parts.capacity.waiting,
-            buffered_events=sum(lease.handler_state in NOT_BEGUN for lease in undecided),
+            active_jobs=parts.concurrency.active - (self._invoker.waiting if self._invoker else 0),
+            buffered_events=sum(each.handler_state is HandlerState.WAITING for each in undecided),
             unsent_verdicts=parts.leases.unsent,
             oldest_age=max((now - lease.received_at for lease in undecided), default=0),
         )
 
-    def _on_pause(self, parts: ConsumerParts) -> None:
-        release_if_paused(self._intake, parts.polls, parts.leases)
-        if self._idle is not None:
-            self._idle.reset(parts.context.now())
+    def _reset_idle_if_closed(self) -> None:
+        if self._idle is not None and not self._gates.allow_polls:
+            self._idle.reset(trio.current_time())
 
     def _stop_if_all_idle(self) -> None:
         root = _root_of(self)
@@ -242,12 +232,17 @@ class Consumer(AwsComponent):
 
     def _choose_route(self, handler: Handler | Router, decode: Decoder | None) -> Route | Router:
         validator = self._validator
-        batch = self._invoker_type is not Invoker
+        batch = self._takes_list
         if not isinstance(handler, Router):
             return route_to(handler, validator, decode=decode, batch=batch)
         if decode or batch:
             raise ConfigError(f"{validator.subject}: a Router goes with neither decode nor batches")
         return handler
+
+
+def gated_by(consumer: Consumer, gate: Gate) -> AbstractContextManager[None]:
+    """Within the block, *consumer* polls and begins a handler only if *gate* allows it."""
+    return consumer._gates.adding(gate)
 
 
 def _root_of(component: Component) -> Component:

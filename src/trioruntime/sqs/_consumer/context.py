@@ -27,6 +27,7 @@ class ConsumerContext:
     Attributes:
         name: The consumer's name, for log lines and task names.
         visibility: The seconds for which a receive or a heartbeat hides a message.
+        max_bytes: The size of the largest message that the queue accepts.
         observe: Reports the outcome of a stage to the consumer's observers. It never raises.
         now: Reads Trio's clock. It is cheaper than `trio.current_time`, and works in any thread.
         token: Lets another thread make a call on Trio's thread.
@@ -37,6 +38,7 @@ class ConsumerContext:
     aws: AwsClient
     queue: Queue
     visibility: int
+    max_bytes: int
     observe: Observe
     now: Callable[[], float]
     token: trio.lowlevel.TrioToken

@@ -9,7 +9,7 @@ from trio.lowlevel import Task
 from ..._core.handler_threads import HandlerThreads
 from ..._core.stacks import LIBRARY_MODULES
 from ..._core.threads import ForeignTask, Stack
-from .leases import Lease
+from .lease import Lease
 
 # Frames of these modules are never named, since the user cannot change them.
 HIDDEN_MODULES = (*LIBRARY_MODULES, "trioruntime.", "asyncio.", "threading.")
@@ -22,7 +22,7 @@ def describe_handler(
     batch: Sequence[Lease], seconds: float, task: Task, threads: HandlerThreads
 ) -> str:
     """Name the messages of the handler that has run in *task* for *seconds*, and its line."""
-    ids = ", ".join(lease.received.message_id for lease in batch[:MAX_IDS])
+    ids = ", ".join(lease.received.first_id for lease in batch[:MAX_IDS])
     if len(batch) > MAX_IDS:
         ids += f" and {len(batch) - MAX_IDS} more"
     noun = "message" if len(batch) == 1 else "messages"

@@ -13,7 +13,7 @@ import trio
 from ...aws import AwsError
 from .._message import Action
 from .._queue import EntryResult, Queue
-from .leases import Lease
+from .lease import Lease
 
 
 def must_stay_hidden(lease: Lease) -> bool:

@@ -13,7 +13,8 @@ from ...lowlevel import get_logger, should_log
 from .._wire import in_batches
 from .context import ConsumerContext
 from .extensions import Claim, Report, Sender, due_extensions, must_stay_hidden
-from .leases import Lease, LeaseTable
+from .lease import Lease
+from .leases import LeaseTable
 from .options import OnLeaseLost
 from .standby import Standby
 
@@ -101,7 +102,7 @@ class Heartbeat:
     def _lose(self, lease: Lease, why: str) -> None:
         if lease.lose(cancel=self._cancel_on_loss):
             text = "%s lost its lease on message %s, which may now be delivered again: %s"
-            logger.warning(text, self._context.name, lease.received.message_id, why)
+            logger.warning(text, self._context.name, lease.received.first_id, why)
 
     def _observe(self, report: Report) -> None:
         context = self._context

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable
 
-from .capacity import ConsumerCapacity
-from .intake import Intake
+from .gates import Concurrency, Gates
 from .leases import LeaseTable
 
 
@@ -18,14 +17,14 @@ class IdleWatch:
         self,
         seconds: float,
         leases: LeaseTable,
-        capacity: ConsumerCapacity,
-        intake: Intake,
+        concurrency: Concurrency,
+        gates: Gates,
         on_idle: Callable[[], None],
     ) -> None:
         self._seconds = seconds
         self._leases = leases
-        self._capacity = capacity
-        self._intake = intake
+        self._concurrency = concurrency
+        self._gates = gates
         self._on_idle = on_idle
         self._empty_for = 0.0
         # Time before this does not count, because it has been counted or the consumer was busy.
@@ -34,7 +33,7 @@ class IdleWatch:
     @property
     def is_quiet(self) -> bool:
         """Whether the consumer may poll, and holds nothing. A handler can outlast its lease."""
-        return self._intake.is_open and self._leases.is_empty and not self._capacity.active
+        return self._gates.allow_polls and self._leases.is_empty and not self._concurrency.active
 
     @property
     def is_idle(self) -> bool:

@@ -1,272 +1,307 @@
-"""The invoke stage, which calls the handler, each time with a context of its own."""
+"""The invoke stage, which decides when a call of the handler begins, and applies its verdicts."""
 
 import math
-from functools import partial
-from typing import Any
+from contextlib import ExitStack
 
 import trio
 
-from ... import Outcome, Stage
-from ..._core.context import current_message_id
 from ..._core.handler_threads import HandlerThreads
-from ..._core.unawaited import WatchedCall, raise_if_await_forgotten, unstarted_calls
-from ...lowlevel import get_logger, split_failure
-from .._handlers.routes import Route, call_through
-from .._message import DELETE, RELEASE, Message
+from ..._core.outages import unavailable_component
+from ...lowlevel import Notifier
+from .._message import Verdict
 from .backlog import Backlog
-from .capacity import ConsumerCapacity
+from .call import Call, Caller
+from .capacity import Slots
 from .collector import raised_gc_threshold
-from .context import ConsumerContext
+from .content import Deferred
 from .describe import describe_handler
-from .failures import FailurePolicy
-from .intake import Intake
-from .leases import Lease, LeaseTable
-from .load import PayloadLoader
+from .lease import Lease
+from .parts import ConsumerParts
+from .quarantine import QuarantineGate
+from .redaction import related_errors
+from .sharing import STAND_BACK_TIME, Sharing
+from .verdicts import GIVE_BACK, Cause, Ending
 from .workers import Worker, WorkerPool
 
-logger = get_logger("trioruntime")
-
-# The messages of one call of the handler. Only a `BatchInvoker` puts more than one in it.
-HandlerBatch = list[Lease]
-HandlerWorker = Worker[HandlerBatch]
+# A message fails once it has met this many outages, since it may be what causes them.
+MAX_OUTAGES = 5
 
 
 class Invoker:
-    """Runs up to `concurrency` handlers, and releases each slot that is no longer needed.
+    """Starts a call when a batch is due and every gate lets it begin.
 
-    No task waits to dispatch messages. Handlers are started by whichever task makes that possible:
-    the one that adds to the backlog, ends a handler, or opens the intake.
+    A batch is due when it is full, when it has waited for `batch_wait`, or at the stop. No task
+    waits to dispatch messages. Calls are started by whichever task makes that possible: the one
+    that adds to the backlog, ends a handler, or opens a gate.
     """
 
-    _workers: WorkerPool[HandlerBatch]
+    _nursery: trio.Nursery
+    _workers: WorkerPool[Call]
 
     def __init__(
-        self,
-        context: ConsumerContext,
-        *,
-        leases: LeaseTable,
-        capacity: ConsumerCapacity,
-        intake: Intake,
-        failures: FailurePolicy,
-        threads: HandlerThreads,
-        loader: PayloadLoader | None,
-        stopping: trio.Event,
+        self, parts: ConsumerParts, slots: Slots, threads: HandlerThreads, stopping: trio.Event
     ) -> None:
-        self._context = context
-        self._leases = leases
-        self._capacity = capacity
-        self._intake = intake
-        self._failures = failures
+        context = self._context = parts.context
+        self._parts = parts
+        self._gates = parts.gates
+        self._failures = parts.failures
         self._threads = threads
-        self._loader = loader
         self._stopping = stopping
-        self._fifo = context.queue.address.fifo
-        self._backlog = Backlog(self._fifo)
-        self._timeout = context.options.handler_timeout
-        self._middleware = context.options.middleware or ()
-        # The messages of each running handler, and when it began. The oldest comes first.
-        self._running: dict[HandlerWorker, tuple[HandlerBatch, float]] = {}
+        self._batching = context.options.batching
+        self._quarantine = QuarantineGate(context, parts.leases, parts.polls, parts.tries)
+        self._backlog = Backlog(
+            slots,
+            parts.failures,
+            parts.tries,
+            fifo=context.queue.address.fifo,
+            now=context.now,
+            may_give_back=lambda: self._polls_have_ended or not stopping.is_set(),
+            on_suspect=self._quarantine.notice_suspect,
+        )
+        self._caller = Caller(context, self._backlog, parts.failures, threads, stopping)
+        self._sharing = None
+        if capacity := context.options.capacity:
+            self._sharing = Sharing(capacity, context.options, slots, context.now)
+        self._is_open = False
+        self._polls_have_ended = False
+        # Its deadline is the next time at which a message may become due.
+        self._timer = trio.CancelScope()
+        self._due_at = math.inf
+        self._on_progress = Notifier()
+
+    @property
+    def waiting(self) -> int:
+        """How many calls wait for their payloads or for a thread."""
+        return len(self._caller.waiting)
+
+    def screen(self, leases: list[Lease]) -> list[Lease]:
+        """Count the earlier tries of a receive's messages, and return those that are to be kept."""
+        tries = self._parts.tries
+        for lease in tries.count(leases):
+            if tries.needs_fresh_receives(lease):
+                self._failures.decide(lease, GIVE_BACK)
+                self._quarantine.notice_copy(lease)
+                leases.remove(lease)
+            elif lease.strikes is not None:
+                self._quarantine.notice_suspect()
+        return leases
 
     async def run(self, converted: trio.MemoryReceiveChannel[list[Lease]]) -> None:
         """Handle messages until *converted* ends, and then wait for the running handlers."""
-        concurrency = self._context.options.concurrency
-        with raised_gc_threshold(concurrency), self._intake.on_open(self._on_intake_open):
-            async with trio.open_nursery() as nursery:
-                self._workers = WorkerPool(
-                    nursery, self._run_batch, f"{self._context.name} handler"
-                )
+        with ExitStack() as stack:
+            stack.enter_context(raised_gc_threshold(self._context.options.concurrency))
+            stack.enter_context(self._gates.adding(self._quarantine))
+            if self._sharing is not None:
+                stack.enter_context(self._gates.adding(self._sharing, last=True))
+                stack.enter_context(self._sharing.taking_offers())
+            stack.enter_context(self._gates.watching(self.dispatch))
+            self._parts.leases.follow_forwards(self._on_forwarded)
+            async with trio.open_nursery() as self._nursery:
+                name = f"{self._context.name} handler"
+                self._workers = WorkerPool(self._nursery, self._run_call, name)
+                self._is_open = True
                 try:
-                    with self._capacity.taking_offers(self._start_handlers):
-                        await self._fill_backlog(converted)
-                    # The channel closes only after the last poll has ended. So none of this
-                    # consumer's polls can receive the messages that are released now.
-                    self._leases.release_waiting()
+                    await self._serve(converted)
                 finally:
+                    self._is_open = False
                     self._workers.close()
+
+    def stop(self) -> None:
+        """Cancel the waits, and start the batches that the stop is to start."""
+        self._caller.cancel_waits(every=False)
+        if self._is_open and self._batching.starts_at_stop:
+            self._start_calls(is_final=True)
+
+    def dispatch(self) -> None:
+        """Start the calls that are due, or give back the messages that are not to run here."""
+        if not self._is_open:
+            return
+        if self._polls_have_ended:
+            # What remains would be dead-lettered if it went back, so it runs during the drain.
+            self._backlog.give_back(keep=self._parts.tries.cannot_go_back)
+            self._start_calls(is_final=True)
+            self._on_progress.notify()
+        elif not self._gates.allow_polls and self._is_making_way():
+            self._make_way()
+        elif not self._stopping.is_set():
+            self._start_calls(is_final=False)
+
+    def stalled_for(self) -> float:
+        """Return for how long every handler's slot has been held, with no handler beginning."""
+        concurrency = self._parts.concurrency
+        since = math.inf
+        if concurrency.active >= concurrency.limit:
+            since = self._caller.progress_at
+        elif concurrency.active and self._sharing is not None:
+            since = self._sharing.stalled_since
+        return max(0, self._context.now() - since)
 
     def describe_handlers(self) -> list[str]:
         """Return a line for each running handler, oldest first."""
         now = self._context.now()
         return [
-            describe_handler(batch, now - began, worker.task, self._threads)
-            for worker, (batch, began) in self._running.items()
+            describe_handler(call.running, now - call.began, task, self._threads)
+            for task, call in self._caller.running.items()
+            if call not in self._caller.waiting
         ]
 
-    async def _fill_backlog(self, converted: trio.MemoryReceiveChannel[list[Lease]]) -> None:
-        async for leases in converted:
-            unneeded_slots = self._backlog.add(leases)
-            self._release_and_dispatch(unneeded_slots)
-            # An idle consumer must not keep its last receive in memory.
-            del leases
+    async def _serve(self, converted: trio.MemoryReceiveChannel[list[Lease]]) -> None:
+        async with trio.open_nursery() as helpers:
+            helpers.start_soon(self._run_timer)
+            helpers.start_soon(self._quarantine.run, self._backlog, self._last_began)
+            async for leases in converted:
+                self._backlog.add(leases)
+                # An idle consumer must not keep its last receive in memory.
+                del leases
+                self.dispatch()
+            # The channel closes only after the last poll has ended. So none of this consumer's
+            # polls can receive the messages that are given back from now on.
+            self._polls_have_ended = True
+            self.dispatch()
+            await self._on_progress.wait_until(
+                lambda: not (self._parts.concurrency.active or self._quarantine.has_suspect)
+            )
+            helpers.cancel_scope.cancel()
 
-    def _on_intake_open(self) -> None:
-        freed_slots = self._backlog.drop_released()
-        self._release_and_dispatch(freed_slots)
+    async def _run_timer(self) -> None:
+        while True:
+            with self._timer:
+                await trio.sleep_forever()
+            # This is a checkpoint only if the whole stage has been cancelled.
+            await trio.lowlevel.checkpoint_if_cancelled()
+            self._timer, self._due_at = trio.CancelScope(), math.inf
+            self._backlog.wake_due()
+            self.dispatch()
 
-    def _release_and_dispatch(self, slots: int) -> None:
-        self._capacity.release(slots)
-        if self._backlog.ready:
-            self._start_handlers()
+    def _wake_at(self, due_at: float) -> None:
+        if due_at < self._due_at:
+            self._due_at = self._timer.deadline = due_at
 
-    def _start_handlers(self) -> None:
-        if self._intake.is_open and not self._stopping.is_set():
-            backlog = self._backlog
-            while backlog.ready and self._capacity.try_begin():
-                self._workers.start([backlog.take_one()])
+    def _last_began(self) -> float:
+        return self._caller.progress_at if self._parts.concurrency.active else -math.inf
 
-    async def _run_batch(self, batch: HandlerBatch, worker: HandlerWorker) -> None:
+    def _start_calls(self, *, is_final: bool) -> None:
+        backlog, size = self._backlog, self._batching.size
+        while backlog.ready:
+            first = backlog.ready[0]
+            if size > 1 and not (is_final or first.max_batch or backlog.can_fill(size)):
+                due_at = first.received_at + self._batching.wait
+                if due_at > self._context.now():
+                    self._wake_at(due_at)
+                    return
+            permit = self._gates.try_enter(first)
+            if permit is None:
+                # No timer is needed for the batch, because the gate wakes this stage.
+                if self._sharing is not None and not is_final:
+                    self._limit_shared_wait(self._sharing, first)
+                return
+            runs_in_drain = is_final or self._batching.starts_at_stop
+            call = Call(backlog.take(size), permit, runs_in_drain, self._polls_have_ended)
+            self._workers.start(call)
+
+    def _limit_shared_wait(self, sharing: Sharing, oldest: Lease) -> None:
+        gives_up_at = sharing.gives_up_at(oldest)
+        if gives_up_at > self._context.now():
+            self._wake_at(gives_up_at)
+        else:
+            sharing.stand_back()
+
+    def _is_making_way(self) -> bool:
+        """Say whether the messages that wait are to go to other replicas."""
+        is_standing_back = self._sharing is not None and not self._sharing.allows_polls
+        return is_standing_back or not self._parts.pause.allows_polls
+
+    def _make_way(self) -> None:
+        # An open poll would receive the messages again. The end of each poll calls `dispatch`.
+        if self._parts.polls.open:
+            if not self._stopping.is_set():
+                self._start_calls(is_final=False)
+            return
+        tries, sharing = self._parts.tries, self._sharing
+        if not self._parts.pause.allows_polls:
+            self._caller.cancel_waits(every=True)
+            self._backlog.give_back(keep=tries.cannot_go_back)
+        if sharing is None or sharing.allows_polls:
+            return
+        if sharing.comes_back_at == math.inf:
+            self._backlog.give_back(keep=lambda lease: not tries.can_spare_a_receive(lease))
+            sharing.come_back_at(self._context.now() + STAND_BACK_TIME)
+        if sharing.comes_back_at <= self._context.now():
+            sharing.come_back()
+        else:
+            self._wake_at(sharing.comes_back_at)
+
+    async def _run_call(self, call: Call, worker: Worker[Call]) -> None:
         """Make one call of the handler, in the task of *worker*."""
         try:
-            if self._loader is not None and any(lease.payload for lease in batch):
-                # Like the wait for a thread, the fetch does not count towards the timeout.
-                with self._capacity.waiting_to_begin():
-                    await self._loader.load(batch)
-            if (limiter := self._threads.limiter) is not None and batch[0].needs_thread:
-                # The wait for a thread comes first. It then does not count towards the handler's
-                # timeout, and a message that is still waiting at the stop can be released.
-                with self._capacity.waiting_to_begin():
-                    await limiter.acquire()
-                try:
-                    await self._invoke(batch, worker)
-                finally:
-                    limiter.release()
+            for lease in call.batch:
+                if isinstance(lease.content, Deferred):
+                    await self._caller.prepare(call)
+                    break
+            if self._threads.limiter is None:
+                await self._caller.run(call, worker.task, worker.cancel_scope)
             else:
-                await self._invoke(batch, worker)
+                await self._caller.run_with_limiter(call, worker.task, worker.cancel_scope)
             self._workers.give_back(worker)
         finally:
-            if self._loader is not None:
-                for lease in batch:
-                    lease.drop_payload()
-            # This comes before the slots are freed, which starts the next handler.
-            self._capacity.end()
-            self._free_slots(batch)
-            # This comes last, so that the next message of a FIFO group can compete for the slot.
-            self._capacity.pass_on()
+            for ending in call.endings.values():
+                if ending.cause is Cause.FAILURE:
+                    self._conclude_failed(call)
+                    break
+            else:
+                self._conclude(call)
 
-    def _free_slots(self, batch: HandlerBatch) -> None:
-        [lease] = batch
-        if lease.verdict is None:
-            # This happens only when `work` is ending. `decide_remaining` gives the verdict, and
-            # `ConsumerCapacity.reset` frees the slot if `work` restarts.
-            return
-        if self._fifo:
-            freed_slots = self._continue_group(lease, succeeded=lease.verdict is DELETE)
+    def _conclude_failed(self, call: Call) -> None:
+        """Find out whether an outage has caused the failures of *call*, and then conclude it."""
+        requirements = self._parts.requirements
+        is_unknown = False
+        for lease, ending in call.endings.items():
+            if ending.cause is not Cause.FAILURE:
+                continue
+            component = unavailable_component(related_errors(ending.error))
+            requirements.recheck(component)
+            if component is not None:
+                call.endings[lease] = self._as_outage(lease, ending)
+            else:
+                is_unknown = bool(self._context.options.requires)
+        # The answer matters only if a failure brings the message closer to a dead-letter queue.
+        if is_unknown and self._parts.tries.limit < math.inf and not self._stopping.is_set():
+            self._nursery.start_soon(self._conclude_after_check, call)
         else:
-            freed_slots = 1
-        self._release_and_dispatch(freed_slots)
+            self._conclude(call)
 
-    def _continue_group(self, last: Lease, *, succeeded: bool) -> int:
-        """Move a FIFO group on past *last*, and return the number of slots that this frees."""
-        if succeeded:
-            # A follower takes over the slot of *last*.
-            has_follower = self._backlog.advance_group(last)
-            return 0 if has_follower else 1
-        # *last* will be delivered again, and its followers must not run before it. During a stop
-        # they are left for `run` to release, because a poll that is still open could receive them.
-        if not self._stopping.is_set():
-            for follower in self._backlog.drop_group(last):
-                self._leases.decide(follower, RELEASE)
-        return 1
-
-    def _select_runnable(self, batch: HandlerBatch, now: float) -> HandlerBatch:
-        """Return the messages of *batch* that the handler is to get."""
-        # The stop may have begun since this worker was woken, or during a fetch or a wait.
-        if not self._stopping.is_set() and self._check_runnable(batch[0], now):
-            return batch
-        return []
-
-    def _check_runnable(self, lease: Lease, now: float) -> bool:
-        """Say whether the handler may get *lease*. If it may not, the lease has a verdict now."""
-        if lease.expires_at <= now:
-            # The lease ran out while it waited, so another consumer may have the message by now.
-            self._leases.decide(lease, RELEASE)
-        elif lease.error is not None and lease.verdict is None:
-            self._failures.fail_to_decode(lease, lease.error)
-        return lease.verdict is None
-
-    async def _invoke(self, batch: HandlerBatch, worker: HandlerWorker) -> None:
-        began = self._context.now()
-        batch = self._select_runnable(batch, began)
-        if not batch:
-            return
-        scope = worker.cancel_scope
-        for lease in batch:
-            lease.begin(scope)
-        if self._timeout:
-            scope.deadline = began + self._timeout
-        outcome = Outcome.CANCELLED  # It stays so unless the handler succeeds or fails.
-        failure = None
-        self._running[worker] = (batch, began)
-        sends: set[WatchedCall] = set()
-        unstarted_calls.set(sends)
+    async def _conclude_after_check(self, call: Call) -> None:
+        is_outage = True  # It stays so if this task is cancelled.
         try:
-            await self._call_handler(batch)
-            if sends:
-                raise_if_await_forgotten()
-            if not (worker.cancellations.raised and self._was_cut_short(batch, worker)):
-                outcome = Outcome.SUCCESS
-        except BaseException as raised:  # noqa: ASYNC103 - a cancellation is raised again below
-            # An exception group may hold both the handler's own failure and a cancellation.
-            to_propagate, failure = split_failure(raised)
-            if to_propagate is not None:
-                raise to_propagate from to_propagate.__cause__  # noqa: ASYNC104
+            is_outage = await self._parts.requirements.finds_outage()
         finally:
-            del self._running[worker]
-            self._record_result(batch, outcome, failure, began)
-            # An error's traceback refers to this frame. The cycle would keep the message in memory.
-            failure = to_propagate = None
-            if self._timeout:
-                # The scope is reused, and this deadline must not cancel the next handler.
-                scope.deadline = math.inf
+            for lease, ending in call.endings.items():
+                if is_outage and ending.cause is Cause.FAILURE:
+                    call.endings[lease] = self._as_outage(lease, ending)
+            self._conclude(call)
 
-    def _was_cut_short(self, batch: HandlerBatch, worker: HandlerWorker) -> bool:
-        """Say whether a handler returned by swallowing its cancellation, and gave no verdict."""
-        undecided = [lease.received.message_id for lease in batch if lease.verdict is None]
-        if not (undecided and worker.cancellations.was_swallowed()):
-            return False
-        text = "%s: the handler caught its cancellation and returned, so message %s is not deleted"
-        logger.warning(text, self._context.name, ", ".join(undecided))
-        return True
+    def _as_outage(self, lease: Lease, ending: Ending) -> Ending:
+        if lease.outages >= MAX_OUTAGES or lease.saw_stopping:
+            return ending
+        return Ending(Cause.OUTAGE, ending.error, ending.returned)
 
-    def _call_handler(self, batch: HandlerBatch) -> Any:
-        """Return the awaitable that runs the middleware and the handler."""
-        [lease] = batch
-        route = lease.route
-        current_message_id.set(lease.received.message_id)
-        if self._middleware:
-            return call_through(self._middleware, partial(self._call_route, route), Message(lease))
-        # This is the common case, so the handler is called with no coroutine in between.
-        argument = Message(lease) if route.wants_message else lease.body
-        if route.is_async:
-            return route.handler(argument)
-        return self._threads.run(route.handler, argument)
+    def _conclude(self, call: Call) -> None:
+        """Apply the verdicts of *call*, and pass on its slots and its permit."""
+        verdicts: dict[Lease, Verdict] = {}
+        for lease, ending in call.endings.items():
+            verdicts[lease] = self._failures.verdict(lease, ending)
+        # An error's traceback refers to the call. The cycle would keep its messages in memory.
+        call.endings.clear()
+        for gate in call.permit:
+            gate.leave()
+        self._backlog.finish(call.batch, verdicts)
+        self._wake_at(self._backlog.next_due_at)
+        if self._backlog.ready or not self._gates.allow_polls or self._polls_have_ended:
+            self.dispatch()
+        if self._sharing is not None:
+            # This comes last, so that the next message of a FIFO group can compete for the slot.
+            self._sharing.pass_on()
 
-    async def _call_route(self, route: Route, given: Any) -> None:
-        """Call the handler with the message or list that the innermost middleware has *given*."""
-        if route.is_async:
-            await route.handler(route.argument(given))
-        else:
-            await self._threads.run(route.handler, route.argument(given))
-        # Middleware must see this failure too, because it may record the message as handled.
-        raise_if_await_forgotten()
-
-    def _record_result(
-        self, batch: HandlerBatch, outcome: Outcome, failure: BaseException | None, began: float
-    ) -> None:
-        now = self._context.now()
-        if outcome is Outcome.SUCCESS:
-            self._acknowledge(batch)
-        elif failure is not None:
-            outcome = Outcome.FAILURE
-            self._failures.fail(batch, failure)
-        elif self._timeout and now >= began + self._timeout:
-            outcome = Outcome.TIMEOUT
-            error = TimeoutError(f"the handler_timeout of {self._timeout:g} s ran out")
-            self._failures.fail(batch, error, outcome)
-        else:
-            self._failures.interrupt(batch)
-        self._context.observe(Stage.INVOKE, outcome, seconds=now - began, count=len(batch))
-
-    def _acknowledge(self, batch: HandlerBatch) -> None:
-        self._leases.decide(batch[0], DELETE)
-        batch[0].drop_large_body()
+    def _on_forwarded(self, lease: Lease) -> None:
+        self._backlog.forwarded(lease)
+        self.dispatch()

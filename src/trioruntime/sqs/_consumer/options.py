@@ -151,11 +151,13 @@ class Batching:
 
     Attributes:
         wait: The seconds that a message may wait for its batch to fill.
+        takes_list: Whether the handler takes a list, even of one message.
         starts_at_stop: Whether the stop starts the batches that are waiting to fill.
     """
 
     size: int = 1
     wait: float = 0
+    takes_list: bool = False
     starts_at_stop: bool = False
 
 

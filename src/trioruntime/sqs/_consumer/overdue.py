@@ -37,4 +37,4 @@ def _oldest_running(leases: LeaseTable) -> tuple[float, str] | None:
     undecided = (lease for lease in leases if lease.verdict is None)
     running = (lease for lease in undecided if lease.handler_state is HandlerState.RUNNING)
     oldest = min(running, key=lambda lease: lease.received_at, default=None)
-    return None if oldest is None else (oldest.received_at, oldest.received.message_id)
+    return None if oldest is None else (oldest.received_at, oldest.received.first_id)

@@ -7,16 +7,19 @@ import trio
 from ... import Component, ConfigError
 from ...aws import AwsClient
 from ...lowlevel import Notifier, Validator, call_in_trio, get_logger
-from .._dead_letters import Forwarder
-from .._message import Verdict
+from .._dead_letters import Forwarder, plan_dead_letters
+from .._message import DELETE
+from .._outgoing import SendLimits
 from .._queue import Address
-from .acknowledge import Acknowledger
-from .capacity import ConsumerCapacity, PollStatus
+from .capacity import PollStatus
 from .context import ConsumerContext, guard_observe
 from .failures import FailurePolicy
-from .intake import Intake
-from .leases import Lease, LeaseTable
+from .gates import Concurrency, Gates, Pause
+from .lease import HandlerLink
+from .leases import LeaseTable
 from .options import Options
+from .requirements import Requirements
+from .tries import Tries
 
 logger = get_logger("trioruntime")
 
@@ -34,22 +37,36 @@ class ConsumerParts:
 
     context: ConsumerContext
     leases: LeaseTable
-    capacity: ConsumerCapacity
     polls: PollStatus
+    gates: Gates
+    pause: Pause
+    concurrency: Concurrency
+    requirements: Requirements
+    tries: Tries
     failures: FailurePolicy
-    acknowledger: Acknowledger
+    forwarder: Forwarder | None
     may_poll_changed: Notifier
 
-    def submit_verdict(self, lease: Lease, verdict: Verdict) -> None:
-        """Take a handler's verdict, from any thread, to the failure policy on Trio's thread."""
-        call_in_trio(self.context.token, self.failures.accept, lease, verdict)
+    def handler_link(self, stopping: trio.Event) -> HandlerLink:
+        token = self.context.token
+        return HandlerLink(
+            stopping=stopping,
+            delete_now=lambda lease: call_in_trio(token, self.leases.decide, lease, DELETE),
+            choose_delay=lambda lease: call_in_trio(token, self.failures.choose_delay, lease),
+        )
 
 
 async def create_parts(
-    consumer: Component, address: Address, options: Options, intake: Intake, aws: AwsClient
+    consumer: Component,
+    address: Address,
+    options: Options,
+    gates: Gates,
+    pause: Pause,
+    aws: AwsClient,
 ) -> ConsumerParts:
     """Find the queue and its dead-letter queue, and create the owners of the shared state."""
     queue = await address.resolve(aws)
+    fifo = queue.address.fifo
     if options.payloads:
         await aws.prepare("s3")
     if options.visibility_timeout:
@@ -63,30 +80,38 @@ async def create_parts(
         aws=aws,
         queue=queue,
         visibility=_choose_visibility(consumer, options, attributes),
+        max_bytes=SendLimits.of(fifo, attributes).max_bytes,
         observe=guard_observe(consumer),
         now=trio.lowlevel.current_clock().current_time,
         token=trio.lowlevel.current_trio_token(),
     )
-    forwarder = await Forwarder.choose(consumer.name, queue, options.dead_letter, attributes)
+    plan = await plan_dead_letters(consumer.name, queue, options.dead_letter, attributes)
     # The poller waits on this one notifier for conditions that several owners control.
     may_poll_changed = Notifier()
     leases = LeaseTable(
-        fifo=queue.address.fifo,
+        fifo=fifo,
         visibility=context.visibility,
         max_unsent=max(MIN_UNSENT_LIMIT, 2 * options.max_held),
         now=context.now,
         on_removed=may_poll_changed,
     )
-    capacity = ConsumerCapacity(options, gates=intake.gates, on_released=may_poll_changed)
-    polls = PollStatus()
-    failures = FailurePolicy(context, leases, intake, can_forward=forwarder is not None)
+    tries = Tries(plan, fifo=fifo, heartbeat=options.heartbeat, max_bytes=context.max_bytes)
+    concurrency = Concurrency(options.concurrency)
+    requirements = Requirements(consumer.name, options)
+    gates.add(requirements)
+    gates.add(concurrency)
+    pause.attach(context.token)
     return ConsumerParts(
         context=context,
         leases=leases,
-        capacity=capacity,
-        polls=polls,
-        failures=failures,
-        acknowledger=Acknowledger(context, leases, polls, failures, forwarder),
+        polls=PollStatus(),
+        gates=gates,
+        pause=pause,
+        concurrency=concurrency,
+        requirements=requirements,
+        tries=tries,
+        failures=FailurePolicy(context, leases, tries, can_reject=plan.forwarder is not None),
+        forwarder=plan.forwarder,
         may_poll_changed=may_poll_changed,
     )
 

@@ -2,19 +2,21 @@
 
 import math
 import uuid
+from collections.abc import Callable
 from typing import NamedTuple
 
 import trio
 
 from ... import Backoff, Outcome, Stage
 from ...aws import AwsError
-from ...lowlevel import Notifier, get_logger, should_log
+from ...lowlevel import get_logger, should_log
 from .._wire import MAX_BATCH
-from .capacity import ConsumerCapacity, PollStatus
-from .context import RECEIVES_PER_TURN, ConsumerContext
+from .capacity import Slots
+from .context import RECEIVES_PER_TURN
 from .idle import IdleWatch
-from .intake import Intake, release_if_paused
-from .leases import Lease, LeaseTable
+from .lease import Lease
+from .parts import ConsumerParts
+from .stalls import Stalls
 
 logger = get_logger("trioruntime")
 
@@ -82,37 +84,43 @@ class RateLimiter:
 class Poller:
     """Keeps one poll open while the queue is idle, and more while polls come back full.
 
-    *may_poll_changed* must be notified whenever slots are released or leases are removed.
+    Args:
+        screen: Is given the messages of each receive at once, and returns those to pass on.
+        on_closed_poll: Is called when a poll ends while the gates allow no further one.
     """
 
     def __init__(
         self,
-        context: ConsumerContext,
+        parts: ConsumerParts,
         *,
-        leases: LeaseTable,
-        capacity: ConsumerCapacity,
-        polls: PollStatus,
-        intake: Intake,
+        slots: Slots,
         idle: IdleWatch | None,
-        may_poll_changed: Notifier,
+        screen: Callable[[list[Lease]], list[Lease]],
+        on_closed_poll: Callable[[], None],
         stopping: trio.Event,
     ) -> None:
+        context = parts.context
         options = context.options
         self._context = context
-        self._leases = leases
-        self._capacity = capacity
-        self._polls = polls
-        self._intake = intake
+        self._leases = parts.leases
+        self._polls = parts.polls
+        self._gates = parts.gates
+        self._changed = parts.may_poll_changed
+        self._slots = slots
         self._idle = idle
-        self._changed = may_poll_changed
+        self._screen = screen
+        self._on_closed_poll = on_closed_poll
         self._stopping = stopping
         self._queue = context.queue.trying_once(options.wait_time + REPLY_TIMEOUT)
+        self._stalls = Stalls(context.visibility)
         self._rate_limiter = RateLimiter(options.rate_limit) if options.rate_limit else None
         self._max_messages = MAX_BATCH
         self._max_polls = MAX_POLLS
         if self._rate_limiter:
             self._max_messages = self._rate_limiter.max_messages
             self._max_polls = min(MAX_POLLS, self._rate_limiter.max_polls)
+        if parts.tries.reads_singly:
+            self._max_messages = 1
         self._full_batch = min(self._max_messages, options.slots)
         # How many polls may be open at present. It follows the queue's load, up to `_max_polls`.
         self._allowed_polls = 1
@@ -127,7 +135,13 @@ class Poller:
 
     async def run(self, received: trio.MemorySendChannel[list[Lease]]) -> None:
         """Poll until `stop`, and close *received* once the last poll has ended."""
-        with received, self._all_polls_scope, self._intake.on_open(self._changed.notify):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._stalls.run)
+            await self._run_polls(received)
+            nursery.cancel_scope.cancel()
+
+    async def _run_polls(self, received: trio.MemorySendChannel[list[Lease]]) -> None:
+        with received, self._all_polls_scope, self._gates.watching(self._changed.notify):
             async with trio.open_nursery() as nursery:
                 with self._new_polls_scope:
                     while True:
@@ -149,15 +163,15 @@ class Poller:
 
     def _may_poll(self) -> bool:
         return (
-            self._capacity.free > 0
+            self._slots.free > 0
             and self._polls.open < self._allowed_polls
-            and self._intake.is_open
+            and self._gates.allow_polls
             and not self._leases.too_many_unsent
             and not self._stopping.is_set()
         )
 
     def _has_full_batch(self) -> bool:
-        return self._capacity.free >= self._full_batch
+        return self._slots.free >= self._full_batch
 
     async def _reserve_slots(self) -> int:
         """Wait until a poll may begin, and return the number of slots reserved for it."""
@@ -172,7 +186,7 @@ class Poller:
             elif self._rate_limiter and self._rate_limiter.next_at > trio.current_time():
                 await self._wait_for_rate_limit(self._rate_limiter)
             elif self._may_poll():
-                return self._capacity.reserve(self._max_messages)
+                return self._slots.reserve(self._max_messages)
 
     async def _wait_for_rate_limit(self, limiter: RateLimiter) -> None:
         """Wait until the limiter's next time, or until a poll's end brings that time forward."""
@@ -206,13 +220,16 @@ class Poller:
             outcome = Outcome.SUCCESS
             arrived = len(messages)
             self._adapt_to_load(slots, arrived, began)
-            if leases := self._leases.admit(messages, began):
+            time_lost = self._stalls.time_lost(began, context.now())
+            if leases := self._screen(self._leases.admit(messages, began, time_lost)):
                 received.send_nowait(leases)
                 unused_slots -= len(leases)
         finally:
             context.observe(Stage.POLL, outcome, seconds=trio.current_time() - began)
             self._polls.poll_ended(outcome, failure, began + wait_time)
-            release_if_paused(self._intake, self._polls, self._leases)
+            if not self._gates.allow_polls:
+                self._allowed_polls = 1
+                self._on_closed_poll()
             if self._rate_limiter:
                 self._rate_limiter.poll_ended(slots, arrived, began, trio.current_time())
             if self._idle is not None:
@@ -221,7 +238,7 @@ class Poller:
                 ended = max(trio.current_time(), began + MIN_IDLE_INTERVAL)
                 self._idle.poll_ended(began, ended, found_nothing=found_nothing)
             # This wakes `_reserve_slots`, so it is needed even if no slot was unused.
-            self._capacity.release(unused_slots)
+            self._slots.release(unused_slots)
 
     def _choose_attempt(self, slots: int, now: float) -> Attempt:
         """Return a failed attempt to repeat, or else a new one."""

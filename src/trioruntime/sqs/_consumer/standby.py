@@ -18,7 +18,8 @@ from .._queue import Queue
 from .._wire import in_batches
 from .context import ConsumerContext
 from .extensions import Report, Sender, due_extensions
-from .leases import Lease, LeaseTable
+from .lease import Lease
+from .leases import LeaseTable
 
 CHECKS_PER_VISIBILITY = 12
 

@@ -13,24 +13,17 @@ from typing import Generic, TypeVar
 import trio
 from trio.lowlevel import Abort
 
-from .cancellation import CancellationRecord
-
 T = TypeVar("T")
 
 
 class Worker(Generic[T]):
-    """The current task, which runs one item at a time.
+    """The current task, which runs one item at a time."""
 
-    Attributes:
-        cancellations: The cancellations that its present item has met.
-    """
-
-    __slots__ = ("_is_parked", "_next_item", "cancel_scope", "cancellations", "task")
+    __slots__ = ("_is_parked", "_next_item", "cancel_scope", "task")
 
     def __init__(self, cancel_scope: trio.CancelScope) -> None:
         self.task = trio.lowlevel.current_task()
         self.cancel_scope = cancel_scope
-        self.cancellations = CancellationRecord(cancel_scope)
         self._next_item: T | None = None
         self._is_parked = False
 
@@ -84,7 +77,7 @@ class WorkerPool(Generic[T]):
 
     def give_back(self, worker: Worker[T]) -> None:
         """Offer *worker* for reuse. Its *fn* calls this, and then returns without a checkpoint."""
-        if not (self._closed or worker.cancellations.raised):
+        if not self._closed:
             self._idle.append(worker)
 
     def close(self) -> None:
@@ -96,16 +89,13 @@ class WorkerPool(Generic[T]):
     async def _work(self, item: T | None) -> None:
         with trio.CancelScope() as scope:
             worker: Worker[T] = Worker(scope)
-            try:
-                while item is not None:
-                    await self._fn(item, worker)
-                    # An idle worker must not keep its last item in memory.
-                    del item
-                    # If *fn* has given the worker back, it is last in the list or taken already.
-                    is_idle = bool(self._idle) and self._idle[-1] is worker
-                    item = await worker.take(self._clean_variables.copy(), is_idle=is_idle)
-            finally:
-                worker.cancellations.close()
+            while item is not None:
+                await self._fn(item, worker)
+                # An idle worker must not keep its last item in memory.
+                del item
+                # If *fn* has given the worker back, it is last in the list or taken already.
+                is_idle = bool(self._idle) and self._idle[-1] is worker
+                item = await worker.take(self._clean_variables.copy(), is_idle=is_idle)
 
 
 def _keep_waiting(_: object) -> Abort:

@@ -4,5 +4,5 @@ Each module imports only those above it in this list:
 
 - `decoders` turns JSON text into the type that a handler's annotation names.
 - `envelopes` first takes that text out of an SNS, S3 or EventBridge envelope.
-- `routes` reads a handler's signature, picks the handler for a message, and runs middleware.
+- `routes` reads a handler's signature, and picks the handler for a message.
 """

@@ -2,14 +2,13 @@
 
 When a consumer is made, `route_to` reads the signature of its handler and returns a `Route`. A
 `Router` holds one route for each type of message. For each message, the consumer calls `select` on
-either to get the route, decodes the body with it, and calls its handler, by way of `call_through`
-if there is middleware.
+either to get the route, decodes the body with it, and calls its handler.
 """
 
 import functools
 import inspect
 import typing
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -22,7 +21,8 @@ from .._json import json_decoder
 from .._message import Message
 from .._wire import Received
 from .decoders import DecodeError, Decoder, type_name
-from .envelopes import Sns, Unwrapper, open_sns, refuse_pointer, unwrapper_for
+from .envelopes import Sns, Unwrapper, open_sns, refuse_bare_pointer, refuse_pointer, unwrapper_for
+from .scopes import refuse_shared_scope
 
 Handler = Callable[[Any], Any]
 
@@ -105,6 +105,7 @@ class Router:
             validator.instance("each type", kind, str)
             self._routes[kind] = _route_or_router(handler, f"Router's {kind!r}")
         self._default = None if default is None else _route_or_router(default, "Router's default")
+        refuse_shared_scope(self._handlers())
         # A struct with only that one field lets msgspec skip the rest of the body.
         type_field = msgspec.defstruct(
             "TypeField", [("kind", str | int | None, None)], rename={"kind": self._key}
@@ -127,10 +128,18 @@ class Router:
             return route.select(received)
         # A pointer to S3 has no type field either, and its own error is the more useful one.
         refuse_pointer(inner)
+        refuse_bare_pointer(inner, received)
         known = ", ".join(map(repr, self._routes))
         # The type that was found is part of the message, so the error does not quote it.
         problem = "is missing" if kind is None else f"is none of {known}"
         raise DecodeError(f"the {self._place} {self._key!r} {problem}, and there is no default")
+
+    def _handlers(self) -> Iterator[Handler]:
+        for route in (*self._routes.values(), self._default):
+            if isinstance(route, Router):
+                yield from route._handlers()
+            elif route is not None:
+                yield route.handler
 
     def _type_in(self, body: str, attributes: Mapping[str, str | bytes]) -> str | None:
         """Return the type that a message states, as text, or `None` if it states none."""
@@ -143,20 +152,6 @@ class Router:
             except (msgspec.DecodeError, RecursionError):
                 return None
         return str(kind) if isinstance(kind, str | int) else None
-
-
-async def call_through(
-    middleware: Sequence[Middleware], handle: Callable[[Any], Awaitable[object]], message: Any
-) -> None:
-    """Call *handle* inside all of *middleware*, of which the first is the outermost."""
-    if not middleware:
-        await handle(message)
-        return
-
-    async def call_next(message: Any = message, /) -> None:
-        await call_through(middleware[1:], handle, message)
-
-    await middleware[0](message, call_next)
 
 
 def route_to(

@@ -1,0 +1,375 @@
+"""One call of the handler, from the fetch of its payloads to the ending of each of its messages."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import trio
+
+from ... import Outcome, Stage
+from ..._core.completion import was_cut_short
+from ..._core.context import current_message_id
+from ..._core.handler_threads import HandlerThreads
+from ..._core.unawaited import (
+    WatchedCall,
+    raise_if_await_forgotten,
+    raise_if_unfinished,
+    unstarted_calls,
+)
+from ...aws import AwsError
+from ...lowlevel import get_logger, split_failure
+from .._handlers.routes import Route
+from .._message import Message
+from .backlog import Backlog
+from .content import Decoded, Deferred, Undecodable
+from .context import ConsumerContext
+from .failures import FailurePolicy
+from .fifo_batch import FifoBatch, fifo_messages
+from .gates import Permit
+from .lease import Lease
+from .lease_states import HandlerState
+from .middleware import Chain
+from .tries import MAX_STRIKES
+from .verdicts import SUCCESS, Cause, Ending
+
+logger = get_logger("trioruntime")
+
+
+class Call:
+    """The messages that were taken for one call, and how far that has got.
+
+    Attributes:
+        runs_in_drain: Whether the handler begins even if the stop has begun by then.
+        is_last_chance: Whether it was started during the drain, as its messages cannot go back.
+        running: The messages that the handler has, from when it begins.
+        began: When the handler began.
+        endings: How each message's try ended. A message that had no try is missing.
+    """
+
+    __slots__ = (
+        "batch",
+        "began",
+        "endings",
+        "is_last_chance",
+        "permit",
+        "running",
+        "runs_in_drain",
+    )
+
+    def __init__(
+        self, batch: list[Lease], permit: Permit, runs_in_drain: bool, is_last_chance: bool
+    ) -> None:
+        self.batch = batch
+        self.permit = permit
+        self.runs_in_drain = runs_in_drain
+        self.is_last_chance = is_last_chance
+        self.running = batch
+        self.began = math.inf
+        self.endings: dict[Lease, Ending] = {}
+
+    def begin(self, running: list[Lease], now: float) -> None:
+        self.running = running
+        self.began = now
+
+
+class Caller:
+    """Makes the calls of one consumer, each in the task and the cancel scope that it is given.
+
+    Attributes:
+        running: The call in each task whose handler has begun, oldest first.
+        waiting: The cancel scope of each call that waits for its payloads or for a thread.
+        progress_at: When a handler last began.
+    """
+
+    def __init__(
+        self,
+        context: ConsumerContext,
+        backlog: Backlog,
+        failures: FailurePolicy,
+        threads: HandlerThreads,
+        stopping: trio.Event,
+    ) -> None:
+        self.running: dict[trio.lowlevel.Task, Call] = {}
+        self.waiting: dict[Call, trio.CancelScope | None] = {}
+        self.progress_at = context.now()
+        self._context = context
+        self._backlog = backlog
+        self._failures = failures
+        self._threads = threads
+        self._stopping = stopping
+        self._fifo = context.queue.address.fifo
+        self._takes_list = context.options.batching.takes_list
+        self._timeout = context.options.handler_timeout
+        self._middleware = context.options.middleware or ()
+
+    async def prepare(self, call: Call) -> None:
+        """Fetch and decode the bodies that the convert stage has left, side by side."""
+        with self._waiting(call, None):
+            async with trio.open_nursery() as nursery:
+                for lease in call.batch:
+                    if isinstance(lease.content, Deferred) and self._may_run(lease):
+                        name = f"{self._context.name} fetch"
+                        nursery.start_soon(self._resolve, call, lease, lease.content, name=name)
+
+    def cancel_waits(self, *, every: bool) -> None:
+        """Cancel each fetch, and each wait for a thread unless its call runs in the drain."""
+        for call, scope in self.waiting.items():
+            if scope is None:
+                for lease in call.batch:
+                    if isinstance(lease.content, Deferred):
+                        lease.content.cancel()
+            elif every or not call.runs_in_drain:
+                scope.cancel()
+
+    async def run_with_limiter(
+        self, call: Call, task: trio.lowlevel.Task, scope: trio.CancelScope
+    ) -> None:
+        """Like `run`, but a `def` handler first waits for a token of the user's `limiter`."""
+        limiter = self._threads.limiter
+        routes = (each.content.route for each in call.batch if type(each.content) is Decoded)
+        if limiter is None or all(route.is_async for route in routes):
+            await self.run(call, task, scope)
+            return
+        with self._waiting(call, scope):
+            await limiter.acquire()
+        try:
+            if not scope.cancel_called:
+                await self.run(call, task, scope)
+        finally:
+            limiter.release()
+
+    async def run(self, call: Call, task: trio.lowlevel.Task, scope: trio.CancelScope) -> None:
+        """Call the handler, if any message can run. However this ends, `endings` is filled in."""
+        # The stop may have begun since this task was woken, or during a fetch or a wait.
+        if self._stopping.is_set() and not call.runs_in_drain:
+            return
+        batch = call.batch
+        if len(batch) > 1 or not self._can_run(batch[0]):
+            batch = self._judge_unrunnable(call)
+            if not batch:
+                return
+        began = self.progress_at = self._context.now()
+        call.begin(batch, began)
+        for lease in batch:
+            lease.begin(scope)
+        if self._timeout:
+            scope.deadline = began + self._timeout
+        self.running[task] = call
+        unstarted: set[WatchedCall] = set()
+        unstarted_calls.set(unstarted)
+        returned = False
+        failure = chain = None
+        try:
+            content = batch[0].content
+            assert type(content) is Decoded
+            route = content.route
+            if not self._takes_list:
+                current_message_id.set(batch[0].received.first_id)
+            if self._middleware:
+                handle = partial(self._call_route, call, scope, route)
+                chain = Chain(self._middleware, handle, batch)
+                await chain.run(self._messages(batch))
+            else:
+                if self._takes_list:
+                    result = await self._call_route(call, scope, route, self._messages(batch))
+                else:
+                    # This is the common case, so there is no coroutine in between.
+                    argument = Message(batch[0]) if route.wants_message else content.body
+                    result = await self._call_handler(call, scope, route, argument)
+                if result is not None:
+                    raise_if_unfinished(result)
+                    result = None
+                if unstarted:
+                    raise_if_await_forgotten()
+            returned = True
+        except BaseException as raised:  # noqa: ASYNC103 - a cancellation is raised again below
+            # An exception group may hold both the handler's own failure and a cancellation.
+            to_propagate, failure = split_failure(raised)
+            if to_propagate is not None:
+                raise to_propagate from to_propagate.__cause__  # noqa: ASYNC104
+        finally:
+            del self.running[task]
+            self._record(call, returned, failure, chain.failures if chain else None)
+            # An error's traceback refers to this frame. The cycle would keep the message in memory.
+            failure = to_propagate = None
+            if chain:
+                chain.failures.clear()
+            if self._timeout:
+                # The scope is reused, and this deadline must not cancel the next handler.
+                scope.deadline = math.inf
+
+    async def _resolve(self, call: Call, lease: Lease, deferred: Deferred) -> None:
+        if self._stopping.is_set() and not call.is_last_chance:
+            return
+        began = self._context.now()
+        outcome = Outcome.CANCELLED  # It stays so unless the body is decoded or fails.
+        try:
+            if content := await deferred.resolve(lease.received):
+                lease.converted(content)
+                outcome = Outcome.SUCCESS
+                if isinstance(content, Undecodable) and content.is_failure:
+                    error = content.error
+                    outcome = error.outcome if isinstance(error, AwsError) else Outcome.FAILURE
+        finally:
+            self._context.observe(Stage.CONVERT, outcome, seconds=self._context.now() - began)
+
+    def _may_run(self, lease: Lease) -> bool:
+        return (
+            # If the lease ran out while it waited, another consumer may have the message by now.
+            lease.expires_at > self._context.now()
+            and lease.given is None
+            and lease.verdict is None
+            and (lease.strikes is None or lease.strikes < MAX_STRIKES)
+        )
+
+    def _can_run(self, lease: Lease) -> bool:
+        return type(lease.content) is Decoded and self._may_run(lease)
+
+    def _judge_unrunnable(self, call: Call) -> list[Lease]:
+        """Give an ending to each message that cannot run and need not wait. Return the runnable."""
+        runnable, refused = self._backlog.runnable(call.batch, self._can_run)
+        for lease in refused:
+            content = lease.content
+            if lease.expires_at <= self._context.now():
+                lease.replace_given(None)
+                call.endings[lease] = Ending(Cause.LEASE_LOST)
+            elif lease.given is not None or lease.verdict is not None:
+                # It was rejected in an earlier call, and has waited for its turn in its group.
+                call.endings[lease] = SUCCESS
+            elif not self._may_run(lease):
+                call.endings[lease] = Ending(Cause.KILLED)
+            elif isinstance(content, Undecodable) and content.is_failure:
+                self._failures.report([lease], content.error)
+                lease.clear_suspicion()
+                call.endings[lease] = Ending(Cause.FAILURE, content.error)
+            elif isinstance(content, Undecodable):
+                call.endings[lease] = SUCCESS
+        return runnable
+
+    def _messages(self, batch: list[Lease]) -> Any:
+        if not self._takes_list:
+            return Message(batch[0])
+        return fifo_messages(batch) if self._fifo else [Message(lease) for lease in batch]
+
+    def _call_route(self, call: Call, scope: trio.CancelScope, route: Route, given: Any) -> Any:
+        """Call the handler with the message or list that the innermost middleware has *given*."""
+        if self._fifo and isinstance(given, list):
+            given = FifoBatch(given)
+        return self._call_handler(call, scope, route, route.argument(given))
+
+    def _call_handler(
+        self, call: Call, scope: trio.CancelScope, route: Route, argument: Any
+    ) -> Any:
+        """Return the awaitable that runs the handler."""
+        if route.is_async:
+            return route.handler(argument)
+        return self._threads.run(route.handler, argument, partial(self._held_back, call, scope))
+
+    @contextmanager
+    def _waiting(self, call: Call, scope: trio.CancelScope | None) -> Iterator[None]:
+        self.waiting[call] = scope
+        try:
+            yield
+        finally:
+            del self.waiting[call]
+
+    @contextmanager
+    def _held_back(self, call: Call, scope: trio.CancelScope) -> Iterator[None]:
+        """Keep a wait for a thread from counting towards the handler's timeout."""
+        scope.deadline = math.inf
+        if self._stopping.is_set() and not call.runs_in_drain:
+            scope.cancel()
+        call.begin(call.running, math.inf)
+        with self._waiting(call, scope):
+            yield
+        call.begin(call.running, self._context.now())
+        if self._timeout:
+            scope.deadline = call.began + self._timeout
+
+    def _record(
+        self,
+        call: Call,
+        returned: bool,
+        failure: BaseException | None,
+        absorbed: dict[Lease, BaseException] | None,
+    ) -> None:
+        """Work out how the try of each message ended, and report the call."""
+        batch = call.running
+        seconds = self._context.now() - call.began
+        is_late = self._timeout is not None and seconds >= self._timeout
+        is_cut_short = failure is None and (not returned or was_cut_short())
+        saw_stop = self._stopping.is_set() and any(lease.saw_stopping for lease in batch)
+        if returned and not (is_cut_short or saw_stop or absorbed or is_late):
+            for lease in batch:
+                lease.end(interrupted=False)
+                call.endings[lease] = SUCCESS
+            self._context.observe(Stage.INVOKE, Outcome.SUCCESS, seconds=seconds, count=len(batch))
+            return
+        if seconds == -math.inf:
+            # It was cancelled while it waited for a thread.
+            for lease in batch:
+                lease.end(interrupted=False)
+            return
+        cause, outcome, error = self._classify(batch, failure, is_cut_short, is_late, saw_stop)
+        undecided = [lease for lease in batch if lease.given is None]
+        if returned and undecided:
+            self._warn_of_late_return(undecided, is_cut_short=is_cut_short, is_late=is_late)
+        ending = Ending(cause, error, returned, saw_stop, is_shared=len(batch) > 1)
+        if error is not None and (undecided or not returned):
+            self._failures.report(undecided or batch, error, outcome)
+        for lease in batch:
+            call.endings[lease] = ending
+        if returned and absorbed and not is_cut_short:
+            outcome = self._record_absorbed(call, absorbed, saw_stop) or outcome
+        for lease in batch:
+            lease.end(interrupted=call.endings[lease].cause is Cause.STOP)
+        self._context.observe(Stage.INVOKE, outcome, seconds=seconds, count=len(batch))
+
+    def _classify(
+        self,
+        batch: list[Lease],
+        failure: BaseException | None,
+        is_cut_short: bool,
+        is_late: bool,
+        saw_stop: bool,
+    ) -> tuple[Cause, Outcome, BaseException | None]:
+        if failure is not None:
+            return Cause.FAILURE, Outcome.FAILURE, failure
+        if is_cut_short and is_late:
+            error = TimeoutError(f"the handler_timeout of {self._timeout:g} s ran out")
+            return Cause.FAILURE, Outcome.TIMEOUT, error
+        if is_cut_short and any(each.handler_state is HandlerState.LEASE_LOST for each in batch):
+            return Cause.LEASE_LOST, Outcome.CANCELLED, None
+        if is_cut_short or (saw_stop and any(lease.given is None for lease in batch)):
+            return Cause.STOP, Outcome.CANCELLED, None
+        return Cause.NONE, Outcome.TIMEOUT if is_late else Outcome.SUCCESS, None
+
+    def _record_absorbed(
+        self, call: Call, absorbed: dict[Lease, BaseException], saw_stop: bool
+    ) -> Outcome | None:
+        """Fail the messages whose failure a middleware absorbed without giving a verdict."""
+        by_error: dict[BaseException, list[Lease]] = {}
+        for lease in call.running:
+            if lease in absorbed and lease.given is None:
+                by_error.setdefault(absorbed[lease], []).append(lease)
+        for error, leases in by_error.items():
+            self._failures.report(leases, error)
+            ending = Ending(Cause.FAILURE, error, True, saw_stop, is_shared=len(leases) > 1)
+            call.endings.update(dict.fromkeys(leases, ending))
+        return Outcome.FAILURE if by_error else None
+
+    def _warn_of_late_return(
+        self, batch: list[Lease], *, is_cut_short: bool, is_late: bool
+    ) -> None:
+        ids = ", ".join(lease.received.first_id for lease in batch)
+        if is_cut_short:
+            text = (
+                "%s: the handler caught its cancellation and returned, so message %s is not "
+                "deleted; if its work was done all the same, it should call message.ack()"
+            )
+            logger.warning(text, self._context.name, ids)
+        elif is_late:
+            text = "%s: message %s took longer than the handler_timeout of %g s, but was finished"
+            logger.warning(text, self._context.name, ids, self._timeout)

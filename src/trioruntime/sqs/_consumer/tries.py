@@ -1,0 +1,193 @@
+"""Counts the tries that are a message's own. There is no I/O here.
+
+SQS counts receives, and a receive is not always a try: the message may have arrived during a stop,
+or waited behind another in its FIFO group. Three things keep the two counts together.
+
+- On a standard queue, such a message is replaced by a copy, whose mark holds its tries so far.
+- On a FIFO queue a copy would lose its place, so a failed message is kept and retried in place.
+- The consumer remembers how the receives that it has seen ended.
+
+A message that is past its limit, and whose last try nobody saw end, is a suspect: the process may
+have died while it ran. It runs alone, and each further receive is a strike against it.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .._dead_letters import DeadLetterPlan, has_room_for_mark
+from .._message import Action, Verdict
+from .._wire import COPY_ATTRIBUTE, MAX_DELAY
+from .lease import Lease
+from .verdicts import Excused
+
+# A suspect with this many strikes is a dead letter. One is not enough, since a process also dies
+# for reasons of its own, and the reply to a receive can be lost.
+MAX_STRIKES = 2
+
+# Under a redrive policy of this many receives or fewer, a FIFO queue is read one message at a time.
+# Messages that are received together would have no receive left with which to tell them apart.
+MAX_RECEIVES_FOR_SINGLE_READS = 2
+
+# The most messages whose earlier tries are remembered.
+MAX_REMEMBERED = 10_000
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Requeue(Verdict):
+    """A marked copy takes the message's place, and so gets all its receives anew."""
+
+    action: Action = Action.DEFER
+    tries: int
+
+
+class Record(NamedTuple):
+    """A message had had *tries* of its own when its receive number *receive_count* ended."""
+
+    receive_count: int
+    tries: int
+
+
+class Tries:
+    """What one consumer knows of its messages' tries, and how many *plan* allows.
+
+    Attributes:
+        limit: The tries that a message may have. It is infinite if there is no dead-letter queue.
+        retries_in_place: Whether a FIFO group's first message is kept between its tries.
+        reads_singly: Whether a receive may ask for only one message.
+    """
+
+    def __init__(
+        self, plan: DeadLetterPlan, *, fifo: bool, heartbeat: bool, max_bytes: int
+    ) -> None:
+        self.limit = min(plan.max_tries, plan.max_receives)
+        self.retries_in_place = fifo and heartbeat and plan.may_forward
+        self.reads_singly = fifo and plan.max_receives <= MAX_RECEIVES_FOR_SINGLE_READS
+        self._plan = plan
+        self._fifo = fifo
+        self._max_bytes = max_bytes
+        self._may_copy = plan.may_copy
+        self._records: dict[str, Record] = {}
+        self._suspect_from = self.limit + 1
+        if self.retries_in_place:
+            # SQS moves a message that has had all its receives, so its strikes must come before.
+            last_chance = max(2, plan.max_receives - MAX_STRIKES)
+            self._suspect_from = min(self._suspect_from, last_chance)
+
+    @property
+    def has_redrive_policy(self) -> bool:
+        return self._plan.max_receives < math.inf
+
+    def count(self, leases: list[Lease]) -> list[Lease]:
+        """Work out the earlier tries of one receive's messages. Return those that have had any."""
+        counted = []
+        groups = set()
+        for lease in leases:
+            received = lease.received
+            attributes = received.message_attributes
+            is_copy = attributes is not None and COPY_ATTRIBUTE in attributes
+            if is_copy or received.attributes.approximate_receive_count != "1":
+                self._count(lease, is_follower=lease.group in groups)
+                counted.append(lease)
+            if self._fifo:
+                groups.add(lease.group)
+        return counted
+
+    def _count(self, lease: Lease, *, is_follower: bool) -> None:
+        received = lease.received
+        receives = received.attributes.receive_count
+        record = self._records.get(received.message_id)
+        if record is None or record.receive_count >= receives:
+            record = Record(0, received.earlier_tries)
+            is_explained = receives == 1 and not record.tries
+        else:
+            is_explained = receives == record.receive_count + 1
+        attempt = record.tries + receives - record.receive_count
+        strikes = None
+        if not is_explained and (receives if self._fifo else attempt) >= self._suspect_from:
+            strikes = int((receives if self._fifo else attempt) - self._suspect_from)
+        if is_follower:
+            # The message before it has not been deleted, so its receives were that message's.
+            attempt = record.tries + 1
+            strikes = None if strikes is None else 0
+        lease.counted(attempt, is_explained=is_explained, strikes=strikes)
+
+    def is_on_last_receive(self, lease: Lease) -> bool:
+        """Say whether the redrive policy would move the message if it went back to its queue."""
+        return lease.received.attributes.receive_count >= self._plan.max_receives
+
+    def is_last_try(self, lease: Lease) -> bool:
+        if lease.attempt >= self.limit:
+            return True
+        can_try_again = self.retries_in_place or self._can_requeue(lease)
+        return self.is_on_last_receive(lease) and not can_try_again
+
+    def moves_last_try(self, lease: Lease) -> bool:
+        """Say whether the consumer makes the dead letter, or leaves that to the redrive policy."""
+        if not self._plan.may_forward:
+            return False
+        is_policys_limit = self._plan.max_receives < self._plan.max_tries
+        # SQS gives no reason, and on a FIFO queue it would take the rest of the group too.
+        is_plain = not (self._fifo or lease.max_batch)
+        return not (is_policys_limit and is_plain and self.is_on_last_receive(lease))
+
+    def can_copy(self, lease: Lease) -> bool:
+        """Say whether a copy with a mark can take the message's place."""
+        return self._may_copy and has_room_for_mark(lease.received, self._max_bytes)
+
+    def needs_fresh_receives(self, lease: Lease) -> bool:
+        """Say whether a death of the process would dead-letter it, and a copy can prevent that."""
+        return (
+            self._plan.may_forward
+            and not lease.is_explained
+            and lease.received.attributes.receive_count > 1
+            and self.is_on_last_receive(lease)
+            and self.can_copy(lease)
+        )
+
+    def cannot_go_back(self, lease: Lease) -> bool:
+        """Say whether another receive could dead-letter the message, although it had no try."""
+        receives = lease.received.attributes.receive_count
+        is_at_risk = receives >= self._suspect_from or self.is_on_last_receive(lease)
+        return is_at_risk and not self._can_requeue(lease)
+
+    def redrives_before_conviction(self) -> bool:
+        """Say whether SQS would move a suspect, and its group, before it has had its strikes."""
+        return self._fifo and self._suspect_from + MAX_STRIKES > self._plan.max_receives
+
+    def can_spare_a_receive(self, lease: Lease) -> bool:
+        receives = lease.received.attributes.receive_count
+        return receives + 1 < min(self.limit, self._suspect_from) or self.can_copy(lease)
+
+    def stop_copying(self) -> None:
+        """Call this once SQS has refused a copy for lack of a permission."""
+        self._may_copy = False
+
+    def going_back(self, lease: Lease, retry: Verdict, now: float) -> Verdict:
+        """Record that the message goes back to its queue. Return *retry*, or a `Requeue` for it."""
+        is_excused = isinstance(retry, Excused)
+        tries = lease.attempt - is_excused
+        if lease.strikes is None:
+            self.remember(lease, tries)
+        left = lease.expires_at - now
+        if left <= 0 or lease.lost:
+            # Another consumer may have the message, so a copy could be a duplicate.
+            return retry
+        delay = left if retry.delay is None else retry.delay
+        if self.is_on_last_receive(lease):
+            needs_copy = self._can_requeue(lease) and (is_excused or tries < self.limit)
+        else:
+            needs_copy = is_excused and delay <= MAX_DELAY and self.can_copy(lease)
+        return Requeue(delay=min(delay, MAX_DELAY), tries=tries) if needs_copy else retry
+
+    def remember(self, lease: Lease, tries: int) -> None:
+        """Record that the present receive has ended in good order, after *tries* in all."""
+        received = lease.received
+        self._records.pop(received.message_id, None)
+        self._records[received.message_id] = Record(received.attributes.receive_count, tries)
+        if len(self._records) > MAX_REMEMBERED:
+            del self._records[next(iter(self._records))]
+
+    def _can_requeue(self, lease: Lease) -> bool:
+        # A copy with no room for its mark forgets its tries, so it is made only as a last resort.
+        return self.can_copy(lease) or (self._may_copy and self.is_on_last_receive(lease))
