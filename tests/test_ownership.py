@@ -21,6 +21,7 @@ FOREIGN_ATTRIBUTES = {
     ("*", "shield"): "Trio shields a cancel scope by assignment.",
     ("*", "__cause__"): "This chains an exception that is stored to be raised later.",
     ("bridge", "__name__"): "A generated function is named after the one that it wraps.",
+    ("_core", "__qualname__"): "Python names a coroutine by this attribute in its warnings.",
     ("bridge", "call_soon"): "trio-asyncio makes the loop itself, so it cannot be a subclass.",
     ("_core", "__code__"): "Python 3.11 has no other way to mark a coroutine function.",
     ("bridge", "custom_sleep_data"): "Trio lets whoever puts a task to sleep assign this.",

@@ -33,23 +33,22 @@ _threads: "set[MeasuredThread]" = set()
 
 
 class MeasuredThread:
-    """The current thread, which runs handlers for *owner* until `close` is called.
+    """The current thread, which runs handlers for *owner* until `close` is called."""
 
-    Attributes:
-        handler_seen_at: When the running handler was first seen. The thread sets this to `None`
-            before each handler, which costs less than to read a clock.
-    """
-
-    __slots__ = ("_clock", "_cpu_time", "_had_turn_at", "handler_seen_at", "owner")
+    __slots__ = ("_clock", "_cpu_time", "_had_turn_at", "_handler_seen_at", "owner")
 
     def __init__(self, owner: object) -> None:
         self.owner = owner
-        self.handler_seen_at: float | None = None
+        self._handler_seen_at: float | None = None
         if sys.platform == "linux":
             self._clock = time.pthread_getcpuclockid(threading.get_ident())
             self._cpu_time = time.thread_time()
             self._had_turn_at = -math.inf
             _threads.add(self)
+
+    def begin_handler(self) -> None:
+        # A handler's age counts from when it is first measured, so that no clock is read here.
+        self._handler_seen_at = None
 
     def close(self) -> None:
         _threads.discard(self)
@@ -62,8 +61,8 @@ class MeasuredThread:
             return None
         if cpu_time - self._cpu_time >= sys.getswitchinterval() / 2:
             self._cpu_time, self._had_turn_at = cpu_time, now
-        if (seen_at := self.handler_seen_at) is None:
-            seen_at = self.handler_seen_at = now
+        if (seen_at := self._handler_seen_at) is None:
+            seen_at = self._handler_seen_at = now
         return now - seen_at if now - self._had_turn_at < COMPUTING_SECONDS else None
 
 

@@ -57,24 +57,14 @@ class _Call:
     """One call of a handler, and the task that waits for it.
 
     Attributes:
-        has_turn: Whether the call was held back and is about to begin. At most one call has this.
         thread_id: The thread that is running the handler, while one is.
     """
 
-    __slots__ = (
-        "_argument",
-        "_context",
-        "_handler",
-        "cancellation",
-        "has_turn",
-        "task",
-        "thread_id",
-    )
+    __slots__ = ("_argument", "_context", "_handler", "cancellation", "task", "thread_id")
 
     def __init__(self, task: Task, handler: Callable[[Any], Any], argument: Any) -> None:
         self.task = task
         self.cancellation = ThreadCancellation()
-        self.has_turn = False
         self.thread_id: int | None = None
         self._handler = handler
         self._argument = argument
@@ -109,6 +99,8 @@ class HandlerThreads:
         # The count includes the call that has the turn.
         self._held_back = 0
         self._turn = trio.Semaphore(1)
+        # The call that was held back and is about to begin. Workers read this too.
+        self._call_with_turn: _Call | None = None
         # Handlers may be using all of Trio's default limiter.
         self._measuring = trio.CapacityLimiter(math.inf)
         # Any thread may assign this.
@@ -184,21 +176,21 @@ class HandlerThreads:
         try:
             with waiting():
                 await self._turn.acquire()
-                call.has_turn = True
+                self._call_with_turn = call
                 await trio.to_thread.run_sync(
                     self._wait_for_room, abandon_on_cancel=True, limiter=self._measuring
                 )
                 await trio.lowlevel.checkpoint_if_cancelled()
         except BaseException:
-            if call.has_turn:
+            if call is self._call_with_turn:
                 self._pass_turn(call)
             else:
                 self._held_back -= 1
             raise
 
     def _pass_turn(self, call: _Call) -> None:
-        if call.has_turn:
-            call.has_turn = False
+        if call is self._call_with_turn:
+            self._call_with_turn = None
             self._held_back -= 1
             self._turn.release()
 
@@ -224,7 +216,7 @@ class HandlerThreads:
 
     def _forget(self, call: _Call) -> None:
         del self._calls[call.task]
-        if call.has_turn:  # The call has ended without having begun.
+        if call is self._call_with_turn:  # The call has ended without having begun.
             self._pass_turn(call)
         if not self._calls:
             self._counted_as_active.close()
@@ -272,9 +264,9 @@ class HandlerThreads:
         attach_thread(token)
         try:
             while call := self._take_call(token):
-                if call.has_turn:
+                if call is self._call_with_turn:
                     call_in_trio(token, self._pass_turn, call)
-                thread.handler_seen_at = None
+                thread.begin_handler()
                 result = call.run()
                 with self._lock:
                     self._results.append((call, result))
@@ -287,14 +279,14 @@ class HandlerThreads:
 
     def _has_calls_to_hold_back(self) -> bool:
         with self._lock:
-            return any(not call.has_turn for call in self._queued)
+            return any(call is not self._call_with_turn for call in self._queued)
 
     def _hold_back_calls(self) -> None:
         """Turn the queued calls into results, except one that has waited for its turn already."""
         with self._lock:
             calls, self._queued = self._queued, deque()
             for call in calls:
-                if call.has_turn:
+                if call is self._call_with_turn:
                     self._queued.append(call)
                 else:
                     self._results.append((call, outcome.Value(_HELD_BACK)))

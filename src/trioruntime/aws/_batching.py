@@ -287,9 +287,8 @@ class BatchSender:
                 self._fail([message], result, seconds)
             elif _is_retryable_entry(result):
                 to_retry.insert(0, message)
-            elif message.shrink is not None and result.matches(*MESSAGE_FAULTS):
-                message.shrink(message.entry)
-                message.shrink = None
+            elif message.remove_optional is not None and result.matches(*MESSAGE_FAULTS):
+                message.shrink()
                 to_retry.insert(0, message)
             else:
                 self._fail([message], result, seconds)

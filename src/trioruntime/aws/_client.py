@@ -133,9 +133,12 @@ class AwsClient:
         if services is None or self.closed:
             return None
         twin = copy.copy(self)
-        twin._services = services
-        twin._is_view = False
+        twin._become_twin(services)
         return twin
+
+    def _become_twin(self, services: ServiceClients) -> None:
+        self._services = services
+        self._is_view = False
 
     async def prepare(self, service: str) -> None:
         """Read the settings, load the model of *service* and fetch credentials.

@@ -63,7 +63,7 @@ class PendingMessage:
         result: The ID that the service gave it, or an error. It is empty until then.
         upload: What must succeed before it can be sent. Until then *entry* is empty, and *size*
             is that of the payload in memory.
-        shrink: Takes what is optional out of *entry*, for one more try if the service refuses it.
+        remove_optional: Takes out of *entry* what it can do without, if it has any such part.
     """
 
     entry: Entry
@@ -73,7 +73,7 @@ class PendingMessage:
     position: int = 0
     result: str | Exception = ""
     upload: Upload | None = None
-    shrink: Callable[[Entry], None] | None = None
+    remove_optional: Callable[[Entry], None] | None = None
 
     @property
     def follows_failure(self) -> bool:
@@ -89,6 +89,12 @@ class PendingMessage:
         self.entry = entry
         self.size = size
         self.upload = None
+
+    def shrink(self) -> None:
+        """Remove what is optional, for one more try of a message that the service has refused."""
+        assert self.remove_optional is not None
+        self.remove_optional(self.entry)
+        self.remove_optional = None
 
     def finish(self, result: str | Exception) -> None:
         """Give an accepted message its result."""

@@ -71,7 +71,12 @@ class ServiceClient:
     """Signs and sends requests to one service. It owns *transport*, and does not retry."""
 
     def __init__(
-        self, service: Service, codec: Codec, transport: Transport, credentials: CredentialSource
+        self,
+        service: Service,
+        codec: Codec,
+        transport: Transport,
+        credentials: CredentialSource,
+        clock_skew: float = 0,
     ) -> None:
         self.service = service
         self.credentials = credentials
@@ -79,7 +84,7 @@ class ServiceClient:
         self._transport = transport
         self._polls = trio.Semaphore(MAX_POLLS)
         self._other_calls = trio.Semaphore(MAX_OTHER_CALLS)
-        self._clock_skew = 0.0  # The seconds to add to this machine's clock when signing.
+        self._clock_skew = clock_skew  # The seconds to add to this machine's clock when signing.
         self._closed = False
 
     async def attempt(
@@ -121,9 +126,8 @@ class ServiceClient:
 
     def twin(self, transport: Transport, credentials: CredentialSource) -> "ServiceClient":
         """Return a client of the same JSON service that shares no state with this one."""
-        twin = ServiceClient(self.service, JsonCodec(self.service), transport, credentials)
-        twin._clock_skew = self._clock_skew
-        return twin
+        codec = JsonCodec(self.service)
+        return ServiceClient(self.service, codec, transport, credentials, self._clock_skew)
 
     def close(self) -> None:
         self._closed = True

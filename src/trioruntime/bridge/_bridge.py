@@ -53,7 +53,7 @@ class AsyncioBridge(Component):
     async def open(self) -> AsyncIterator[None]:
         self._token = trio.lowlevel.current_trio_token()
         async with open_loop() as loop, trio.open_nursery() as self._nursery:
-            loop.children.service_package = self._service_package
+            loop.children.set_service_package(self._service_package)
             loop.call_soon(functools.partial(start_tracking, loop.asyncio_loop))
             self._loop = loop
             try:

@@ -29,31 +29,32 @@ class Child:
         call_ended: Set when that call has ended.
         origin: The line that started it.
         is_own: Whether it is the service's own work, and not a library's.
-        was_named: Whether a warning has named it.
     """
 
     call_ended: trio.Event
     name: str
     origin: str
     is_own: bool
-    was_named: bool = False
 
 
 class Children:
     """The running children of the calls on one loop.
 
     Any thread may add and remove them, so Trio's thread only looks at copies of the set.
-
-    Attributes:
-        service_package: The service's top-level package, which may be installed like a library.
     """
 
     def __init__(self) -> None:
-        self.service_package: str | None = None
+        self._service_package: str | None = None
         self._token = trio.lowlevel.current_trio_token()
         self._running: set[Child] = set()
         # The child for which Trio waits, with the event that wakes it.
         self._awaited: dict[Child, trio.Event] = {}
+        # The children that a warning has named.
+        self._named: set[Child] = set()
+
+    def set_service_package(self, package: str) -> None:
+        """Count the code of *package* as the service's, even if it is installed like a library."""
+        self._service_package = package
 
     def add(self, child: Child) -> None:
         self._running.add(child)
@@ -79,8 +80,8 @@ class Children:
         """Describe the children whose calls have ended, except those that were described before."""
         counts = collections.Counter[str]()
         for child in self._left_behind(only_own=only_own):
-            if not child.was_named:
-                child.was_named = True
+            if child not in self._named:
+                self._named.add(child)
                 counts[f"{child.name} from {child.origin}"] += 1
         names = [
             name if count == 1 else f"{name} ({count} times)"
@@ -94,7 +95,7 @@ class Children:
         package = package_of(frame)
         if package in INTERMEDIARIES:
             return False
-        return package == self.service_package or not _is_installed(frame.f_code.co_filename)
+        return package == self._service_package or not _is_installed(frame.f_code.co_filename)
 
     def _left_behind(self, *, only_own: bool) -> list[Child]:
         return [

@@ -24,46 +24,55 @@ WAITING_MODULES = ("asyncio.locks", "asyncio.queues")
 
 REPLACED_METHODS = ("create_task", "run_in_executor")
 
+# The attribute in which a loop holds its `Tracker`.
+TRACKER_ATTRIBUTE = "_trioruntime_tracker"
+
 
 def start_tracking(loop: asyncio.AbstractEventLoop) -> None:
     """Replace the methods of *loop*, which several bridges may share. Call this on the loop."""
-    if (tracker := vars(loop).get("_trioruntime_tracker")) is None:
-        tracker = Tracker(loop)
-        vars(loop).update({name: getattr(tracker, name) for name in REPLACED_METHODS})
-        vars(loop)["_trioruntime_tracker"] = tracker
-    tracker.bridges += 1
+    tracker = vars(loop).get(TRACKER_ATTRIBUTE) or Tracker(loop)
+    tracker.add_bridge()
 
 
 def stop_tracking(loop: asyncio.AbstractEventLoop) -> None:
     """Undo one `start_tracking`. Call this on the loop."""
-    tracker = vars(loop)["_trioruntime_tracker"]
-    tracker.bridges -= 1
-    if not tracker.bridges:
-        for name in (*REPLACED_METHODS, "_trioruntime_tracker"):
-            del vars(loop)[name]
-        vars(loop).update(tracker.earlier_replacements)
+    vars(loop)[TRACKER_ATTRIBUTE].remove_bridge()
 
 
 class Tracker:
-    """Has the methods that replace those of *loop*."""
+    """Has the methods that replace those of *loop*, for as long as a bridge uses it."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.bridges = 0
-        self.earlier_replacements = {n: vars(loop)[n] for n in REPLACED_METHODS if n in vars(loop)}
+        self._bridges = 0
+        self._earlier_replacements = {n: vars(loop)[n] for n in REPLACED_METHODS if n in vars(loop)}
         self._loop = loop
         self._create_task = loop.create_task
         self._run_in_executor = loop.run_in_executor
+
+    def add_bridge(self) -> None:
+        if not self._bridges:
+            vars(self._loop).update({name: getattr(self, name) for name in REPLACED_METHODS})
+            vars(self._loop)[TRACKER_ATTRIBUTE] = self
+        self._bridges += 1
+
+    def remove_bridge(self) -> None:
+        self._bridges -= 1
+        if not self._bridges:
+            for name in (*REPLACED_METHODS, TRACKER_ATTRIBUTE):
+                del vars(self._loop)[name]
+            vars(self._loop).update(self._earlier_replacements)
 
     def create_task(self, coro: Any, **options: Any) -> "asyncio.Task[Any]":
         call = self._current_call()
         if call is None or not asyncio.iscoroutine(coro):
             return self._create_task(coro, **options)
-        child = self._make_child(call, _name_of(coro))
+        origin, is_own = self._find_starter(call)
         if frame := getattr(coro, "cr_frame", None):
             if _only_waits(frame):
-                child.is_own = False
+                is_own = False
             elif package_of(frame) == "trioruntime" or call.loop.children.is_service_code(frame):
-                child.is_own = True
+                is_own = True
+        child = Child(call.ended, _name_of(coro), origin, is_own)
         return self._create_task(ChildCoroutine(coro, call, child), **options)
 
     def run_in_executor(
@@ -80,7 +89,7 @@ class Tracker:
         else:
             job = executor.submit(func, *args)
             future = asyncio.wrap_future(job, loop=self._loop)
-        child = self._make_child(call, "a job in an executor")
+        child = Child(call.ended, "a job in an executor", *self._find_starter(call))
         children = call.loop.children
         children.add(child)
         job.add_done_callback(lambda _: children.remove(child))
@@ -91,8 +100,8 @@ class Tracker:
         call = current_call.get()
         return call if call is not None and call.loop.asyncio_loop is self._loop else None
 
-    def _make_child(self, call: BridgedCall[Any], name: str) -> Child:
-        """Describe what the calling code starts. It is the service's own if that code is."""
+    def _find_starter(self, call: BridgedCall[Any]) -> tuple[str, bool]:
+        """Return the line that is starting a child, and whether that is the service's own code."""
         task = asyncio.current_task(self._loop)
         running = task.get_coro() if task else None
         # The frames beyond those of the task belong to the loop, and to whatever runs the loop.
@@ -102,11 +111,11 @@ class Tracker:
             frame = frame.f_back
         if package_of(frame) not in INTERMEDIARIES:
             origin = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-            return Child(call.ended, name, origin, call.loop.children.is_service_code(frame))
+            return origin, call.loop.children.is_service_code(frame)
         # The task runs only a function such as `asyncio.to_thread`, for whoever started it.
         if isinstance(running, ChildCoroutine):
-            return Child(call.ended, name, running.child.origin, running.child.is_own)
-        return Child(call.ended, name, "a bridged call", is_own=True)
+            return running.child.origin, running.child.is_own
+        return "a bridged call", True
 
 
 class ChildCoroutine(Coroutine[Any, Any, Any]):

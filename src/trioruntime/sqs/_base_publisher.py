@@ -303,14 +303,14 @@ class BasePublisher(AwsComponent, abc.ABC):
         # A standard queue or topic takes a group too, but does not keep it in order.
         group = message.group if limits.fifo else None
         if limits.payloads is not None and limits.goes_to_s3(size, message.attributes):
-            store = partial(self._upload, limits.payloads, message)
-            pending = PendingMessage({}, size, group, request, position, upload=store)
+            entry, store = {}, partial(self._upload, limits.payloads, message)
         else:
-            pending = PendingMessage(self._entry(message), size, group, request, position)
-        if message.stamped and limits.may_refuse(size):
-            # The event ID must not be what takes the message over the limit.
-            pending.shrink = remove_stamp
-        return pending
+            entry, store = self._entry(message), None
+        # The event ID must not be what takes the message over the limit.
+        remove_optional = remove_stamp if message.stamped and limits.may_refuse(size) else None
+        return PendingMessage(
+            entry, size, group, request, position, upload=store, remove_optional=remove_optional
+        )
 
     async def _upload(self, payloads: S3Payloads, message: Encoded) -> tuple[Entry, int]:
         """Store the body of *message*, and return the entry that points to it, with its size."""

@@ -61,8 +61,11 @@ class Outgoing:
     dedup_id: str | None = None
     delay: float | None = None
     subject: str | None = field(default=None, repr=False)
-    # Only `PublishError.failed` sets this. Otherwise each send draws a new ID.
     _event_id: str | None = field(default=None, init=False, repr=False, compare=False)
+
+    def _keep_event_id(self, event_id: str | None) -> None:
+        """Make every send of this message use *event_id*. Otherwise each draws a new one."""
+        self._event_id = event_id
 
 
 def without_wrapper(message: Outgoing) -> Outgoing:

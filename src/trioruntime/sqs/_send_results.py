@@ -43,9 +43,12 @@ class PublishError(Exception):
         for position, result in enumerate(self.results):
             if isinstance(result, Exception):
                 again = dataclasses.replace(messages[position])
-                again._event_id = self._event_ids.get(position)
+                again._keep_event_id(self._event_ids.get(position))
                 failed.append(again)
         return failed
+
+    def _keep_event_ids(self, event_ids: dict[int, str]) -> None:
+        self._event_ids = event_ids
 
 
 def ids_or_raise(publisher_name: str, results: Results, event_ids: Sequence[str]) -> list[str]:
@@ -59,7 +62,7 @@ def ids_or_raise(publisher_name: str, results: Results, event_ids: Sequence[str]
     counts = f"{len(failures)} of {len(results)} messages were not sent"
     text = f"{publisher_name}: {counts}; item {position} gave {describe_error(cause)}"
     error = PublishError(text, results)
-    error._event_ids = {position: event_ids[position] for position in failures}
+    error._keep_event_ids({position: event_ids[position] for position in failures})
     raise error from cause
 
 

@@ -56,6 +56,30 @@ class Report:
     errors: list[AwsError] = field(default_factory=list)
     refused: list[tuple[Lease, AwsError]] = field(default_factory=list)
 
+    def record(
+        self, lease: Lease, change: tuple[str, int], result: EntryResult, began: float
+    ) -> None:
+        """Write the *result* of one entry to its *lease*, and add it to this report."""
+        receipt_handle, seconds = change
+        # SQS counts from when it got the call, which was no earlier than `began`.
+        until = began + seconds
+        if receipt_handle != lease.received.receipt_handle or until <= lease.expires_at:
+            # The result is out of date. During the call the message was delivered again, or the
+            # other thread extended it further.
+            return
+        if not isinstance(result, AwsError):
+            lease.extended(until)
+            self.extended += 1
+            return
+        if lease.verdict is not None:
+            # The message's delete may have reached SQS first, which makes an extension fail.
+            return
+        self.errors.append(result)
+        # Status 200 means that the call succeeded, and that SQS refused this one entry.
+        if result.status == 200 and not result.retryable:
+            lease.extension_refused(began)
+            self.refused.append((lease, result))
+
 
 class Sender:
     """Extends leases, and writes each result to its lease at once, from whichever thread calls.
@@ -90,18 +114,17 @@ class Sender:
 
     async def send(self, queue: Queue, claim: Claim, margin: float) -> Report:
         """Extend the leases of *claim* that are still due. Call `wake_releases` afterwards."""
-        report = Report()
         try:
             began = self._now()
             due = due_extensions(claim.leases, began, visibility=self._visibility, margin=margin)
             if not due:
-                return report
+                return Report()
             changes = [lease.visibility_change(self._visibility, began) for lease in due]
             results = await queue.change_visibility(changes)
-            report.seconds = self._now() - began
+            report = Report(seconds=self._now() - began)
             with self._lock:
                 for lease, change, result in zip(due, changes, results, strict=True):
-                    _record(lease, change, result, began, report)
+                    report.record(lease, change, result, began)
             return report
         finally:
             with self._lock:
@@ -113,27 +136,3 @@ class Sender:
             for done in [done for done, calls in self._open_calls.items() if not calls]:
                 del self._open_calls[done]
                 done.set()
-
-
-def _record(
-    lease: Lease, change: tuple[str, int], result: EntryResult, began: float, report: Report
-) -> None:
-    receipt_handle, seconds = change
-    # SQS counts from when it got the call, which was no earlier than `began`.
-    until = began + seconds
-    if receipt_handle != lease.received.receipt_handle or until <= lease.expires_at:
-        # The result is out of date. During the call the message was delivered again, or the other
-        # thread extended it further.
-        return
-    if not isinstance(result, AwsError):
-        lease.extended(until)
-        report.extended += 1
-        return
-    if lease.verdict is not None:
-        # The message's delete may have reached SQS first, which makes an extension fail.
-        return
-    report.errors.append(result)
-    # Status 200 means that the call succeeded, and that SQS refused this one entry.
-    if result.status == 200 and not result.retryable:
-        lease.extension_refused(began)
-        report.refused.append((lease, result))
