@@ -65,17 +65,17 @@ async def test_each_call_of_a_batch_has_its_own_context_result_and_cancellation(
     assert results == {n: (n,) if n % 3 else n for n in range(90) if n % 3 != 2}
 
 
-async def test_a_verdict_is_never_overtaken_by_the_end_of_its_handler(bridge, local_aws):
+async def test_each_handler_of_a_batch_gets_the_verdict_that_it_gave(bridge, local_aws):
     async def handle(message: Message[int]):
         for _ in range(message.body % 7):
             await asyncio.sleep(0)
-        if message.body % 3 == 0:
-            message.retry(600)
-        elif message.body % 3 == 1:
+        if message.body % 4 == 0:
+            message.retry()
+        elif message.body % 4 == 1:
             message.reject("unwanted")
         else:
-            message.ack()
-            raise RuntimeError("the first verdict stands")
+            message.ack(now=message.body % 4 == 2)
+            raise RuntimeError("this voids only an ack that waits for the handler's end")
 
     queue, dead = local_aws.create_queue("orders"), local_aws.create_queue("dead")
     fill(queue, *range(300))
@@ -83,14 +83,17 @@ async def test_a_verdict_is_never_overtaken_by_the_end_of_its_handler(bridge, lo
         "orders",
         bridge.wrap(handle),
         concurrency=100,
+        retry=600,
         dead_letter=DeadLetter("dead"),
         finish_polls=False,
     )
     async with App(bridge, consumer).running():
-        await queue.wait_for(acked=200, visible=0)
-    assert sorted(int(each.body) for each in queue.messages()) == list(range(0, 300, 3))
-    assert sorted(int(each.body) for each in dead.messages()) == list(range(1, 300, 3))
-    assert counts(queue)[2] == 200
+        await queue.wait_for(acked=150, visible=0)
+    assert sorted(int(each.body) for each in queue.messages()) == [
+        n for n in range(300) if n % 4 in (0, 3)
+    ]
+    assert sorted(int(each.body) for each in dead.messages()) == list(range(1, 300, 4))
+    assert counts(queue)[2] == 150
 
 
 async def test_callbacks_keep_their_order_past_one_that_fails_or_is_cancelled(bridge, caplog):

@@ -311,7 +311,7 @@ class HandlerThreads:
             results, self._results = self._results, []
         if results:
             with contextlib.suppress(trio.RunFinishedError):
-                # These calls run in order, so any verdict that a handler gave arrives first.
+                # Trio runs these calls in order, so one that a handler has queued comes first.
                 token.run_sync_soon(self._wake_tasks, results)
 
 

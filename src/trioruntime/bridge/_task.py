@@ -110,7 +110,7 @@ class LoopHandle:
 
     def _send_endings(self) -> None:
         # The batch is closed before it joins Trio's queue. If a task could be added later, its
-        # end would overtake a verdict that it gave, and a message to retry would be deleted.
+        # end could overtake a call that it had queued for Trio, as `ack(now=True)` does.
         if self._endings:
             endings, self._endings = self._endings, deque()
             call_in_trio(self._token, _call_each, endings)
