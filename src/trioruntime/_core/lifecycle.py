@@ -3,6 +3,7 @@
 import logging
 import math
 import threading
+import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
@@ -99,6 +100,17 @@ class Lifecycle(TreeNode):
     def exit_deadline(self) -> float:
         """When the process must have ended, by `time.monotonic`. Any thread may read it."""
         return self._runner.exit_deadline if self.has_started else math.inf
+
+    def drain_is_over(self, now: float) -> bool:
+        """Say whether the work is past the deadline of a stop. Any thread may ask.
+
+        The component must have started. *now* is the time on the clock of its run.
+        """
+        if self.state in (State.STOPPING, State.STOPPED):
+            return now >= self._working.deadline()
+        # Trio's thread has not seen a request, but the watchdog or another thread may have.
+        made_at = self._runner.request.made_at
+        return made_at is not None and time.monotonic() - made_at >= self.component.shutdown_timeout
 
     def describe_hooks(self) -> list[str]:
         """Say which hooks are running, and at which lines."""

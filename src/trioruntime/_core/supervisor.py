@@ -5,6 +5,7 @@ from typing import Protocol, TypeVar, TypeVarTuple
 
 from .errors import ComponentError
 from .states import StopReason
+from .stop_request import StopRequest
 from .stop_schedule import StopSchedule
 
 ArgsT = TypeVarTuple("ArgsT")
@@ -16,6 +17,9 @@ class Supervisor(Protocol[NodeT]):
 
     @property
     def schedule(self) -> StopSchedule: ...
+
+    @property
+    def request(self) -> StopRequest: ...
 
     @property
     def exit_deadline(self) -> float: ...

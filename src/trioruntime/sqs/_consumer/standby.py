@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 import trio
 
-from ..._core.drain import drain_is_over
+from ..._core.component import lifecycle_of
 from ...aws import AwsError
 from ...lowlevel import call_in_trio, current_component
 from .._queue import Queue
@@ -61,7 +61,7 @@ class Standby:
     ) -> None:
         consumer = current_component()
         assert consumer is not None
-        self._consumer = consumer
+        self._lifecycle = lifecycle_of(consumer)
         self._context = context
         self._leases = leases
         self._sender = sender
@@ -108,7 +108,7 @@ class Standby:
         )
 
     def _may_extend(self) -> bool:
-        return not (self._closed.is_set() or drain_is_over(self._consumer, self._context.now()))
+        return not (self._closed.is_set() or self._lifecycle.drain_is_over(self._context.now()))
 
     def _trio_answers(self) -> bool:
         self._answered.clear()
