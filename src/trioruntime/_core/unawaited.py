@@ -104,14 +104,10 @@ def watched(method: MethodT) -> MethodT:
 def call_watched(
     owner: object, method: str, fn: Callable[[ArgT], Coroutine[Any, Any, T]], argument: ArgT
 ) -> Coroutine[Any, Any, T]:
-    """Return a coroutine for `fn(argument)`, which is watched as *method* of *owner*.
-
-    If *fn* is a bound method, its object is the owner.
-    """
+    """Return a coroutine for `fn(argument)`, which is watched as *method* of *owner*."""
     unstarted = unstarted_calls.get()
     if unstarted is None or len(unstarted) >= MAX_WATCHED:
         return fn(argument)
-    owner = getattr(fn, "__self__", owner)
     return WatchedCall(owner, method, unstarted).watch(functools.partial(fn, argument))
 
 

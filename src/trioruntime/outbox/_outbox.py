@@ -21,19 +21,14 @@ from ..sns import TopicPublisher
 from ..sqs import InvalidMessage, Outgoing, Publisher
 from ..sqs._base_publisher import BasePublisher
 from ..sqs._content import AttributeValue
+from ..sqs._event_ids import EVENT_ID_ATTRIBUTE
 from ..sqs._outgoing import Encoded
 from ._clock import EPOCH
 from ._monitor import OutboxStatistics
 from ._relay import Relay
 from ._rows import row_values
 from ._staging import StagedRows, TableWriter
-from ._tables import (
-    EVENT_ID_ATTRIBUTE,
-    check_dialect,
-    outbox_table,
-    require_tables,
-    schedules_table,
-)
+from ._tables import check_dialect, outbox_table, require_tables, schedules_table
 
 # PostgreSQL cuts a name at 63 bytes, and the schedules' table and its key add 15 to this one.
 TABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,47}")

@@ -8,10 +8,11 @@ import msgspec
 from sqlalchemy import Dialect, Float, Insert, Row, Table, bindparam, func
 
 from ..sqs._content import InvalidMessage
+from ..sqs._event_ids import EVENT_ID_ATTRIBUTE
 from ..sqs._outgoing import Encoded
 from ..sqs._wire import Attribute
 from ._clock import EPOCH, TIME_VALUE, current_time, plus_seconds
-from ._tables import EVENT_ID_ATTRIBUTE, lane_of
+from ._tables import lane_of
 
 ATTRIBUTES_DECODER = msgspec.json.Decoder(dict[str, Attribute])
 

@@ -21,7 +21,6 @@ from sqlalchemy import (
 )
 
 from .. import ConfigError
-from ..sqs._event_ids import EVENT_ID_ATTRIBUTE as EVENT_ID_ATTRIBUTE
 from ._clock import TIME_COLUMN
 
 DIALECTS = ("postgresql", "sqlite")

@@ -71,7 +71,7 @@ class TopicPublisher(BasePublisher):
         message = Outgoing(
             body, attributes=attributes, subject=subject, group=group, dedup_id=dedup_id
         )
-        return call_watched(self.name, "send", self._send_one, message)
+        return call_watched(self, "send", self._send_one, message)
 
     def send_sync(
         self,

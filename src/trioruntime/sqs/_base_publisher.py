@@ -142,7 +142,7 @@ class BasePublisher(AwsComponent, abc.ABC):
             PublishError: Some were not sent; its `results` say which, and `failed` returns them.
             LifecycleError: The publisher is not open.
         """
-        return call_watched(self.name, "send_many", self._send_many, items)
+        return call_watched(self, "send_many", self._send_many, items)
 
     def send_many_sync(self, items: Iterable[object]) -> list[str]:
         """Like `send_many`, for a `def` handler or any other thread. It blocks as `send_sync` does.

@@ -67,7 +67,7 @@ class Publisher(BasePublisher):
             LifecycleError: The publisher is not open.
         """
         message = Outgoing(body, attributes=attributes, group=group, dedup_id=dedup_id, delay=delay)
-        return call_watched(self.name, "send", self._send_one, message)
+        return call_watched(self, "send", self._send_one, message)
 
     def send_sync(
         self,
