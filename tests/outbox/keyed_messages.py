@@ -51,9 +51,9 @@ async def inbox_at(url):
         yield inbox, db
 
 
-async def deliver(inbox, kind, sqs_id=None):
-    """Give *inbox* the message of that *kind*, and say whether it was handled."""
+async def deliver(inbox, kind, sqs_id=None, added=None):
+    """Give *inbox* that *kind* of message with *added* attributes, and say if it was handled."""
     (body, attributes, options), calls = KINDS[kind], []
     handler = inbox.once(lambda message, _: calls.append(message), name="orders", **options)
-    await handler(message(body, attributes=attributes, id=sqs_id or kind))
+    await handler(message(body, attributes=attributes | (added or {}), id=sqs_id or kind))
     return bool(calls)

@@ -1,5 +1,6 @@
 """Which messages an inbox takes for one event, also beside the records of an earlier release."""
 
+import json
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -16,7 +17,6 @@ from trioruntime.outbox import Outbox
 from trioruntime.s3 import S3Payloads
 from trioruntime.sns import TopicPublisher
 from trioruntime.sqs import Consumer, EventBridge, Message, Publisher, Sns
-from trioruntime.sqs._wire import Received
 
 DUMPS = Path(__file__).parent / "dumps"
 
@@ -64,10 +64,10 @@ async def test_a_released_replica_finds_its_own_key_for_what_this_one_handled(re
 
 
 @pytest.mark.parametrize("kind", ["plain", "eventbridge"])
-async def test_a_copy_counts_as_its_recorded_original(released_url, monkeypatch, kind):
-    monkeypatch.setattr(Received, "first_id", kind)
+async def test_a_copy_counts_as_its_recorded_original(released_url, kind):
+    mark = json.dumps({"message_id": kind, "sent_timestamp": 0, "tries": 1})
     async with inbox_at(released_url) as (inbox, _):
-        assert not await deliver(inbox, kind, "the copy")
+        assert not await deliver(inbox, kind, "the copy", {"trioruntime.copy": mark})
 
 
 async def test_of_eventbridge_copies_that_arrive_together_one_is_handled(empty_url):

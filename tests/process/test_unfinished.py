@@ -14,6 +14,7 @@ ERRORS = {
     "by coroutine": "the function returned a coroutine, so ship() never ran",
     "by generator": "the function returned a generator, so the code of ship_each never ran",
     "by async generator": "the function returned an async generator",
+    "by exception": "the handler returned an exception, ValueError",
     "by exit": "leave_undone raised SystemExit: 0",
 }
 

@@ -102,9 +102,9 @@ class Inbox(Component):
         waits for the outcome. (At REPEATABLE READ it then fails, and is skipped when it returns.)
         An effect outside this transaction, such as an HTTP call, can still happen twice.
 
-        The verdicts of a `Message` wait for the transaction to end. `ack()` counts only if it
-        commits. `retry()` and `reject()` roll it back, so the event can still be handled later.
-        Middleware runs outside the transaction, and must not call `ack()` before `call_next`.
+        An `ack()` counts only if the transaction commits. Any other verdict rolls it back, so the
+        event can still be handled later. It also rolls back if the handler has read
+        `message.stopping` as true, and gives no verdict. Middleware runs outside the transaction.
 
         SQLite has one writer, so there the handlers run one at a time. Keep them short.
 
