@@ -3,6 +3,8 @@
 Each module imports only those above it in this list:
 
 - `decoders` turns JSON text into the type that a handler's annotation names.
-- `envelopes` first takes that text out of an SNS, S3 or EventBridge envelope.
+- `unopened` refuses an envelope that reaches a type which was written for its content.
+- `envelopes` first takes the text out of an SNS, S3 or EventBridge envelope.
+- `scopes` refuses inbox handlers that would take each other's events for duplicates.
 - `routes` reads a handler's signature, and picks the handler for a message.
 """

@@ -27,7 +27,7 @@ class Envelope:
         annotation: What opens it, with `{}` for the type of the content.
         marker: A text that each such body holds. It spares other bodies a second parse.
         content: The field that holds the content.
-        other_fields: The names of its other fields, separated by spaces.
+        other_fields: The names of its other fields.
         matches: Says whether a JSON object that has *content* is such an envelope.
     """
 
@@ -35,8 +35,12 @@ class Envelope:
     annotation: str
     marker: str
     content: str
-    other_fields: str = ""
+    other_fields: frozenset[str] = frozenset()
     matches: Callable[[dict[str, Any]], bool]
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
 
 
 def _is_s3_event(fields: dict[str, Any]) -> bool:
@@ -52,8 +56,10 @@ ENVELOPES = (
         annotation="Sns[{}]",
         marker="TopicArn",
         content="Message",
-        other_fields="Type MessageId TopicArn Subject Timestamp SequenceNumber MessageAttributes "
-        "Signature SignatureVersion SigningCertURL UnsubscribeURL SubscribeURL Token",
+        other_fields=_names(
+            "Type MessageId TopicArn Subject Timestamp SequenceNumber MessageAttributes "
+            "Signature SignatureVersion SigningCertURL UnsubscribeURL SubscribeURL Token"
+        ),
         matches=lambda fields: fields.get("Type") in SNS_TYPES and "TopicArn" in fields,
     ),
     Envelope(
@@ -61,7 +67,9 @@ ENVELOPES = (
         annotation="EventBridge[{}]",
         marker="detail-type",
         content="detail",
-        other_fields="version id detail-type source account time region resources replay-name",
+        other_fields=_names(
+            "version id detail-type source account time region resources replay-name"
+        ),
         matches=lambda fields: "detail-type" in fields and "source" in fields,
     ),
     Envelope(
@@ -89,9 +97,7 @@ def refusing_envelopes(decode: Decoder, annotation: Any, schema: Schema) -> Deco
     accepted = [
         envelope
         for envelope in unread
-        if any(
-            set(node.get("required", ())) <= {*envelope.other_fields.split()} for node in objects
-        )
+        if any(set(node.get("required", ())) <= envelope.other_fields for node in objects)
     ]
 
     def refuse(envelope: Envelope, body: str, value: Any) -> None:
@@ -124,7 +130,7 @@ def _is_misread(envelope: Envelope, body: str, wanted: set[str], value: Any) -> 
     if not (isinstance(fields, dict) and envelope.content in fields and envelope.matches(fields)):
         return False
     shared = wanted & fields.keys()
-    if not shared <= {*envelope.other_fields.split()}:
+    if not shared <= envelope.other_fields:
         # The body has a field of the type's own, so it only resembles an envelope.
         return False
     if _count_fields_set(value) > len(shared):
