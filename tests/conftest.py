@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["pytester", "tests.fixtures", "tests.moto_server"]
@@ -29,3 +30,10 @@ settings.register_profile(
 )
 settings.register_profile("full", settings.get_profile("quick"), max_examples=100)
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """Add a worker for `make test`, whose tests wait for a third of their time."""
+    cores = yield
+    return cores + ("not slow" in config.option.markexpr)

@@ -1,9 +1,12 @@
 import functools
 import gc
+import os
 import sys
 
 import botocore.session
 import pytest
+
+from tests.postgres_server import find_programs, running_postgres
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -25,6 +28,15 @@ def collect_garbage():
     gc.freeze()
     yield
     gc.collect()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    if not find_programs():
+        assert not os.environ.get("CI"), "CI needs PostgreSQL"
+        pytest.skip("PostgreSQL is not installed, so only the SQLite tests run")
+    with running_postgres() as server:
+        yield server
 
 
 @pytest.fixture(params=["trio-asyncio", "thread"])

@@ -80,6 +80,7 @@ async def test_a_reply_can_be_converted_to_a_type(aws):
     assert await aws.call_as(Identity, "sts", "GetCallerIdentity") == Identity("123456789012")
 
 
+@pytest.mark.slow
 async def test_ec2s_protocol_gives_results_and_errors(aws):
     found = await aws.call("ec2", "DescribeRegions", RegionNames=["eu-west-1"])
     assert [region["RegionName"] for region in found["Regions"]] == ["eu-west-1"]

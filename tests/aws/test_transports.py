@@ -185,6 +185,7 @@ async def test_oversize_headers_are_refused(peer, once):
     assert (await failure_of(once)).code == "ReplyTooLarge"
 
 
+@pytest.mark.slow
 async def test_long_polls_cannot_starve_other_calls(mock_clock, peer, once):
     peer.will(silence)
     async with trio.open_nursery() as nursery:

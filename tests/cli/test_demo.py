@@ -73,6 +73,7 @@ def test_piped_output_is_short_plain_text(output):
     assert "\x1b" not in output
 
 
+@pytest.mark.slow
 def test_each_line_of_a_file_is_a_message(three_lines):
     output = run_demo(three_lines)
     assert "3 messages, 18 bytes" in output

@@ -1,7 +1,6 @@
 """`trioruntime outbox`, on tables that the tests fill themselves."""
 
 import json
-import os
 import subprocess
 import uuid
 from datetime import UTC, datetime, timedelta
@@ -11,22 +10,13 @@ from click.testing import CliRunner
 from sqlalchemy import MetaData, create_engine
 
 from tests.cli.test_queue_commands import PROGRAM
-from tests.postgres_server import PASSWORD, find_programs, free_port, running_postgres
+from tests.postgres_server import PASSWORD, free_port
 from trioruntime.cli import main
 from trioruntime.outbox._clock import as_time
 from trioruntime.outbox._tables import lane_of, outbox_table
 
 WRITTEN = datetime(2026, 1, 2, 3, 4, 5, tzinfo=UTC)
 BODY = "card 4111"
-
-
-@pytest.fixture(scope="module")
-def postgres():
-    if not find_programs():
-        assert not os.environ.get("CI"), "CI needs PostgreSQL"
-        pytest.skip("PostgreSQL is not installed, so only the SQLite tests run")
-    with running_postgres() as server:
-        yield server
 
 
 class Store:
@@ -182,6 +172,7 @@ def test_a_mistyped_sqlite_path_makes_no_file(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("url", "status", "says"),
     [

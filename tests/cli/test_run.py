@@ -211,6 +211,7 @@ def test_local_serves_boto3_until_a_signal(start, number):
     assert process.returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("args", [["local"], ["run", "service:app", "--local"]])
 def test_a_busy_port_is_one_line(finish, args):
     with socket.create_server(("127.0.0.1", 0)) as taken:

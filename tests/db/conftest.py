@@ -1,22 +1,33 @@
-import os
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.db.paths import Target
-from tests.postgres_server import find_programs, running_postgres
 
 POSTGRES = ["blocking psycopg", "async asyncpg", "async psycopg", "thread-loop asyncpg"]
 SQLITE = ["blocking pysqlite", "async aiosqlite"]
+# These paths cover both database classes on both dialects.
+QUICK_PATHS = {"blocking psycopg", "async asyncpg", *SQLITE}
 
 
-@pytest.fixture(scope="session")
-def postgres():
-    if not find_programs():
-        assert not os.environ.get("CI"), "CI needs PostgreSQL"
-        pytest.skip("PostgreSQL is not installed, so only the SQLite tests run")
-    with running_postgres() as server:
-        yield server
+def paths_of(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return {each for each in parameters if isinstance(each, str) and each in POSTGRES + SQLITE}
+
+
+def mark_other_paths_slow(items, directory, quick_paths):
+    """Mark as slow the other paths of each test in *directory* that runs on a quick path."""
+    here = [item for item in items if item.path.is_relative_to(directory)]
+    covered = {item.function for item in here if paths_of(item) & quick_paths}
+    for item in here:
+        if item.function in covered and paths_of(item) - quick_paths:
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    mark_other_paths_slow(items, Path(__file__).parent, QUICK_PATHS)
 
 
 def make_target(request, tmp_path, monkeypatch):

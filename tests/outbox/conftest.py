@@ -6,26 +6,16 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from tests.db.conftest import POSTGRES, SQLITE, make_target, postgres  # noqa: F401
+from tests.db.conftest import POSTGRES, SQLITE, make_target, mark_other_paths_slow
 
 TABLES = ["trioruntime_outbox", "trioruntime_outbox_schedules", "trioruntime_inbox"]
 # These two paths cover both dialects and both database classes.
 QUICK_PATHS = {"blocking psycopg", "async aiosqlite"}
 
 
-def paths_of(item):
-    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    return {each for each in parameters if isinstance(each, str) and each in POSTGRES + SQLITE}
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Mark as slow the other paths of each test that runs on one of the quick paths."""
-    here = [item for item in items if item.path.is_relative_to(Path(__file__).parent)]
-    covered = {item.function for item in here if paths_of(item) & QUICK_PATHS}
-    for item in here:
-        if item.function in covered and paths_of(item) - QUICK_PATHS:
-            item.add_marker(pytest.mark.slow)
+    mark_other_paths_slow(items, Path(__file__).parent, QUICK_PATHS)
 
 
 def make_empty_target(request, tmp_path, monkeypatch):

@@ -63,6 +63,7 @@ async def test_several_relays_drain_a_group_in_the_order_written(target, local_a
     await relay_together([Replica(target, local_aws, poll_interval=0.005) for _ in range(3)])
 
 
+@pytest.mark.slow
 async def test_relays_work_behind_pgbouncer(on_postgres, postgres, local_aws):
     if not find_pgbouncer():
         assert not os.environ.get("CI"), "CI needs PgBouncer"

@@ -47,6 +47,7 @@ class HeldSends:
         return await self._send(messages)
 
 
+@pytest.mark.slow
 @KINDS
 async def test_a_destinations_outage_is_retried_quietly_and_holds_up_no_other(
     target, local_aws, caplog, options

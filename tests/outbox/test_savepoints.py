@@ -26,6 +26,7 @@ class TextSavepoint:
         self.commit()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", ["core", "orm", "text"])
 async def test_messages_and_writes_agree_after_random_nested_savepoints(target, style):
     chance, numbers = random.Random(7), itertools.count(1)

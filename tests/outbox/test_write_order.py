@@ -52,6 +52,7 @@ async def count_late_rows(target):
     return late
 
 
+@pytest.mark.slow
 async def test_no_row_appears_after_a_later_row_of_its_group(target):
     assert await count_late_rows(target) == 0
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import trio
 
-from tests.db.conftest import postgres  # noqa: F401
 from trioruntime.local import Fault, LocalAws
 
 GRACE = 10
@@ -20,7 +19,7 @@ BODIES = ["blocking", "async", "sleeping"]
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("aws_answers", "blocks_trio"), [(True, False), (False, True)])
-async def test_the_process_ends_before_sigkill(postgres, tmp_path, aws_answers, blocks_trio):  # noqa: F811
+async def test_the_process_ends_before_sigkill(postgres, tmp_path, aws_answers, blocks_trio):
     local, output = LocalAws(), bytearray()
     queue = local.create_queue("orders", visibility_timeout=300)
 
