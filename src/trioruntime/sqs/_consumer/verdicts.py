@@ -104,7 +104,7 @@ def verdict_for(ending: Ending, given: Verdict | None, policy: Policy) -> Verdic
     elif given is not None:
         return _as_given(ending, given, policy)
     match cause:
-        case Cause.NONE:
+        case Cause.NONE if ending.returned and not ending.saw_stop:
             return DELETE
         case Cause.NOT_BEGUN | Cause.LEASE_LOST:
             return GIVE_BACK
@@ -131,9 +131,11 @@ def _as_given(ending: Ending, given: Verdict, policy: Policy) -> Verdict:
         return _after_own_try(AS_CONFIGURED, policy)
     if given.action is not Action.RETRY:
         return given
-    if ending.saw_stop or ending.cause is Cause.STOP:
-        # The handler is making way for the stop.
+    if ending.saw_stop or ending.cause in (Cause.STOP, Cause.LEASE_LOST, Cause.NOT_BEGUN):
+        # The handler is making way for the stop, or for another consumer.
         return Excused(delay=given.delay)
+    if ending.cause is Cause.OUTAGE and policy.is_last_try:
+        return RERUN_AFTER_OUTAGE
     return _after_own_try(given, policy)
 
 
