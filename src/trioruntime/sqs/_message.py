@@ -194,7 +194,8 @@ class Message(Generic[T]):
         """Whether the drain has begun, so that a long handler should wind up.
 
         A handler that has read this as true counts as interrupted, unless it gives a verdict. So
-        one that finishes its work all the same must call `ack`.
+        one that finishes its work all the same must call `ack`. A later `ack` by middleware does
+        not count for that.
         """
         return self._delivery.read_stopping()
 

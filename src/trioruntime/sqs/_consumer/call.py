@@ -1,7 +1,7 @@
 """One call of the handler, from the fetch of its payloads to the ending of each of its messages."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ from .backlog import Backlog
 from .content import Decoded, Deferred, Undecodable
 from .context import ConsumerContext
 from .failures import FailurePolicy
-from .fifo_batch import FifoBatch, fifo_messages
+from .fifo_batch import FifoBatch, fifo_messages, split_if_out_of_order
 from .gates import Permit
 from .lease import Lease
 from .lease_states import HandlerState
@@ -45,6 +45,7 @@ class Call:
         is_last_chance: Whether it was started during the drain, as its messages cannot go back.
         running: The messages that the handler has, from when it begins.
         began: When the handler began.
+        waits: How many waits for its payloads or for a thread it is in.
         endings: How each message's try ended. A message that had no try is missing.
     """
 
@@ -56,6 +57,7 @@ class Call:
         "permit",
         "running",
         "runs_in_drain",
+        "waits",
     )
 
     def __init__(
@@ -67,6 +69,7 @@ class Call:
         self.is_last_chance = is_last_chance
         self.running = batch
         self.began = math.inf
+        self.waits = 0
         self.endings: dict[Lease, Ending] = {}
 
     def begin(self, running: list[Lease], now: float) -> None:
@@ -170,7 +173,7 @@ class Caller:
             if self._middleware:
                 handle = partial(self._call_route, call, scope, route)
                 chain = Chain(self._middleware, handle, batch)
-                await chain.run(self._messages(batch))
+                await chain.run(self._messages(batch, chain.failures))
             else:
                 if self._takes_list:
                     result = await self._call_route(call, scope, route, self._messages(batch))
@@ -248,15 +251,20 @@ class Caller:
                 call.endings[lease] = SUCCESS
         return runnable
 
-    def _messages(self, batch: list[Lease]) -> Any:
+    def _messages(self, batch: list[Lease], failed: Container[Lease] = ()) -> Any:
         if not self._takes_list:
             return Message(batch[0])
-        return fifo_messages(batch) if self._fifo else [Message(lease) for lease in batch]
+        return fifo_messages(batch, failed) if self._fifo else [Message(lease) for lease in batch]
 
     def _call_route(self, call: Call, scope: trio.CancelScope, route: Route, given: Any) -> Any:
         """Call the handler with the message or list that the innermost middleware has *given*."""
         if self._fifo and isinstance(given, list):
             given = FifoBatch(given)
+            if not given:
+                return trio.lowlevel.cancel_shielded_checkpoint()
+        if call.began == math.inf and not call.waits:
+            # Middleware has cancelled an earlier wait for a thread, and is trying again.
+            self._start_timeout(call, scope)
         return self._call_handler(call, scope, route, route.argument(given))
 
     def _call_handler(
@@ -269,11 +277,15 @@ class Caller:
 
     @contextmanager
     def _waiting(self, call: Call, scope: trio.CancelScope | None) -> Iterator[None]:
+        # Middleware may run the members of a batch side by side, so a call can have several waits.
         self.waiting[call] = scope
+        call.waits += 1
         try:
             yield
         finally:
-            del self.waiting[call]
+            call.waits -= 1
+            if not call.waits:
+                del self.waiting[call]
 
     @contextmanager
     def _held_back(self, call: Call, scope: trio.CancelScope) -> Iterator[None]:
@@ -284,6 +296,10 @@ class Caller:
         call.begin(call.running, math.inf)
         with self._waiting(call, scope):
             yield
+        if not call.waits:
+            self._start_timeout(call, scope)
+
+    def _start_timeout(self, call: Call, scope: trio.CancelScope) -> None:
         call.begin(call.running, self._context.now())
         if self._timeout:
             scope.deadline = call.began + self._timeout
@@ -325,6 +341,8 @@ class Caller:
             outcome = self._record_absorbed(call, absorbed, saw_stop) or outcome
         for lease in batch:
             lease.end(interrupted=call.endings[lease].cause is Cause.STOP)
+        if self._fifo:
+            split_if_out_of_order(batch, (each.error for each in call.endings.values()))
         self._context.observe(Stage.INVOKE, outcome, seconds=seconds, count=len(batch))
 
     def _classify(
@@ -356,7 +374,8 @@ class Caller:
                 by_error.setdefault(absorbed[lease], []).append(lease)
         for error, leases in by_error.items():
             self._failures.report(leases, error)
-            ending = Ending(Cause.FAILURE, error, True, saw_stop, is_shared=len(leases) > 1)
+            is_shared = sum(each is error for each in absorbed.values()) > 1
+            ending = Ending(Cause.FAILURE, error, True, saw_stop, is_shared)
             call.endings.update(dict.fromkeys(leases, ending))
         return Outcome.FAILURE if by_error else None
 

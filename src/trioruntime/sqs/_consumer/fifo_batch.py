@@ -1,30 +1,43 @@
 """The list that a batch handler gets from a FIFO queue. There is no I/O here.
 
-Once the handler has retried or rejected a message, the later messages of its group will run again
-after it. A handler that went on to them now would use them out of order.
+Once a message has been retried or rejected, or has failed inside middleware, the later messages of
+its group will run again after it. A handler that went on to them now would use them out of order.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from .._message import DELETE, Message
 from .lease import Lease
+from .redaction import related_errors
+
+
+class OutOfOrder(RuntimeError):
+    """A handler has asked for the body of a message that is held back."""
 
 
 class FifoMessage(Message[Any]):
-    """A message of a batch, and the message of its group that comes just *before* it there."""
+    """A message of a batch, and the message of its group that comes just *before* it there.
 
-    __slots__ = ("_before", "_was_read")
+    If it is held back, its body is refused. The exception is a handler that has used the body
+    already, and is going through the list again to give verdicts.
+    """
 
-    def __init__(self, lease: Lease, before: "FifoMessage | None") -> None:
+    __slots__ = ("_before", "_failed", "_is_revisited", "_was_read")
+
+    def __init__(
+        self, lease: Lease, before: "FifoMessage | None", failed: Container[object]
+    ) -> None:
         super().__init__(lease)
         self._before = before
-        self._was_read = False
+        self._failed = failed
+        self._was_read = self._is_revisited = False
 
     @property
     def body(self) -> Any:
-        if not self._was_read and self._is_held_back():
-            raise RuntimeError(
+        may_read_again = self._was_read and (self._is_revisited or self.verdict is not None)
+        if not may_read_again and self._is_held_back():
+            raise OutOfOrder(
                 f"message {self.id} must wait, because an earlier message of its FIFO group has "
                 "been retried or rejected; loop once over the list that the handler was given, "
                 "which leaves such messages out"
@@ -34,16 +47,22 @@ class FifoMessage(Message[Any]):
 
     def _is_held_back(self) -> bool:
         before = self._before
-        while before is not None and before.verdict in (None, DELETE):
+        while before is not None and not before._will_run_again():
             before = before._before
         return before is not None
 
+    def _will_run_again(self) -> bool:
+        if self.verdict is None:
+            return self._delivery in self._failed
+        return self.verdict is not DELETE
 
-def fifo_messages(batch: list[Lease]) -> list[Message[Any]]:
+
+def fifo_messages(batch: list[Lease], failed: Container[Lease]) -> list[Message[Any]]:
+    """Return the messages of *batch*. Middleware keeps those that have failed in *failed*."""
     messages: list[Message[Any]] = []
     latest: dict[str | None, FifoMessage] = {}
     for lease in batch:
-        message = latest[lease.group] = FifoMessage(lease, latest.get(lease.group))
+        message = latest[lease.group] = FifoMessage(lease, latest.get(lease.group), failed)
         messages.append(message)
     return messages
 
@@ -51,31 +70,59 @@ def fifo_messages(batch: list[Lease]) -> list[Message[Any]]:
 class FifoBatch(list[Message[Any]]):
     """A list from which the first loop removes each message that is held back, as it gets there.
 
-    Any later loop leaves the list alone, because the handler may be pairing it with results.
+    Once the list has been read in any other way, it is left alone, because the handler may be
+    pairing it with results.
     """
 
     def __init__(self, messages: list[Message[Any]]) -> None:
         # Middleware may have retried or rejected a message already.
         super().__init__(message for message in messages if not _is_held_back(message))
-        self._was_read = False
+        self._reads = 0
 
     def __getitem__(self, index: Any) -> Any:
-        self._was_read = True
-        return super().__getitem__(index)
+        self._reads += 1
+        return _revisit(super().__getitem__(index))
 
     def __iter__(self) -> Iterator[Message[Any]]:
-        was_read, self._was_read = self._was_read, True
-        return super().__iter__() if was_read else self._first_loop()
+        self._reads += 1
+        return self._loop()
 
-    def _first_loop(self) -> Iterator[Message[Any]]:
+    def __reversed__(self) -> Iterator[Message[Any]]:
+        return iter(self.copy()[::-1])
+
+    def __add__(self, other: Any) -> Any:
+        return self.copy() + other
+
+    def __radd__(self, other: Any) -> Any:
+        return other + self.copy()
+
+    def copy(self) -> list[Message[Any]]:
+        return list(self)
+
+    def _loop(self) -> Iterator[Message[Any]]:
         position = 0
         while position < len(self):
-            if _is_held_back(self[position]):
+            message = super().__getitem__(position)
+            if self._reads == 1 and _is_held_back(message):
                 del self[position]
             else:
-                yield self[position]
+                yield _revisit(message)
                 position += 1
+
+
+def split_if_out_of_order(batch: list[Lease], errors: Iterable[BaseException | None]) -> None:
+    """Have *batch* run again in smaller parts, if as a whole it would be refused every time."""
+    if any(isinstance(each, OutOfOrder) for error in errors for each in related_errors(error)):
+        for lease in batch:
+            lease.limit_batch(len(batch))
 
 
 def _is_held_back(message: object) -> bool:
     return isinstance(message, FifoMessage) and message._is_held_back()
+
+
+def _revisit(item: Any) -> Any:
+    """Return *item*, which the list is handing out, and note it if it is held back by now."""
+    if _is_held_back(item):
+        item._is_revisited = True
+    return item

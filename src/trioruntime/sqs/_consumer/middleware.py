@@ -16,6 +16,7 @@ class Chain:
 
     Attributes:
         failures: For each message, the error with which its latest `call_next` ended, if it did.
+            Once `run` has returned, it also has those that an error may have kept from the handler.
     """
 
     def __init__(
@@ -28,19 +29,36 @@ class Chain:
         self._middleware = middleware
         self._handle = handle
         self._batch = batch
+        # For each message that the handler has returned for, whether it gave way to the stop.
+        self._gave_way: dict[Lease, bool] = {}
 
-    async def run(self, given: Any, depth: int = 0) -> None:
-        """Run the middleware from *depth* on, and the handler, for a message or a list."""
-        leases = self._leases_in(given)
-        if self.failures:
-            for lease in leases:
+    async def run(self, given: Any) -> None:
+        """Run the middleware and the handler, for a message or a list."""
+        await self.run_from(0, given)
+        for lease in self._batch:
+            if lease not in self._gave_way and self.failures:
+                self.failures.setdefault(lease, next(iter(self.failures.values())))
+            elif self._gave_way.get(lease) and lease.given is DELETE:
+                # The middleware could not see that the handler had left its work unfinished.
+                lease.replace_given(None)
+
+    async def run_from(self, depth: int, given: Any) -> None:
+        """Run the middleware from *depth* on, and the handler."""
+        known = self._leases_in(given)
+        if self.failures and known:
+            for lease in known:
                 self.failures.pop(lease, None)
+        # If it is not known which messages this is for, a failure is that of them all.
+        leases = self._batch if known is None else known
         try:
             if depth < len(self._middleware):
                 layer = Layer(self, given, depth + 1)
                 result = await self._middleware[depth](given, layer.call_next)
             else:
                 result = await self._handle(given)
+                saw_stop = any(lease.saw_stopping for lease in leases)
+                for lease in leases:
+                    self._gave_way[lease] = saw_stop and lease.given is None
             # The outer middleware must see these failures too, because it may record a success.
             raise_if_unfinished(result)
             del result
@@ -58,13 +76,14 @@ class Chain:
             for lease in leases:
                 self.failures.setdefault(lease, _cancelled())
 
-    def _leases_in(self, given: Any) -> list[Lease]:
-        """Return the messages that *given* stands for. Middleware may pass on only some."""
-        if isinstance(given, list) and all(isinstance(each, Message) for each in given):
-            leases = [each._delivery for each in given]
-            if all(isinstance(each, Lease) for each in leases):
-                return leases
-        return self._batch
+    def _leases_in(self, given: Any) -> list[Lease] | None:
+        """Return the messages that *given* stands for, if known. They may be only some."""
+        if len(self._batch) == 1:
+            return self._batch
+        members = given if isinstance(given, list | tuple) else [given]
+        deliveries = [each._delivery for each in members if isinstance(each, Message)]
+        leases = [each for each in deliveries if isinstance(each, Lease)]
+        return leases if len(leases) == len(members) else None
 
 
 class Layer:
@@ -79,7 +98,7 @@ class Layer:
 
     @watched
     async def call_next(self, message: Any = ..., /) -> None:
-        await self._chain.run(self._given if message is ... else message, self._depth)
+        await self._chain.run_from(self._depth, self._given if message is ... else message)
 
 
 def _cancelled() -> TimeoutError:
