@@ -261,7 +261,7 @@ class Caller:
         if self._fifo and isinstance(given, list):
             given = FifoBatch(given)
             if not given:
-                return trio.lowlevel.cancel_shielded_checkpoint()
+                return _skip()
         if call.began == math.inf and not call.waits:
             # Middleware has cancelled an earlier wait for a thread, and is trying again.
             self._start_timeout(call, scope)
@@ -392,3 +392,7 @@ class Caller:
         elif is_late:
             text = "%s: message %s took longer than the handler_timeout of %g s, but was finished"
             logger.warning(text, self._context.name, ids, self._timeout)
+
+
+async def _skip() -> None:
+    """Take the place of a handler whose messages are all held back."""
