@@ -13,6 +13,9 @@ COUNT_FOR_EVER = (
     "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) FROM n"
 )
 
+# Each query of a test opens a connection, for which PostgreSQL starts a process.
+POLL_INTERVAL = 0.02
+
 
 class Target:
     def __init__(self, path, url, plain_url):
@@ -54,7 +57,7 @@ class Target:
     async def until(self, query, count):
         with trio.fail_after(20):
             while await trio.to_thread.run_sync(self.sql, query) != [count]:
-                pass
+                await trio.sleep(POLL_INTERVAL)
 
     async def assert_nothing_is_held(self, db):
         assert (db.statistics().active_jobs, db._engine.pool.checkedout()) == (0, 0)
