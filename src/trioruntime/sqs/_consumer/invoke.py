@@ -171,6 +171,7 @@ class Invoker:
             await trio.lowlevel.checkpoint_if_cancelled()
             self._timer, self._due_at = trio.CancelScope(), math.inf
             self._backlog.wake_due()
+            self._wake_at(self._backlog.next_due_at)
             self.dispatch()
 
     def _wake_at(self, due_at: float) -> None:
