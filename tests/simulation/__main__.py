@@ -1,4 +1,4 @@
-"""Runs many seeds of both simulations on every core: `python -m tests.simulation --help`."""
+"""Runs many seeds of each simulation on every core: `python -m tests.simulation --help`."""
 
 import argparse
 import multiprocessing
@@ -6,9 +6,9 @@ import sys
 import time
 import traceback
 
-from tests.simulation import consumers, trees
+from tests.simulation import blame, consumers, trees
 
-SIMULATIONS = {"consumers": consumers.run, "trees": trees.run}
+SIMULATIONS = {"consumers": consumers.run, "blame": blame.run, "trees": trees.run}
 
 
 def attempt(job):

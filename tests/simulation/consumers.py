@@ -1,5 +1,6 @@
 """Runs a `Scenario` against LocalAws, and checks the consumers' promises from the outside."""
 
+import contextlib
 import math
 from collections import Counter
 from unittest import mock
@@ -7,7 +8,7 @@ from unittest import mock
 import trio
 
 from tests.simulation.broken_telemetry import failing_observer
-from tests.simulation.scenario import Scenario
+from tests.simulation.scenario import FAILURES, Scenario
 from tests.simulation.scheduling import run_seeded
 from trioruntime import App, State
 from trioruntime.aws import AwsClient, AwsError
@@ -44,6 +45,44 @@ def run(seed, end_at_step=None, small=False):
     return steps
 
 
+async def passes_on(message, call_next):
+    await call_next(message)
+
+
+async def absorbs(message, call_next):
+    with contextlib.suppress(Exception):
+        await call_next(message)
+
+
+async def times_out(message, call_next):
+    with trio.move_on_after(1.5):
+        await call_next(message)
+
+
+async def tries_twice(message, call_next):
+    try:
+        await call_next(message)
+    except Exception:
+        await call_next(message)
+
+
+MIDDLEWARE = {
+    None: None,
+    "passes on": [passes_on],
+    "absorbs": [absorbs, passes_on],
+    "times out": [times_out],
+    "tries twice": [tries_twice],
+}
+
+
+def fail(act):
+    if act == "return an error":
+        return RuntimeError("as planned")
+    if act == "return a coroutine":
+        return trio.sleep(0)
+    raise SystemExit if act == "exit" else RuntimeError("as planned")
+
+
 def with_failing_observe(kind):
     class Failing(kind):
         def observe(self, *args, **kwargs):
@@ -66,6 +105,10 @@ class World:
         self.earned = set()  # Those whose handler has succeeded or acknowledged them.
         self.excused = set()  # Those whose latest delivery may leave them hidden.
         self.rejected, self.in_hand = set(), set()
+        self.acked_now = set()
+        self.calls = Counter()  # How often each message has reached a handler.
+        self.faults_of = Counter()  # How many tries of each message have failed.
+        self.at_fault = set()  # Those whose latest try failed, and not for another message.
         self.faulted, self.cancelled_at = False, math.inf
         self.closes, self.running, self.observed = Counter(), Counter(), Observations()
         self.scope, self.app, self.ended_at = trio.CancelScope(), None, None
@@ -107,15 +150,16 @@ class World:
 
     def consumer(self, number, injected, options):
         async def single(message: Message[int]):
-            await self.handle(consumer, [message], options)
+            return await self.handle(consumer, [message], options)
 
         async def batch(messages: list[Message[int]]):
-            await self.handle(consumer, messages, options)
+            return await self.handle(consumer, messages.copy(), options)
 
         kind, handler = (BatchConsumer, batch) if "batch_size" in options else (Consumer, single)
         if self.scenario.override_fails:
             kind = with_failing_observe(kind)
-        consumer = kind(self.queue.name, handler, aws=injected if number % 2 else None, **options)
+        given = options | {"middleware": MIDDLEWARE[options["middleware"]]}
+        consumer = kind(self.queue.name, handler, aws=injected if number % 2 else None, **given)
         return consumer
 
     async def interfere(self, consumers):
@@ -149,7 +193,9 @@ class World:
         self.queue.send(item.body, group=item.group)
 
     def inject(self, operation, fault, times):
-        hidden = [message.id for message in self.queue.messages() if not message.visible]
+        hidden = [
+            each.id for each in self.queue.messages() if each.receive_count and not each.visible
+        ]
         self.faulted = not self.scenario.only_deletes_stumble
         if fault:
             self.local.inject(operation, fault, times=times)
@@ -188,15 +234,20 @@ class World:
         most = options["concurrency"] * options.get("batch_size", 1)
         self.expect(self.fetching[id(payloads)] <= most, "fetches follow the concurrency")
         self.excused.discard(item.body)
+        # A FIFO message that is running out of receives is fetched and handled during the drain.
+        cannot_go_back = self.scenario.suffix and any(
+            each.receive_count > 1 for each in self.queue.messages() if each.group == item.group
+        )
         try:
             await trio.sleep(seconds)
         finally:
             self.fetching[id(payloads)] -= 1
             in_time = self.ended_at is None or trio.current_time() <= self.ended_at
-            self.expect(in_time, "the stop cancels a fetch at once")
+            self.expect(in_time or cannot_go_back, "the stop cancels a fetch at once")
         if act == "succeed":
             return pointer.key.encode()
         self.excused.add(item.body)
+        self.note_failure({item.body})
         if act == "fail":
             raise AwsError("as planned", code="InternalError")
         return b"junk"
@@ -208,48 +259,79 @@ class World:
             self.expect(self.running.total() <= capacity.size, "the shared capacity holds")
         self.expect(len(messages) <= options.get("batch_size", 1), "the batch size holds")
         self.check_the_start(messages)
-        acts = [self.scenario.items[m.body].act(m.receive_count) for m in messages]
+        acts = [self.scenario.items[m.body].act(self.calls[m.raw]) for m in messages]
+        (ending, seconds), acts = acts[0], [act for act, _ in acts]
         bodies = {message.raw for message in messages}
+        self.calls.update(bodies)
         self.excused -= bodies
+        self.at_fault -= bodies
         self.expect(not (self.is_calm and self.in_hand & bodies), "a message has one handler")
         self.in_hand |= bodies
         try:
-            await trio.sleep(acts[0][1])
-            for message, (act, _) in zip(messages, acts, strict=True):
+            # The verdicts come before the work, so that one which acted too soon would show.
+            for message, act in zip(messages, acts, strict=True):
                 self.give_verdict(message, act)
-            if acts[0][0] == "raise":
-                raise RuntimeError("as planned")
-            self.note_return(messages, [act for act, _ in acts])
-        except BaseException as error:
-            by_the_stop = isinstance(error, trio.Cancelled) and not options["handler_timeout"]
-            if by_the_stop and self.is_calm:
+            await trio.sleep(seconds)
+            if ending in FAILURES:
+                self.excused |= bodies
+                self.note_failure(bodies)
+                return fail(ending)
+            is_unfinished = ending == "wind up" and messages[0].stopping
+            if is_unfinished:
+                self.note_interruption(bodies, options)
+            self.note_return(messages, is_unfinished)
+        except trio.Cancelled:
+            limits = [options["handler_timeout"], options["middleware"] == "times out" and 1.5]
+            if any(limits):
+                self.excused |= bodies
+                self.note_failure(bodies)
+            elif self.is_calm:
                 in_time = trio.current_time() >= self.drain_ends(consumer.shutdown_timeout) - 1e-6
                 self.expect(in_time, "a handler has the whole drain to finish in")
-            if not (by_the_stop and options["on_interrupt"] == "release"):
-                self.excused |= bodies
-            if not (isinstance(error, trio.Cancelled) and bodies & self.scenario.swallowing):
+            self.note_interruption(bodies, options)
+            if not bodies & self.scenario.swallowing:
                 raise
+            self.note_return(messages, is_unfinished=True)
         finally:
             self.running[consumer] -= 1
             self.in_hand -= bodies
 
-    def note_return(self, messages, acts):
+    def note_failure(self, bodies):
+        self.faults_of.update(bodies)
+        if len(bodies) == 1:
+            self.at_fault |= bodies
+
+    def note_interruption(self, bodies, options):
+        if options["on_interrupt"] != "release":
+            self.excused |= bodies
+        if options["on_interrupt"] == "fail":
+            self.faults_of.update(bodies)
+            self.at_fault |= bodies
+
+    def note_return(self, messages, is_unfinished):
         held_up = set()
-        for message, act in zip(messages, acts, strict=True):
-            if act in ("retry", "reject"):
+        for message in messages:
+            action = message.verdict and message.verdict.action
+            if action != "ack" and (action or is_unfinished):
                 held_up |= {message.group} - {None}
             elif message.group not in held_up:
                 self.earned.add(message.raw)
 
     def give_verdict(self, message, act):
-        if act == "ack":
-            self.earned.add(message.raw)
+        if act in ("ack", "ack and raise"):
             message.ack()
-        elif act in ("retry", "reject"):
+        elif act == "ack now" and message.verdict is None:
+            self.earned.add(message.raw)
+            self.acked_now.add(message.raw)
+            message.ack(now=True)
+        elif act in ("retry", "reject", "defer"):
             self.excused.add(message.raw)
+            self.note_failure({message.raw})
             if act == "reject":
                 self.rejected.add(message.raw)
-            message.retry() if act == "retry" else message.reject("as planned")
+                message.reject("as planned")
+            else:
+                message.retry() if act == "retry" else message.defer(2)
 
     @property
     def is_calm(self):
@@ -261,7 +343,8 @@ class World:
 
     def check_the_start(self, messages):
         if self.is_calm:
-            again = self.earned & {message.raw for message in messages}
+            # Middleware that tries twice may pass on a message that it has had deleted.
+            again = self.earned & {message.raw for message in messages} - self.acked_now
             self.expect(not again, "a finished message is not repeated")
         if self.scenario.suffix:
             done = self.earned | self.dead_bodies()
@@ -272,13 +355,26 @@ class World:
 
     def note_removal(self, stored):
         body, policy = stored.content.message_body, self.queue._store.settings.redrive
+        others = (each for each in self.queue._store.messages.values() if each is not stored)
+        if body in self.earned or any(each.content.message_body == body for each in others):
+            return
         may_be_redriven = policy and stored.receives_here >= policy.max_receives
-        allowed = body in self.earned or body in self.dead_bodies() or may_be_redriven
+        allowed = body in self.dead_bodies() or may_be_redriven
         self.expect(allowed, "a message is deleted only after a success or an accepted copy")
-        if body not in self.earned | self.rejected and not may_be_redriven:
-            limits = [o["dead_letter"] for o in self.scenario.consumers if o["dead_letter"]]
-            due = any(stored.receives_here >= each.max_receives for each in limits)
-            self.expect(due, "a message is dead-lettered only if rejected or out of receives")
+        self.check_the_blame(body)
+
+    def check_the_blame(self, body):
+        """Check that *body*, which has become a dead letter, deserves that."""
+        if body in self.rejected or body.startswith("junk") or not self.is_calm:
+            return
+        scenario = self.scenario
+        if scenario.suffix and (scenario.pauses or "capacity" in scenario.consumers[0]):
+            # On a FIFO queue, no copy can save the receive of a message that is given back.
+            return
+        limits = [4] * scenario.redrives
+        limits += [scenario.dead_letter.max_receives] if scenario.dead_letter else []
+        deserved = body in self.at_fault and self.faults_of[body] >= min(limits)
+        self.expect(deserved, "only a message's own failures dead-letter it")
 
     async def note_close(self, client):
         self.closes[client] += 1
@@ -301,4 +397,8 @@ class World:
         self.expect(not (aborted and self.scenario.lets_polls_finish), "open polls may finish")
         if not aborted:
             hidden = {m.body for m in left if not m.visible and not m.body.startswith("junk")}
+            if self.scenario.suffix and self.scenario.redrives:
+                # The followers of a failed message stay hidden a little longer than it does.
+                failed = {m.group for m in left if self.faults_of[m.body] or "junk" in m.body}
+                hidden -= {m.body for m in left if m.group in failed}
             self.expect(hidden <= self.excused, "a stop leaves nothing hidden")

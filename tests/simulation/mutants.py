@@ -19,24 +19,220 @@ class Mutant(NamedTuple):
     file: str
     right: str
     wrong: str
+    is_about_blame: bool = False
 
     @property
     def simulation(self):
-        return "consumers" if self.file.startswith(("sqs/", "aws/", "_core/capacity")) else "trees"
+        if self.is_about_blame:
+            return "blame"
+        of_consumers = self.file.startswith(("sqs/", "aws/", "_core/capacity", "_core/errors"))
+        return "consumers" if of_consumers else "trees"
 
 
 MUTANTS = [
     Mutant(
         "an interrupted message is deleted",
-        "sqs/_consumer/failures.py",
-        "            else:\n                self._leases.decide(lease, RELEASE)",
-        "            else:\n                self._leases.decide(lease, DELETE)",
+        "sqs/_consumer/verdicts.py",
+        "return GIVE_BACK if policy.on_interrupt == OnInterrupt.RELEASE",
+        "return DELETE if policy.on_interrupt == OnInterrupt.RELEASE",
     ),
     Mutant(
         "a handler that swallows its cancellation has succeeded",
-        "sqs/_consumer/invoke.py",
-        "undecided and worker.cancellations.was_swallowed()",
+        "sqs/_consumer/call.py",
+        "(not returned or was_cut_short())",
+        "not returned",
+    ),
+    Mutant(
+        "a handler that returns for the stop has succeeded",
+        "sqs/_consumer/lease.py",
+        "self.saw_stopping = True",
+        "return True",
+    ),
+    Mutant(
+        "a handler's result is not looked at",
+        "sqs/_consumer/call.py",
+        "raise_if_unfinished(result)",
+        "pass",
+    ),
+    Mutant(
+        "a failure that middleware absorbs is forgotten",
+        "sqs/_consumer/middleware.py",
+        "self.failures[lease] = error",
+        "pass",
+    ),
+    Mutant(
+        "a cancellation that middleware absorbs is forgotten",
+        "sqs/_consumer/middleware.py",
+        "self.failures.setdefault(lease, _cancelled())",
+        "pass",
+    ),
+    Mutant(
+        "a failure counts although the middleware's next try succeeded",
+        "sqs/_consumer/middleware.py",
+        "self.failures.pop(lease, None)",
+        "pass",
+    ),
+    Mutant(
+        "an ack stands although the handler raised",
+        "sqs/_consumer/verdicts.py",
+        "        if ending.returned:\n",
+        "        if True:\n",
+    ),
+    Mutant(
+        "an ack stands although middleware absorbed the failure that followed",
+        "sqs/_consumer/middleware.py",
+        "if lease.given is DELETE:",
+        "if False:",
+    ),
+    Mutant(
+        "an ack acts at once",
+        "sqs/_consumer/lease.py",
+        "if now and self.given is DELETE:",
+        "if self.given is DELETE:",
+    ),
+    Mutant(
+        "an ack with now=True waits for the handler's end",
+        "sqs/_consumer/lease.py",
+        "if now and self.given is DELETE:",
+        "if False:",
+    ),
+    Mutant(
+        "SystemExit ends the consumer",
+        "_core/errors.py",
+        "(trio.Cancelled, KeyboardInterrupt,",
+        "(trio.Cancelled, SystemExit, KeyboardInterrupt,",
+    ),
+    Mutant(
+        "a message is deleted though its deferred copy was refused",
+        "sqs/_consumer/copies.py",
+        "Verdict(action=Action.RETRY, delay=lease.retry_delay)",
+        "DELETE",
+    ),
+    Mutant(
+        "a retry on the last try makes no dead letter",
+        "sqs/_consumer/verdicts.py",
+        "return _after_own_try(given, policy)",
+        "return given",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "a stop uses up a receive",
+        "sqs/_consumer/tries.py",
+        "return Requeue(delay=min(delay, MAX_DELAY), tries=tries) if needs_copy else retry",
+        "return retry",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "a copy forgets its tries",
+        "sqs/_consumer/tries.py",
+        "tries=tries) if needs_copy",
+        "tries=0) if needs_copy",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "a FIFO message is not retried in place",
+        "sqs/_consumer/tries.py",
+        "fifo and heartbeat and plan.may_forward",
         "False",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "a FIFO follower is charged with its group's receives",
+        "sqs/_consumer/tries.py",
+        "        if is_follower:\n",
+        "        if False:\n",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "a FIFO message that is running out of receives goes back at the stop",
+        "sqs/_consumer/tries.py",
+        "return is_at_risk and not self._can_requeue(lease)",
+        "return False",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "a FIFO queue with few receives is read in batches",
+        "sqs/_consumer/poll.py",
+        "if parts.tries.reads_singly:",
+        "if False:",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "a failed batch is never split",
+        "sqs/_consumer/verdicts.py",
+        "cause is Cause.FAILURE and ending.is_shared and",
+        "False and",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "an outage counts as a failure",
+        "sqs/_consumer/verdicts.py",
+        "return RERUN_AFTER_OUTAGE",
+        "return _after_own_try(AS_CONFIGURED, policy)",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "a failure is not put down to a required component",
+        "sqs/_consumer/invoke.py",
+        "is_unknown = bool(self._context.options.requires)",
+        "pass",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "the consumer does not wait for a database that was unavailable",
+        "sqs/_consumer/requirements.py",
+        "self._in_outage.append(unavailable)",
+        "pass",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "a message that kills the process is never convicted",
+        "sqs/_consumer/call.py",
+        "(lease.strikes is None or lease.strikes < MAX_STRIKES)",
+        "True",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "suspects run together",
+        "sqs/_consumer/backlog.py",
+        "if lease.strikes is not None and lease.strikes < MAX_STRIKES:",
+        "if False:",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "suspects wait in the process that another may kill",
+        "sqs/_consumer/quarantine.py",
+        "            if member.tries.can_copy(lease):\n",
+        "            if False:\n",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "FIFO suspects always take their turns in the same order",
+        "sqs/_consumer/quarantine.py",
+        "reverse=is_reversed",
+        "reverse=False",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "a suspect takes its FIFO group along",
+        "sqs/_consumer/quarantine.py",
+        "if not self.tries.redrives_before_conviction():",
+        "if True:",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "a death can use up a message's last receive",
+        "sqs/_consumer/invoke.py",
+        "if tries.needs_fresh_receives(lease):",
+        "if False:",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "a FIFO batch goes on past a message that is to come again",
+        "sqs/_consumer/fifo_batch.py",
+        "return before is not None\n",
+        "return False\n",
+        is_about_blame=True,
     ),
     Mutant(
         "an error from an override of observe reaches the stages",
@@ -46,9 +242,9 @@ MUTANTS = [
     ),
     Mutant(
         "a message is deleted though its copy was refused",
-        "sqs/_consumer/acknowledge.py",
-        "verdict = self._failures.retry_verdict(lease, result)",
-        "verdict = DELETE",
+        "sqs/_consumer/copies.py",
+        "self._failures.retry_verdict(lease, result)",
+        "DELETE",
     ),
     Mutant(
         "the stop doesn't wait for the last deletes",
@@ -59,26 +255,26 @@ MUTANTS = [
     Mutant(
         "a failed delete is not tried again",
         "sqs/_consumer/acknowledge.py",
-        "result.retryable and seconds < GIVE_UP_AFTER",
-        "result.retryable and seconds < GIVE_UP_AFTER and stage is Stage.RELEASE",
+        "elif result.retryable and (",
+        "elif stage is Stage.RELEASE and result.retryable and (",
     ),
     Mutant(
         "messages that never began are left hidden",
-        "sqs/_consumer/leases.py",
-        "lease.awaits_payload:\n                self.decide(lease, RELEASE)",
-        "lease.awaits_payload:\n                self.decide(lease, Verdict(action=RELEASE.action))",
+        "sqs/_consumer/backlog.py",
+        "self._leave(first, GIVE_BACK)",
+        "self._leave(first, Excused())",
     ),
     Mutant(
         "a handler that finishes during the drain isn't acknowledged",
-        "sqs/_consumer/invoke.py",
-        "leases.decide(batch[0], DELETE)",
-        "leases.decide(batch[0], RELEASE if batch[0].stopping else DELETE)",
+        "sqs/_consumer/call.py",
+        "self._stopping.is_set() and any(lease.saw_stopping for lease in batch)",
+        "self._stopping.is_set()",
     ),
     Mutant(
         "a FIFO batch overtakes a message that is to come again",
-        "sqs/_consumer/invoke_batch.py",
-        "RELEASE if lease.group in failed_groups else DELETE",
-        "DELETE",
+        "sqs/_consumer/backlog.py",
+        "self._apply(follower, verdict if is_split else RERUN, len(verdicts))",
+        "self._apply(follower, verdicts.get(follower, RERUN), len(verdicts))",
     ),
     Mutant(
         "the heartbeat never extends a message",
@@ -88,27 +284,27 @@ MUTANTS = [
     ),
     Mutant(
         "a FIFO group goes on after a failure",
-        "sqs/_consumer/invoke.py",
-        "succeeded=lease.verdict is DELETE",
-        "succeeded=True",
+        "sqs/_consumer/backlog.py",
+        "        else:\n            self._leave(first, verdict)\n",
+        "        else:\n            self._failures.decide(group.popleft(), verdict)\n            self._advance(name)\n",
     ),
     Mutant(
         "the stop waits for a fetch from S3",
-        "sqs/_consumer/consumer.py",
-        "loader.stop()",
+        "sqs/_consumer/invoke.py",
+        "self._caller.cancel_waits(every=False)",
         "pass",
     ),
     Mutant(
-        "a FIFO batch overtakes a message whose payload it lacks",
-        "sqs/_consumer/invoke_batch.py",
-        "if self._fifo:\n                    failed_groups.add(lease.group)",
+        "a FIFO batch overtakes a message that cannot run",
+        "sqs/_consumer/backlog.py",
+        "ended.add(lease.group)",
         "pass",
     ),
     Mutant(
         "one handler too many runs",
-        "sqs/_consumer/capacity.py",
-        "self.active >= self._concurrency",
-        "self.active > self._concurrency",
+        "sqs/_consumer/gates.py",
+        "self.active >= self.limit",
+        "self.active > self.limit",
     ),
     Mutant(
         "a shared capacity runs one handler too many",
@@ -119,7 +315,7 @@ MUTANTS = [
     Mutant(
         "a handler keeps its slot of a shared capacity",
         "sqs/_consumer/invoke.py",
-        "self._capacity.pass_on()",
+        "self._sharing.pass_on()",
         "pass",
     ),
     Mutant(
@@ -136,9 +332,9 @@ MUTANTS = [
     ),
     Mutant(
         "the first failure makes a dead letter",
-        "sqs/_consumer/failures.py",
-        ">= dead_letter.max_receives",
-        ">= 1",
+        "sqs/_consumer/tries.py",
+        "if lease.attempt >= self.limit:",
+        "if self.limit < math.inf:",
     ),
     Mutant(
         "an injected client is closed",
@@ -223,12 +419,13 @@ def main():
     parser.add_argument(
         "--check", action="store_true", help="only check that each mutant matches the source"
     )
+    parser.add_argument("--only", default="", help="only the mutants whose fault has this text")
     arguments = parser.parse_args()
     check_places()
     if arguments.check:
         return
     missed = 0
-    for mutant in MUTANTS:
+    for mutant in (each for each in MUTANTS if arguments.only in each.fault):
         verdict = catch(mutant)
         missed += verdict is None
         print(f"If {mutant.fault}:\n    {verdict or 'NOT CAUGHT'}", flush=True)

@@ -37,14 +37,18 @@ PASSING_FAULTS = [
     Fault.lose_reply(),
     Fault.entries({0: "InternalError"}),
 ]
-ACTS = ["return"] * 8 + ["raise", "raise", "ack", "retry", "reject"]
+VERDICTS = ["ack", "ack now", "retry", "reject", "defer"]
+# A batch ends as the act of its first message says.
+FAILURES = ["raise", "raise", "ack and raise", "exit", "return an error", "return a coroutine"]
+ACTS = ["return"] * 14 + ["wind up"] * 2 + VERDICTS + FAILURES
+MIDDLEWARE = [None] * 4 + ["passes on", "absorbs", "times out", "tries twice"]
 SECONDS = [0, 0, 0, 0.01, 0.3, 0.3, 2, 8, math.inf]
 FETCHES = ["succeed"] * 5 + ["fail", "give junk"]
 
 
 @dataclass
 class Item:
-    """A message, and for each of its deliveries what the handler does and for how long.
+    """A message, and for each of its tries what the handler does and for how long.
 
     If its body is stored in S3, *fetches* says the same of its first fetches.
     """
@@ -62,8 +66,8 @@ class Item:
             return encode_pointer(Pointer("payloads", str(self.number)))
         return f"junk {self.number}" if self.is_junk else str(self.number)
 
-    def act(self, receive_count):
-        return self.plan[receive_count - 1] if receive_count <= len(self.plan) else ("return", 0)
+    def act(self, earlier_calls):
+        return self.plan[earlier_calls] if earlier_calls < len(self.plan) else ("return", 0)
 
 
 class Scenario:
@@ -84,6 +88,9 @@ class Scenario:
         self.end_at_step = chance.choice(steps)
         self.polls_outlive_clients = chance.random() < 0.5
         self.redrives = chance.random() < 0.2
+        self.dead_letter = chance.choice(
+            [None, DeadLetter(f"dead{self.suffix}", max_receives=chance.choice([1, 3]))]
+        )
         self.consumers = [self._options() for _ in range(1 if small else chance.randint(1, 3))]
         # Junk that returns at once would go round for ever, in no virtual time.
         no_junk = self.empties or any(each["retry"] == 0 for each in self.consumers)
@@ -164,9 +171,8 @@ class Scenario:
             "on_interrupt": pick(["release", "expire", "fail"]),
             "handler_timeout": pick([None, None, 1, 5]),
             "retry": pick([None, 0, 1, Backoff(0.5)]),
-            "dead_letter": pick(
-                [None, DeadLetter(f"dead{self.suffix}", max_receives=pick([1, 3]))]
-            ),
+            "dead_letter": self.dead_letter,
+            "middleware": pick(MIDDLEWARE),
             "rate_limit": pick([None, None, None, 4]),
             "shutdown_timeout": pick([1, 6, 15]),
         }
