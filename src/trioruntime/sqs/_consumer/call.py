@@ -9,7 +9,6 @@ from typing import Any
 import trio
 
 from ... import Outcome, Stage
-from ..._core.completion import was_cut_short
 from ..._core.context import current_message_id
 from ..._core.handler_threads import HandlerThreads
 from ..._core.unawaited import (
@@ -19,22 +18,20 @@ from ..._core.unawaited import (
     unstarted_calls,
 )
 from ...aws import AwsError
-from ...lowlevel import get_logger, split_failure
+from ...lowlevel import split_failure
 from .._handlers.routes import Route
 from .._message import Message
 from .backlog import Backlog
 from .content import Decoded, Deferred, Undecodable
 from .context import ConsumerContext
+from .endings import EndingRecorder
 from .failures import FailurePolicy
-from .fifo_batch import FifoBatch, fifo_messages, split_if_out_of_order
+from .fifo_batch import FifoBatch, fifo_messages
 from .gates import Permit
 from .lease import Lease
-from .lease_states import HandlerState
 from .middleware import Chain
 from .tries import MAX_STRIKES
 from .verdicts import SUCCESS, Cause, Ending
-
-logger = get_logger("trioruntime")
 
 
 class Call:
@@ -100,6 +97,7 @@ class Caller:
         self._context = context
         self._backlog = backlog
         self._failures = failures
+        self._recorder = EndingRecorder(context, failures, stopping)
         self._threads = threads
         self._stopping = stopping
         self._fifo = context.queue.address.fifo
@@ -194,7 +192,8 @@ class Caller:
                 raise to_propagate from to_propagate.__cause__  # noqa: ASYNC104
         finally:
             del self.running[task]
-            self._record(call, returned, failure, chain.failures if chain else None)
+            absorbed = chain.failures if chain else None
+            self._recorder.record(call.endings, batch, call.began, returned, failure, absorbed)
             # An error's traceback refers to this frame. The cycle would keep the message in memory.
             failure = to_propagate = None
             if chain:
@@ -303,95 +302,6 @@ class Caller:
         call.begin(call.running, self._context.now())
         if self._timeout:
             scope.deadline = call.began + self._timeout
-
-    def _record(
-        self,
-        call: Call,
-        returned: bool,
-        failure: BaseException | None,
-        absorbed: dict[Lease, BaseException] | None,
-    ) -> None:
-        """Work out how the try of each message ended, and report the call."""
-        batch = call.running
-        seconds = self._context.now() - call.began
-        is_late = self._timeout is not None and seconds >= self._timeout
-        is_cut_short = failure is None and (not returned or was_cut_short())
-        saw_stop = self._stopping.is_set() and any(lease.saw_stopping for lease in batch)
-        if returned and not (is_cut_short or saw_stop or absorbed or is_late):
-            for lease in batch:
-                lease.end(interrupted=False)
-                call.endings[lease] = SUCCESS
-            self._context.observe(Stage.INVOKE, Outcome.SUCCESS, seconds=seconds, count=len(batch))
-            return
-        if seconds == -math.inf:
-            # It was cancelled while it waited for a thread.
-            for lease in batch:
-                lease.end(interrupted=False)
-            return
-        cause, outcome, error = self._classify(batch, failure, is_cut_short, is_late, saw_stop)
-        undecided = [lease for lease in batch if lease.given is None]
-        if returned and undecided:
-            self._warn_of_late_return(undecided, is_cut_short=is_cut_short, is_late=is_late)
-        ending = Ending(cause, error, returned, saw_stop, is_shared=len(batch) > 1)
-        if error is not None and (undecided or not returned):
-            self._failures.report(undecided or batch, error, outcome)
-        for lease in batch:
-            call.endings[lease] = ending
-        if returned and absorbed and not is_cut_short:
-            outcome = self._record_absorbed(call, absorbed, saw_stop) or outcome
-        for lease in batch:
-            lease.end(interrupted=call.endings[lease].cause is Cause.STOP)
-        if self._fifo:
-            split_if_out_of_order(batch, (each.error for each in call.endings.values()))
-        self._context.observe(Stage.INVOKE, outcome, seconds=seconds, count=len(batch))
-
-    def _classify(
-        self,
-        batch: list[Lease],
-        failure: BaseException | None,
-        is_cut_short: bool,
-        is_late: bool,
-        saw_stop: bool,
-    ) -> tuple[Cause, Outcome, BaseException | None]:
-        if failure is not None:
-            return Cause.FAILURE, Outcome.FAILURE, failure
-        if is_cut_short and is_late:
-            error = TimeoutError(f"the handler_timeout of {self._timeout:g} s ran out")
-            return Cause.FAILURE, Outcome.TIMEOUT, error
-        if is_cut_short and any(each.handler_state is HandlerState.LEASE_LOST for each in batch):
-            return Cause.LEASE_LOST, Outcome.CANCELLED, None
-        if is_cut_short or (saw_stop and any(lease.given is None for lease in batch)):
-            return Cause.STOP, Outcome.CANCELLED, None
-        return Cause.NONE, Outcome.TIMEOUT if is_late else Outcome.SUCCESS, None
-
-    def _record_absorbed(
-        self, call: Call, absorbed: dict[Lease, BaseException], saw_stop: bool
-    ) -> Outcome | None:
-        """Fail the messages whose failure a middleware absorbed without giving a verdict."""
-        by_error: dict[BaseException, list[Lease]] = {}
-        for lease in call.running:
-            if lease in absorbed and lease.given is None:
-                by_error.setdefault(absorbed[lease], []).append(lease)
-        for error, leases in by_error.items():
-            self._failures.report(leases, error)
-            is_shared = sum(each is error for each in absorbed.values()) > 1
-            ending = Ending(Cause.FAILURE, error, True, saw_stop, is_shared)
-            call.endings.update(dict.fromkeys(leases, ending))
-        return Outcome.FAILURE if by_error else None
-
-    def _warn_of_late_return(
-        self, batch: list[Lease], *, is_cut_short: bool, is_late: bool
-    ) -> None:
-        ids = ", ".join(lease.received.first_id for lease in batch)
-        if is_cut_short:
-            text = (
-                "%s: the handler caught its cancellation and returned, so message %s is not "
-                "deleted; if its work was done all the same, it should call message.ack()"
-            )
-            logger.warning(text, self._context.name, ids)
-        elif is_late:
-            text = "%s: message %s took longer than the handler_timeout of %g s, but was finished"
-            logger.warning(text, self._context.name, ids, self._timeout)
 
 
 async def _skip() -> None:

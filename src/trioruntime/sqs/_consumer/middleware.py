@@ -73,8 +73,10 @@ class Chain:
             del error
             raise
         if depth and was_cut_short():
+            # The messages share one error, which shows that they shared the call.
+            cancelled = _cancelled()
             for lease in leases:
-                self.failures.setdefault(lease, _cancelled())
+                self.failures.setdefault(lease, cancelled)
 
     def _leases_in(self, given: Any) -> list[Lease] | None:
         """Return the messages that *given* stands for, if known. They may be only some."""
