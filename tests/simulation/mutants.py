@@ -38,7 +38,7 @@ MUTANTS = [
     ),
     Mutant(
         "a handler that swallows its cancellation has succeeded",
-        "sqs/_consumer/call.py",
+        "sqs/_consumer/endings.py",
         "(not returned or was_cut_short())",
         "not returned",
     ),
@@ -63,7 +63,7 @@ MUTANTS = [
     Mutant(
         "a cancellation that middleware absorbs is forgotten",
         "sqs/_consumer/middleware.py",
-        "self.failures.setdefault(lease, _cancelled())",
+        "self.failures.setdefault(lease, cancelled)",
         "pass",
     ),
     Mutant(
@@ -167,8 +167,8 @@ MUTANTS = [
     Mutant(
         "an outage counts as a failure",
         "sqs/_consumer/verdicts.py",
-        "return RERUN_AFTER_OUTAGE",
-        "return _after_own_try(AS_CONFIGURED, policy)",
+        "case Cause.OUTAGE:\n            return RERUN_AFTER_OUTAGE",
+        "case Cause.OUTAGE:\n            return _after_own_try(AS_CONFIGURED, policy)",
         is_about_blame=True,
     ),
     Mutant(
@@ -266,7 +266,7 @@ MUTANTS = [
     ),
     Mutant(
         "a handler that finishes during the drain isn't acknowledged",
-        "sqs/_consumer/call.py",
+        "sqs/_consumer/endings.py",
         "self._stopping.is_set() and any(lease.saw_stopping for lease in batch)",
         "self._stopping.is_set()",
     ),
@@ -286,7 +286,8 @@ MUTANTS = [
         "a FIFO group goes on after a failure",
         "sqs/_consumer/backlog.py",
         "        else:\n            self._leave(first, verdict)\n",
-        "        else:\n            self._failures.decide(group.popleft(), verdict)\n            self._advance(name)\n",
+        "        else:\n            self._failures.decide(group.popleft(), verdict)\n"
+        "            self._advance(name)\n",
     ),
     Mutant(
         "the stop waits for a fetch from S3",

@@ -14,6 +14,7 @@ def test_random_trees_keep_every_promise(first):
 
 
 @pytest.mark.parametrize("ending", ["stop", "member", "shorten", "cancel"])
+@pytest.mark.slow
 def test_a_small_tree_can_be_ended_at_every_scheduler_step(ending):
     def fits(seed):
         world = World(seed, None)

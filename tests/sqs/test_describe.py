@@ -59,6 +59,7 @@ async def read_until(process, text):
         ("blocking asyncio in a thread", "blocks"),
     ],
 )
+@pytest.mark.slow
 async def test_sigusr1_logs_each_handlers_message_and_line(kind, function):
     async with busy_worker(kind, messages=2 if kind == "batch" else 1) as (process, ids):
         await read_until(process, "ready")

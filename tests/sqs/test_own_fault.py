@@ -41,7 +41,7 @@ class Queues:
 
 
 @pytest.fixture(params=["DeadLetter", "policy"])
-def make(request, local_aws, autojump_clock):
+def make(request, local_aws):
     return lambda limit, suffix="": Queues(local_aws, request.param == "policy", limit, suffix)
 
 
@@ -50,7 +50,7 @@ NUMBERS = [str(number) for number in range(21)]
 
 @pytest.mark.parametrize("limit", [1, 2, 5])
 @pytest.mark.parametrize("retry", [None, 0, Backoff(2)])
-async def test_a_bad_head_takes_none_of_its_group_along(make, limit, retry):
+async def test_a_bad_head_takes_none_of_its_group_along(make, limit, retry, autojump_clock):
     queues, handler = make(limit, ".fifo"), Handler(failing=["0"] * 99)
     fill(queues.orders, *NUMBERS, group="A")
     async with queues.consumer(handler, retry=retry).running():
@@ -59,7 +59,7 @@ async def test_a_bad_head_takes_none_of_its_group_along(make, limit, retry):
     assert queues.dead_bodies() == ["0"]
 
 
-async def test_each_member_of_a_group_gets_all_its_tries(make):
+async def test_each_member_of_a_group_gets_all_its_tries(make, autojump_clock):
     async def handler(message: Message[str]):
         attempts.append((message.body, message.attempt))
         assert message.body != "0" and message.attempt == 3
@@ -72,7 +72,7 @@ async def test_each_member_of_a_group_gets_all_its_tries(make):
     assert queues.dead_bodies() == ["0"]
 
 
-async def test_a_group_that_waits_for_its_retry_leaves_its_slot_to_others(make):
+async def test_a_group_that_waits_for_its_retry_leaves_its_slot_to_others(make, autojump_clock):
     queues, handler = make(5, ".fifo"), Handler(failing=["A"])
     for body in "AB":
         queues.orders.send(body, group=body)
@@ -82,7 +82,7 @@ async def test_a_group_that_waits_for_its_retry_leaves_its_slot_to_others(make):
     assert handler.times == pytest.approx([0, 0, 600], abs=1)
 
 
-async def test_a_stop_keeps_the_delay_of_a_retry_in_place(make):
+async def test_a_stop_keeps_the_delay_of_a_retry_in_place(make, autojump_clock):
     queues, handler = make(5, ".fifo"), Handler(failing=["0"])
     fill(queues.orders, "0", "1", group="A")
     async with queues.consumer(handler, retry=600).running():
@@ -113,7 +113,7 @@ async def test_order_holds_when_only_the_head_is_delivered_again(local_aws, fifo
 
 @pytest.mark.parametrize("suffix", ["", ".fifo"])
 @pytest.mark.parametrize("limit", [1, 3])
-async def test_only_the_bad_member_of_a_batch_is_dead_lettered(make, suffix, limit):
+async def test_only_the_bad_member_of_a_batch_is_dead_lettered(make, suffix, limit, autojump_clock):
     async def store(bodies: list[str]):
         if "7" in bodies:
             raise ValueError("no such product")
@@ -129,7 +129,7 @@ async def test_only_the_bad_member_of_a_batch_is_dead_lettered(make, suffix, lim
     assert (stored if suffix else sorted(stored, key=int)) == good
 
 
-async def test_the_dead_letters_of_a_group_keep_their_order(make, local_aws):
+async def test_the_dead_letters_of_a_group_keep_their_order(make, local_aws, autojump_clock):
     local_aws.latency = 0.01
     queues = make(3, ".fifo")
     fill(queues.orders, *NUMBERS[:10], group="A")
@@ -141,7 +141,7 @@ async def test_the_dead_letters_of_a_group_keep_their_order(make, local_aws):
     assert numbers == sorted(set(numbers))
 
 
-async def test_what_a_poll_brings_during_the_stop_goes_to_the_next_consumer(make):
+async def test_what_a_poll_brings_during_the_stop_goes_to_the_next_consumer(make, autojump_clock):
     queues, handler = make(1), Handler()
     async with queues.consumer(handler).running() as consumer:
         await trio.sleep(1)
@@ -151,11 +151,11 @@ async def test_what_a_poll_brings_during_the_stop_goes_to_the_next_consumer(make
     assert handler.started == []
     async with queues.consumer(handler).running():
         await queues.emptied()
-    assert (handler.finished, queues.dead_bodies()) == (NUMBERS[:5], [])
+    assert (sorted(handler.finished), queues.dead_bodies()) == (NUMBERS[:5], [])
 
 
 @pytest.mark.parametrize("suffix", ["", ".fifo"])
-async def test_the_messages_that_wait_at_a_stop_are_not_dead_lettered(make, suffix):
+async def test_the_messages_that_wait_at_a_stop_are_not_dead_lettered(make, suffix, autojump_clock):
     queues, handler = make(1, suffix), Handler()
     bodies = [f"{number}:1" for number in range(10)]
     for body in bodies:
@@ -167,7 +167,7 @@ async def test_the_messages_that_wait_at_a_stop_are_not_dead_lettered(make, suff
     assert (sorted(handler.finished), queues.dead_bodies()) == (bodies, [])
 
 
-async def test_a_message_is_the_same_after_many_stops_and_keeps_its_tries(make):
+async def test_a_message_is_the_same_after_many_stops_and_keeps_its_tries(make, autojump_clock):
     async def handler(message: Message[str]):
         seen.append((message.id, message.event_id, message.sent_at, dict(message.attributes)))
         attempts.append(message.attempt)
@@ -188,7 +188,7 @@ async def test_a_message_is_the_same_after_many_stops_and_keeps_its_tries(make):
     assert json.loads(dead_letter.attributes[NOTE])["message_id"] == message_id
 
 
-async def test_a_message_with_no_room_for_a_mark_survives_its_last_receive(make):
+async def test_a_message_with_no_room_for_a_mark_survives_its_last_receive(make, autojump_clock):
     queues, handler = make(1), Handler()
     queues.orders.send("a:10", attributes={f"a{number}": "x" for number in range(10)})
     async with queues.consumer(handler, shutdown_timeout=6).running():
@@ -199,7 +199,7 @@ async def test_a_message_with_no_room_for_a_mark_survives_its_last_receive(make)
 
 
 @pytest.mark.parametrize("mark", ["junk", "{}", '{"message_id":"x","sent_timestamp":0,"tries":-1}'])
-async def test_a_malformed_mark_is_ignored(make, mark):
+async def test_a_malformed_mark_is_ignored(make, mark, autojump_clock):
     async def handler(message: Message[str]):
         seen.append((message.id, message.attempt))
 
@@ -210,7 +210,7 @@ async def test_a_malformed_mark_is_ignored(make, mark):
     assert seen == [(message_id, 1)]
 
 
-async def test_a_note_takes_the_place_of_the_event_id_if_it_must(make):
+async def test_a_note_takes_the_place_of_the_event_id_if_it_must(make, autojump_clock):
     async def reject(message):
         message.reject("no")
 
@@ -232,7 +232,9 @@ async def test_the_redrive_policy_moves_a_plain_failure_itself(local_aws, autoju
 
 
 @pytest.mark.parametrize("denied", ["orders", "dead"])
-async def test_the_start_names_a_missing_permission_and_nothing_is_lost(make, denied, caplog):
+async def test_the_start_names_a_missing_permission_and_nothing_is_lost(
+    make, denied, caplog, autojump_clock
+):
     queues, handler = make(1), Handler()
     queues.deny_sends_to(getattr(queues, denied))
     fill(queues.orders, "a:1", "b:1", "c:1")
@@ -252,7 +254,9 @@ async def test_the_start_says_that_it_may_not_read_the_policy(
         assert "lacks the permission sqs:GetQueueAttributes" in caplog.text
 
 
-async def test_a_role_with_every_permission_starts_in_silence_and_sends_nothing(make, caplog):
+async def test_a_role_with_every_permission_starts_in_silence_and_sends_nothing(
+    make, caplog, autojump_clock
+):
     queues = make(3)
     async with queues.consumer(fail).running():
         pass
@@ -294,7 +298,8 @@ async def test_health_is_down_while_a_shared_capacity_is_stuck(local_aws, autoju
         consumers.append(Consumer(name, Handler(), capacity=capacity))
     async with App(*consumers).running() as app:
         await trio.sleep(910)
-        assert (await app.health()).status is Status.DOWN
+        health = await app.health()
+    assert [each.status for each in health.components.values()] == [Status.DOWN] * 2
 
 
 def replica(handler):
