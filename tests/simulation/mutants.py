@@ -39,7 +39,7 @@ MUTANTS = [
     Mutant(
         "a handler that swallows its cancellation has succeeded",
         "sqs/_consumer/endings.py",
-        "(not returned or was_cut_short())",
+        "(not returned or (is_cancelled(task) and was_cut_short()))",
         "not returned",
     ),
     Mutant(
@@ -187,15 +187,15 @@ MUTANTS = [
     ),
     Mutant(
         "a message that kills the process is never convicted",
-        "sqs/_consumer/call.py",
-        "(lease.strikes is None or lease.strikes < MAX_STRIKES)",
-        "True",
+        "sqs/_consumer/lease.py",
+        "self.strikes is not None and self.strikes >= MAX_STRIKES",
+        "False",
         is_about_blame=True,
     ),
     Mutant(
         "suspects run together",
         "sqs/_consumer/backlog.py",
-        "if lease.strikes is not None and lease.strikes < MAX_STRIKES:",
+        "if lease.strikes is not None and not lease.is_convicted:",
         "if False:",
         is_about_blame=True,
     ),

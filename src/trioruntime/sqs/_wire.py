@@ -109,7 +109,7 @@ class Received(Shape):
     @property
     def first_id(self) -> str:
         """The ID that SQS gave the message when it was first sent."""
-        mark = self.copy_mark
+        mark = self.copy_mark if COPY_ATTRIBUTE in (self.message_attributes or ()) else None
         return self.message_id if mark is None else mark.message_id
 
     @property

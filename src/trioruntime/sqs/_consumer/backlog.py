@@ -15,7 +15,8 @@ from .._message import DELETE, Action, Verdict
 from .capacity import Slots
 from .failures import FailurePolicy
 from .lease import Lease
-from .tries import MAX_STRIKES, Tries
+from .leases import LeaseTable
+from .tries import Tries
 from .verdicts import GIVE_BACK, RERUN, RERUN_AFTER_OUTAGE, RERUN_IN_SMALLER_BATCH, Excused, Rerun
 
 # A group that waits for its retry frees its slot, so that other groups go on, until all such groups
@@ -57,6 +58,7 @@ class Backlog:
     def __init__(
         self,
         slots: Slots,
+        leases: LeaseTable,
         failures: FailurePolicy,
         tries: Tries,
         *,
@@ -68,6 +70,7 @@ class Backlog:
         self.ready: deque[Lease] = deque()
         self.suspects: list[Lease] = []
         self._slots = slots
+        self._leases = leases
         self._failures = failures
         self._tries = tries
         self._fifo = fifo
@@ -169,12 +172,13 @@ class Backlog:
             for lease in batch:
                 verdict = verdicts.get(lease, RERUN)
                 if verdict is DELETE:
-                    self._failures.decide(lease, verdict)
+                    self._leases.decide(lease, verdict)
+                    lease.drop_body()
                 elif self._apply(lease, verdict, len(verdicts)):
                     reruns.append(lease)
             self._slots.release(len(batch) - len(reruns))
-        for lease in reversed(reruns):
-            self._make_ready(lease, is_first=True)
+        while reruns:
+            self._make_ready(reruns.pop(), is_first=True)
 
     def forwarded(self, lease: Lease) -> None:
         """Go on with the group of a rejected message, now that its copy has been sent or failed."""
@@ -243,7 +247,7 @@ class Backlog:
         return self._groups[lease.group] if self._fifo else deque([lease])
 
     def _make_ready(self, lease: Lease, *, is_first: bool = False) -> None:
-        if lease.strikes is not None and lease.strikes < MAX_STRIKES:
+        if lease.strikes is not None and not lease.is_convicted:
             self.suspects.append(lease)
             self._on_suspect()
         elif is_first:

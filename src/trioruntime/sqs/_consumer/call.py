@@ -1,11 +1,12 @@
 """One call of the handler, from the fetch of its payloads to the ending of each of its messages."""
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import msgspec
 import trio
 
 from ... import Outcome, Stage
@@ -30,11 +31,10 @@ from .fifo_batch import FifoBatch, fifo_messages
 from .gates import Permit
 from .lease import Lease
 from .middleware import Chain
-from .tries import MAX_STRIKES
 from .verdicts import SUCCESS, Cause, Ending
 
 
-class Call:
+class Call(msgspec.Struct, eq=False):
     """The messages that were taken for one call, and how far that has got.
 
     Attributes:
@@ -46,32 +46,21 @@ class Call:
         endings: How each message's try ended. A message that had no try is missing.
     """
 
-    __slots__ = (
-        "batch",
-        "began",
-        "endings",
-        "is_last_chance",
-        "permit",
-        "running",
-        "runs_in_drain",
-        "waits",
-    )
+    batch: list[Lease]
+    permit: Permit
+    runs_in_drain: bool
+    is_last_chance: bool
+    running: Sequence[Lease] = ()
+    began: float = math.inf
+    waits: int = 0
+    endings: dict[Lease, Ending] = msgspec.field(default_factory=dict)
 
-    def __init__(
-        self, batch: list[Lease], permit: Permit, runs_in_drain: bool, is_last_chance: bool
-    ) -> None:
-        self.batch = batch
-        self.permit = permit
-        self.runs_in_drain = runs_in_drain
-        self.is_last_chance = is_last_chance
-        self.running = batch
-        self.began = math.inf
-        self.waits = 0
-        self.endings: dict[Lease, Ending] = {}
-
-    def begin(self, running: list[Lease], now: float) -> None:
+    def begin(self, running: Sequence[Lease], now: float) -> None:
         self.running = running
         self.began = now
+
+    def count_wait(self, change: int) -> None:
+        self.waits += change
 
 
 class Caller:
@@ -110,7 +99,7 @@ class Caller:
         with self._waiting(call, None):
             async with trio.open_nursery() as nursery:
                 for lease in call.batch:
-                    if isinstance(lease.content, Deferred) and self._may_run(lease):
+                    if isinstance(lease.content, Deferred) and lease.may_run(self._context.now()):
                         name = f"{self._context.name} fetch"
                         nursery.start_soon(self._resolve, call, lease, lease.content, name=name)
 
@@ -147,11 +136,12 @@ class Caller:
         if self._stopping.is_set() and not call.runs_in_drain:
             return
         batch = call.batch
-        if len(batch) > 1 or not self._can_run(batch[0]):
+        began = self._context.now()
+        if len(batch) > 1 or not (type(batch[0].content) is Decoded and batch[0].may_run(began)):
             batch = self._judge_unrunnable(call)
             if not batch:
                 return
-        began = self.progress_at = self._context.now()
+        self.progress_at = began
         call.begin(batch, began)
         for lease in batch:
             lease.begin(scope)
@@ -178,7 +168,10 @@ class Caller:
                 else:
                     # This is the common case, so there is no coroutine in between.
                     argument = Message(batch[0]) if route.wants_message else content.body
-                    result = await self._call_handler(call, scope, route, argument)
+                    if route.is_async:
+                        result = await route.handler(argument)
+                    else:
+                        result = await self._call_handler(call, scope, route, argument)
                 if result is not None:
                     raise_if_unfinished(result)
                     result = None
@@ -193,7 +186,9 @@ class Caller:
         finally:
             del self.running[task]
             absorbed = chain.failures if chain else None
-            self._recorder.record(call.endings, batch, call.began, returned, failure, absorbed)
+            self._recorder.record(
+                call.endings, batch, task, call.began, returned, failure, absorbed
+            )
             # An error's traceback refers to this frame. The cycle would keep the message in memory.
             failure = to_propagate = None
             if chain:
@@ -217,30 +212,21 @@ class Caller:
         finally:
             self._context.observe(Stage.CONVERT, outcome, seconds=self._context.now() - began)
 
-    def _may_run(self, lease: Lease) -> bool:
-        return (
-            # If the lease ran out while it waited, another consumer may have the message by now.
-            lease.expires_at > self._context.now()
-            and lease.given is None
-            and lease.verdict is None
-            and (lease.strikes is None or lease.strikes < MAX_STRIKES)
-        )
-
-    def _can_run(self, lease: Lease) -> bool:
-        return type(lease.content) is Decoded and self._may_run(lease)
-
     def _judge_unrunnable(self, call: Call) -> list[Lease]:
         """Give an ending to each message that cannot run and need not wait. Return the runnable."""
-        runnable, refused = self._backlog.runnable(call.batch, self._can_run)
+        now = self._context.now()
+        runnable, refused = self._backlog.runnable(
+            call.batch, lambda each: type(each.content) is Decoded and each.may_run(now)
+        )
         for lease in refused:
             content = lease.content
-            if lease.expires_at <= self._context.now():
+            if lease.expires_at <= now:
                 lease.replace_given(None)
                 call.endings[lease] = Ending(Cause.LEASE_LOST)
             elif lease.given is not None or lease.verdict is not None:
                 # It was rejected in an earlier call, and has waited for its turn in its group.
                 call.endings[lease] = SUCCESS
-            elif not self._may_run(lease):
+            elif lease.is_convicted:
                 call.endings[lease] = Ending(Cause.KILLED)
             elif isinstance(content, Undecodable) and content.is_failure:
                 self._failures.report([lease], content.error)
@@ -278,11 +264,11 @@ class Caller:
     def _waiting(self, call: Call, scope: trio.CancelScope | None) -> Iterator[None]:
         # Middleware may run the members of a batch side by side, so a call can have several waits.
         self.waiting[call] = scope
-        call.waits += 1
+        call.count_wait(+1)
         try:
             yield
         finally:
-            call.waits -= 1
+            call.count_wait(-1)
             if not call.waits:
                 del self.waiting[call]
 

@@ -55,8 +55,12 @@ class Converter:
         began = trio.current_time()
         ends_at = perf_counter() + MAX_TURN
         done = failures = deferred = 0
+        routing, store = self._routing, self._store
         for lease in leases:
-            content = self._content_of(lease)
+            if store is None and lease.strikes is None:
+                content: Content = decode(routing, lease.received)
+            else:
+                content = self._content_of(lease)
             lease.converted(content)
             done += 1
             if type(content) is not Decoded:

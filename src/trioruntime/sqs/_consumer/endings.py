@@ -6,6 +6,7 @@ import trio
 
 from ... import Outcome, Stage
 from ..._core.completion import was_cut_short
+from ..._core.trio_threads import is_cancelled
 from ...lowlevel import get_logger
 from .context import ConsumerContext
 from .failures import FailurePolicy
@@ -15,6 +16,10 @@ from .lease_states import HandlerState
 from .verdicts import SUCCESS, Cause, Ending
 
 logger = get_logger("trioruntime")
+
+# Every message uses these, and on Python 3.11 an attribute of an enum class is slow to read.
+_INVOKE = Stage.INVOKE
+_SUCCEEDED = Outcome.SUCCESS
 
 
 class EndingRecorder:
@@ -31,27 +36,31 @@ class EndingRecorder:
         self,
         endings: dict[Lease, Ending],
         batch: list[Lease],
+        task: trio.lowlevel.Task,
         began: float,
         returned: bool,
         failure: BaseException | None,
         absorbed: dict[Lease, BaseException] | None,
     ) -> None:
-        """Add the ending of each message of *batch* to *endings*. Call this in the handler's task.
+        """Add the ending of each message of *batch* to *endings*.
 
         Args:
+            task: The handler's task, which must be the current one.
             began: When the handler began. It is infinite if that was still waiting for a thread.
             failure: What the handler raised, unless that was only a cancellation.
             absorbed: The errors that did not get past the middleware.
         """
         seconds = self._context.now() - began
         is_late = self._timeout is not None and seconds >= self._timeout
-        is_cut_short = failure is None and (not returned or was_cut_short())
+        is_cut_short = failure is None and (
+            not returned or (is_cancelled(task) and was_cut_short())
+        )
         saw_stop = self._stopping.is_set() and any(lease.saw_stopping for lease in batch)
         if returned and not (is_cut_short or saw_stop or absorbed or is_late):
             for lease in batch:
                 lease.end(interrupted=False)
                 endings[lease] = SUCCESS
-            self._context.observe(Stage.INVOKE, Outcome.SUCCESS, seconds=seconds, count=len(batch))
+            self._context.observe(_INVOKE, _SUCCEEDED, seconds=seconds, count=len(batch))
             return
         if seconds == -math.inf:
             # It was cancelled while it waited for a thread.

@@ -18,10 +18,13 @@ class Gate:
 
     Attributes:
         allows_polls: Whether the consumer may ask for messages. Call `wake` after a change.
+        must_be_asked: Whether it may refuse a handler, or must count it. A gate that clears this
+            costs nothing. Call `wake` after a change.
         is_pause: Whether the consumer's statistics show it as paused while this allows no polls.
     """
 
     allows_polls = True
+    must_be_asked = True
     is_pause = False
     _on_wake: Callable[[], None] | None = None
 
@@ -55,6 +58,7 @@ class Gates:
     def __init__(self) -> None:
         self.allow_polls = True
         self._gates: Permit = ()
+        self._to_ask: Permit = ()
         self._listeners: list[Callable[[], None]] = []
 
     @property
@@ -79,7 +83,7 @@ class Gates:
 
     def try_enter(self, lease: Lease) -> Permit | None:
         """Enter every gate, or none."""
-        gates = self._gates
+        gates = self._to_ask
         for gate in gates:
             if not gate.try_enter(lease):
                 for entered in gates[: gates.index(gate)]:
@@ -98,6 +102,7 @@ class Gates:
 
     def wake(self) -> None:
         self.allow_polls = all(gate.allows_polls for gate in self._gates)
+        self._to_ask = tuple(gate for gate in self._gates if gate.must_be_asked)
         for listener in self._listeners:
             listener()
 
@@ -105,6 +110,7 @@ class Gates:
 class Pause(Gate):
     """The gate of `Consumer.pause`. Any thread may open or close it, even before the start."""
 
+    must_be_asked = False
     is_pause = True
 
     def __init__(self) -> None:
@@ -116,7 +122,7 @@ class Pause(Gate):
         self.wake()
 
     def set(self, *, paused: bool) -> None:
-        self.allows_polls = not paused
+        self.allows_polls, self.must_be_asked = not paused, paused
         if self._token is not None:
             call_in_trio(self._token, self.wake)
 

@@ -13,14 +13,14 @@ from .backlog import Backlog
 from .call import Call, Caller
 from .capacity import Slots
 from .collector import raised_gc_threshold
-from .content import Deferred
+from .content import Decoded, Deferred
 from .describe import describe_handler
 from .lease import Lease
 from .parts import ConsumerParts
 from .quarantine import QuarantineGate
 from .redaction import related_errors
 from .sharing import STAND_BACK_TIME, Sharing
-from .verdicts import GIVE_BACK, Cause, Ending
+from .verdicts import GIVE_BACK, SUCCESS, Cause, Ending
 from .workers import Worker, WorkerPool
 
 # A message fails once it has met this many outages, since it may be what causes them.
@@ -47,13 +47,15 @@ class Invoker:
         self._failures = parts.failures
         self._threads = threads
         self._stopping = stopping
+        self._fifo = context.queue.address.fifo
         self._batching = context.options.batching
         self._quarantine = QuarantineGate(context, parts.leases, parts.polls, parts.tries)
         self._backlog = Backlog(
             slots,
+            parts.leases,
             parts.failures,
             parts.tries,
-            fifo=context.queue.address.fifo,
+            fifo=self._fifo,
             now=context.now,
             may_give_back=lambda: self._polls_have_ended or not stopping.is_set(),
             on_suspect=self._quarantine.notice_suspect,
@@ -236,7 +238,7 @@ class Invoker:
         """Make one call of the handler, in the task of *worker*."""
         try:
             for lease in call.batch:
-                if isinstance(lease.content, Deferred):
+                if type(lease.content) is not Decoded and isinstance(lease.content, Deferred):
                     await self._caller.prepare(call)
                     break
             if self._threads.limiter is None:
@@ -246,7 +248,7 @@ class Invoker:
             self._workers.give_back(worker)
         finally:
             for ending in call.endings.values():
-                if ending.cause is Cause.FAILURE:
+                if ending is not SUCCESS and ending.cause is Cause.FAILURE:
                     self._conclude_failed(call)
                     break
             else:
@@ -296,7 +298,8 @@ class Invoker:
         for gate in call.permit:
             gate.leave()
         self._backlog.finish(call.batch, verdicts)
-        self._wake_at(self._backlog.next_due_at)
+        if self._fifo:
+            self._wake_at(self._backlog.next_due_at)
         if self._backlog.ready or not self._gates.allow_polls or self._polls_have_ended:
             self.dispatch()
         if self._sharing is not None:

@@ -21,6 +21,10 @@ MAX_VISIBILITY_MARGIN = 5
 # A body of more characters than this is dropped once it is handled. A smaller one is not worth it.
 LARGE_BODY = 16 * 2**10
 
+# A suspect with this many strikes is a dead letter. One is not enough, since a process also dies
+# for reasons of its own, and the reply to a receive can be lost.
+MAX_STRIKES = 2
+
 # Every message uses these members, and on Python 3.11 a global is much faster to read than an
 # attribute of an enum class.
 _WAITING = HandlerState.WAITING
@@ -157,6 +161,17 @@ class Lease:
             return 0
         return self.verdict.delay
 
+    @property
+    def is_convicted(self) -> bool:
+        return self.strikes is not None and self.strikes >= MAX_STRIKES
+
+    def may_run(self, now: float) -> bool:
+        """Say whether a handler may get the message, once its body has been decoded."""
+        # If the lease ran out while it waited, another consumer may have the message by now.
+        if self.expires_at <= now or self.given is not None or self.verdict is not None:
+            return False
+        return self.strikes is None or not self.is_convicted
+
     def read_stopping(self) -> bool:
         if self._link.stopping.is_set():
             self.saw_stopping = True
@@ -224,14 +239,17 @@ class Lease:
 
     def begin(self, scope: trio.CancelScope) -> None:
         """Record that the handler begins, and that cancelling *scope* cancels it."""
-        self._move_handler_to(_RUNNING)
+        if self.handler_state is not _WAITING:
+            raise self._bad_transition(self.handler_state, _RUNNING)
+        self.handler_state = _RUNNING
         self._scope = scope
 
     def end(self, *, interrupted: bool) -> None:
         """Record that the handler has ended, which shows that it did not kill the process."""
-        self._move_handler_to(_INTERRUPTED if interrupted else _WAITING)
+        self.handler_state = _INTERRUPTED if interrupted else _WAITING
         self._scope = None
-        self.clear_suspicion()
+        if not self.is_explained or self.strikes is not None:
+            self.clear_suspicion()
 
     def clear_suspicion(self) -> None:
         self.is_explained = True
@@ -254,7 +272,7 @@ class Lease:
     def drop_body(self) -> None:
         """Free as much of the body as its verdict, or another try, does not need."""
         content = self.content
-        if content is None or isinstance(content, Deferred):
+        if type(content) is not Decoded and type(content) is not Undecodable:
             return
         if content.source is not None:
             # A copy needs only the pointer, and another try fetches the payload again.
@@ -265,7 +283,8 @@ class Lease:
 
     def record_verdict(self, verdict: Verdict) -> None:
         """Only `LeaseTable` calls this, because it counts the verdicts."""
-        state = VerdictState.FORWARDING if verdict.action in _COPYING_ACTIONS else _SENDING
+        needs_copy = verdict is not DELETE and verdict.action in _COPYING_ACTIONS
+        state = VerdictState.FORWARDING if needs_copy else _SENDING
         if state not in NEXT_STATES[self._verdict_state]:
             raise self._bad_transition(self._verdict_state, state)
         self._verdict_state = state
@@ -273,7 +292,7 @@ class Lease:
 
     def record_removal(self) -> None:
         """Only `LeaseTable` calls this."""
-        if _REMOVED not in NEXT_STATES[self._verdict_state]:
+        if self._verdict_state is not _SENDING:
             raise self._bad_transition(self._verdict_state, _REMOVED)
         self._verdict_state = _REMOVED
         if type(self.content) is Undecodable:

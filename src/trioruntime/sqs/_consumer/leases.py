@@ -117,11 +117,16 @@ class LeaseTable:
             self.unsent += 1
             if self._fifo:
                 self._count_undecided(lease, -1)
-            self._pass_to_acknowledger(lease, verdict)
+            lease.record_verdict(verdict)
+            if not self._untaken:
+                self._on_decided.notify()
+            self._untaken.append(lease)
 
     def forwarded(self, lease: Lease, verdict: Verdict) -> None:
         """Replace a verdict that needs a copy: by an ack if that was accepted, else by a retry."""
-        self._pass_to_acknowledger(lease, verdict)
+        lease.record_verdict(verdict)
+        self._on_decided.notify()
+        self._untaken.append(lease)
         self._on_forwarded(lease)
 
     async def take_decided(self) -> list[Lease]:
@@ -143,12 +148,6 @@ class LeaseTable:
 
     async def wait_until_sent(self) -> None:
         await self._on_removed.wait_until(lambda: not self.unsent)
-
-    def _pass_to_acknowledger(self, lease: Lease, verdict: Verdict) -> None:
-        lease.record_verdict(verdict)
-        if not self._untaken:
-            self._on_decided.notify()
-        self._untaken.append(lease)
 
     def _count_undecided(self, lease: Lease, change: int) -> None:
         self._undecided[lease.group] += change

@@ -154,10 +154,12 @@ class QuarantineGate(Gate):
         """Keep the possible killers waiting until a copy has replaced *lease*."""
         self._copied.append(lease)
         self._copies_due_at = self._context.now() + MAX_WAIT_FOR_COPIES
+        self.follow_quarantine()
         self._notify()
 
     def follow_quarantine(self) -> None:
         self.allows_polls = not self._quarantine.is_closed
+        self.must_be_asked = self._quarantine.is_closed or bool(self._copied)
         self.wake()
 
     def holds(self, suspect: Lease) -> bool:
@@ -224,7 +226,7 @@ class QuarantineGate(Gate):
         if self._copied:
             is_overdue = self._context.now() >= self._copies_due_at
             self._copied = [each for each in self._copied if not (is_overdue or each.is_removed)]
-            self.wake()
+            self.follow_quarantine()
 
     async def _hide_followers_longer(self, suspect: Lease) -> None:
         """Have SQS deliver *suspect* alone after a death, if it would take its group along."""

@@ -28,7 +28,7 @@ class Requirements(Gate):
         self._requires = list(options.requires or ())
         self._in_outage: list[Component] = []
         # With requirements, the gate is closed until their first check has passed.
-        self.allows_polls = not self._requires
+        self.allows_polls, self.must_be_asked = not self._requires, bool(self._requires)
         self._down: list[str] = []
         # Cancelling this scope makes `run` check again at once.
         self._next_check = trio.CancelScope()
@@ -87,7 +87,7 @@ class Requirements(Gate):
 
     def _set(self, *, is_open: bool) -> None:
         if is_open != self.allows_polls:
-            self.allows_polls = is_open
+            self.allows_polls, self.must_be_asked = is_open, not is_open
             self.wake()
 
     def _log_change(self, down: list[str]) -> None:

@@ -18,12 +18,8 @@ from typing import NamedTuple
 from .._dead_letters import DeadLetterPlan, has_room_for_mark
 from .._message import Action, Verdict
 from .._wire import COPY_ATTRIBUTE, MAX_DELAY
-from .lease import Lease
+from .lease import MAX_STRIKES, Lease
 from .verdicts import Excused
-
-# A suspect with this many strikes is a dead letter. One is not enough, since a process also dies
-# for reasons of its own, and the reply to a receive can be lost.
-MAX_STRIKES = 2
 
 # Under a redrive policy of this many receives or fewer, a FIFO queue is read one message at a time.
 # Messages that are received together would have no receive left with which to tell them apart.

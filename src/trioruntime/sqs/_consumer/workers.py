@@ -13,6 +13,8 @@ from typing import Generic, TypeVar
 import trio
 from trio.lowlevel import Abort
 
+from ..._core.trio_threads import is_cancelled
+
 T = TypeVar("T")
 
 
@@ -65,19 +67,16 @@ class WorkerPool(Generic[T]):
         self._closed = False
 
     def start(self, item: T) -> None:
-        while self._idle:
-            worker = self._idle.pop()
-            if not worker.cancel_scope.cancel_called:
-                worker.give(item)
-                return
-            # A cancellation cannot be undone, so a cancelled worker is ended.
-            worker.give(None)
+        if self._idle:
+            self._idle.pop().give(item)
+            return
         start_worker = partial(self._nursery.start_soon, self._work, item, name=self._name)
         self._clean_variables.run(start_worker)
 
     def give_back(self, worker: Worker[T]) -> None:
         """Offer *worker* for reuse. Its *fn* calls this, and then returns without a checkpoint."""
-        if not self._closed:
+        # A cancellation cannot be undone, so a cancelled worker ends.
+        if not (self._closed or is_cancelled(worker.task)):
             self._idle.append(worker)
 
     def close(self) -> None:
