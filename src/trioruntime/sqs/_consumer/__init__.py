@@ -10,18 +10,21 @@
                 ^
             heartbeat
 
-The stages are `poll`, `convert`, `invoke` (with `invoke_batch`), `acknowledge` and `heartbeat`.
-They never import each other. They share state through these owners, and each stage is given only
-the owners that it needs:
+The stages are `poll`, `convert`, `invoke`, `acknowledge` and `heartbeat`. They never import each
+other. They share state through these owners, which `parts` creates:
 
-    leases     LeaseTable        every message that is held, and its verdict
-    capacity   ConsumerCapacity  the free slots, and the number of running handlers
-    capacity   PollStatus        the open polls, and the latest poll's error
-    intake     Intake            whether new work may begin
-    failures   FailurePolicy     the verdict for a message that failed or was interrupted
+    leases     LeaseTable     every message that is held, and its final verdict
+    gates      Gates          whether a poll or a handler may begin
+    capacity   PollStatus     the open polls, and the latest poll's error
+    tries      Tries          how many tries of its own each message has had
+    failures   FailurePolicy  a verdict's delay or reason, and the report of a failure
 
-A body that is stored in S3 passes through `convert` as a `Payload` (in `payload`). `invoke` has
-`PayloadLoader` (in `load`) fetch and decode it just before the handler begins.
+Within `invoke`, a message waits in the `backlog`, which keeps the order of FIFO groups. `call` runs
+its handler, `endings` says how that ended, and `verdicts` says what becomes of the message. A
+single message is a batch of one.
+
+To add a condition for taking on work, subclass `Gate` and pass it to `Gates.add`. `requirements`,
+`sharing` and `quarantine` are examples.
 
 To add a stage, write its module, start it in `Consumer.work` (or in `Consumer.open`, if it must
 outlast the handlers), and name it among the stages in the import contracts in `pyproject.toml`.

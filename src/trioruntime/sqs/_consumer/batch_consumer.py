@@ -12,7 +12,8 @@ class BatchConsumer(Consumer):
     """Calls *handler* with a `list[Message[T]]`, or a `list[T]`. It takes the `ConsumerOptions`.
 
     Each message can be given its own verdict. Returning acknowledges the rest, and raising fails
-    the rest. *concurrency* counts batches, and *middleware* gets the list.
+    the rest and voids each `ack()`. A batch that fails on its last try is split, so that only the
+    bad message is dead-lettered. *concurrency* counts batches, and *middleware* gets the list.
 
     Args:
         batch_size: The most messages in a batch. It may be over SQS's 10.

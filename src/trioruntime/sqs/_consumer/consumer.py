@@ -55,7 +55,8 @@ class Consumer(AwsComponent):
 
     The annotation of the handler's one parameter says how the body is decoded. Returning
     acknowledges the message, and raising fails it. A plain `def` handler runs in a thread.
-    `ConsumerOptions` describes the *options*.
+    A handler that is cancelled, or reads `message.stopping` as true, must call `message.ack()` if
+    it finishes all the same. `ConsumerOptions` describes the *options*.
     """
 
     backend = "sqs"
