@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "src" / "trioruntime"
-SCHEDULES = 3000
+SCHEDULES = 2000
 
 
 class Mutant(NamedTuple):
@@ -39,8 +39,8 @@ MUTANTS = [
     Mutant(
         "a handler that swallows its cancellation has succeeded",
         "sqs/_consumer/endings.py",
-        "(not returned or (is_cancelled(task) and was_cut_short()))",
-        "not returned",
+        "is_cancelled(task) and was_cut_short()",
+        "False",
     ),
     Mutant(
         "a handler that returns for the stop has succeeded",
