@@ -71,20 +71,28 @@ class Scenario:
             others += ["fails once"] * pick([0, 9])
         for kind, place in zip(others, chance.sample(range(21), 21), strict=False):
             self.kinds[place % len(self.kinds)] = kind
+        # The messages may have been received often before the consumer was given a `DeadLetter`.
+        has_past = self.trouble == "none" and not (self.fifo or self.by_policy)
+        self.earlier_receives = pick([0, 0, 9]) if has_past and "fails once" not in others else 0
         self._keep_within_the_limits()
 
     def _keep_within_the_limits(self):
         """Leave out what the manual says that a redrive policy makes impossible."""
         if self.by_policy and self.trouble == "kills":
             self.limit = max(self.limit, 2)
-            if self.fifo and self.limit == 2:
+            if self.fifo and self.limit < 5:
                 self.groups = "A"
+                self.options = {k: v for k, v in self.options.items() if "batch" not in k}
         if self.fifo and self.trouble == "stops":
             # No copy can save a receive, so it matters how many stops a message meets.
             self.shutdown_timeout = 15
             if self.by_policy:
                 self.limit = max(self.limit, 3)
             self.stops = self.stops[: max(1, self.limit - 2)]
+
+
+def number_of(body):
+    return json.loads(body)[0]
 
 
 class Outage(ServiceError):
@@ -130,7 +138,9 @@ class World:
 
     async def live(self):
         for number in range(len(self.scenario.kinds)):
-            self.ids[number] = self.queue.send(number, group=self.group_of(number))
+            self.ids[number] = self.queue.send([number], group=self.group_of(number))
+        for stored in self.queue._store.messages.values():
+            stored.receive_count = self.scenario.earlier_receives
         with self.local.standing_in(), self.scope:
             async with trio.open_nursery() as nursery:
                 for number in range(self.scenario.replicas):
@@ -153,10 +163,10 @@ class World:
             await trio.sleep(1)
 
     def app(self, shutdown_timeout):
-        async def single(message: Message[int]):
+        async def single(message: Message[list[int]]):
             await self.handle(db, [message])
 
-        async def batch(messages: list[Message[int]]):
+        async def batch(messages: list[Message[list[int]]]):
             await self.handle(db, messages)
 
         scenario, db = self.scenario, Database(self)
@@ -170,10 +180,12 @@ class World:
     async def handle(self, db, messages):
         # This copy is no loop over *messages*, whose first one leaves out what is held back.
         given = messages.copy()
-        kinds = {int(message.raw): self.scenario.kinds[int(message.raw)] for message in given}
+        kinds = {
+            number_of(message.raw): self.scenario.kinds[number_of(message.raw)] for message in given
+        }
         for message in given:
-            self.expect(message.id == self.ids[int(message.raw)], "a message keeps its ID")
-        await trio.sleep(self.scenario.seconds[int(given[0].raw)])
+            self.expect(message.id == self.ids[number_of(message.raw)], "a message keeps its ID")
+        await trio.sleep(self.scenario.seconds[number_of(given[0].raw)])
         if self.is_down():
             error = OSError("down") if self.scenario.requires else Outage("down")
             if not self.scenario.requires:
@@ -190,12 +202,15 @@ class World:
             self.failures.update(failing if len(kinds) == 1 else ())
             raise RuntimeError("as planned")
         for message in messages:
-            if kinds[message.body] == "asks to retry":
-                self.failures[message.body] += 1
+            number = number_of(message.raw)
+            self.expect(message.body == [number], "each try gets the body that was sent")
+            message.body.clear()
+            if kinds[number] == "asks to retry":
+                self.failures[number] += 1
                 message.retry()
             else:
-                self.check_the_order(message.body)
-                self.done.append(message.body)
+                self.check_the_order(number)
+                self.done.append(number)
 
     async def die(self):
         """Nothing more of the process reaches SQS."""
@@ -205,7 +220,7 @@ class World:
         await trio.sleep_forever()
 
     def dead_letters(self):
-        return {int(message.body): message for message in self.dead.messages()}
+        return {number_of(message.body): message for message in self.dead.messages()}
 
     def check_the_order(self, number):
         if self.scenario.fifo:
@@ -221,13 +236,14 @@ class World:
         self.expect(good <= {*self.done, *dead}, "no message is lost")
         self.expect(kinds.keys() - good <= dead.keys(), "a bad message is dead-lettered")
         killers = scenario.kinds.count("killer")
-        self.expect(self.deaths <= killers * (scenario.limit + 3), "the deaths are few")
+        self.expect(self.deaths <= killers * (scenario.limit + 4), "the deaths are few")
         # A FIFO message cannot take its count along to another process.
         is_counted = not (scenario.fifo and scenario.trouble == "stops")
+        is_counted &= not scenario.earlier_receives
         for number in dead.keys() - good:
             note = json.loads(dead[number].attributes.get("trioruntime.dead_letter", "{}"))
             if kinds[number] == "killer":
-                has_room = not (scenario.fifo and scenario.by_policy and scenario.limit < 4)
+                has_room = not (scenario.fifo and scenario.by_policy and scenario.limit < 5)
                 says_so = "kills the process" in note.get("reason", "")
                 self.expect(says_so or not has_room, "the reason names the deaths")
             elif "batch_size" in scenario.options:

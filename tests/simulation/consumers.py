@@ -40,7 +40,10 @@ def run(seed, end_at_step=None, small=False):
         # How long decoding takes is the one thing that the seed does not fix.
         mock.patch.object(convert, "MAX_TURN", math.inf),
     ):
-        steps = run_seeded(seed, world.live, on_step, filter_fails=world.scenario.filter_fails)
+        try:
+            steps = run_seeded(seed, world.live, on_step, filter_fails=world.scenario.filter_fails)
+        except* SystemExit:
+            world.broken.add("a handler cannot end the service")
     assert not world.broken, f"run({seed}, {end_at_step}, {small}) broke: {sorted(world.broken)}"
     return steps
 

@@ -132,7 +132,7 @@ MUTANTS = [
     Mutant(
         "a FIFO message is not retried in place",
         "sqs/_consumer/tries.py",
-        "fifo and heartbeat and plan.may_forward",
+        "self._fifo and context.options.heartbeat and plan.may_forward",
         "False",
         is_about_blame=True,
     ),
@@ -153,8 +153,29 @@ MUTANTS = [
     Mutant(
         "a FIFO queue with few receives is read in batches",
         "sqs/_consumer/poll.py",
-        "if parts.tries.reads_singly:",
+        "1 if self._tries.reads_singly else self._max_messages",
+        "self._max_messages",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "a death can use up a message's last receive",
+        "sqs/_consumer/tries.py",
+        "return Requeue(delay=0, tries=lease.attempt - 1)",
+        "return None",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "a message is convicted for receives from before it had a limit",
+        "sqs/_consumer/tries.py",
+        "if lease.strikes is not None and lease.received.copy_mark is None:",
         "if False:",
+        is_about_blame=True,
+    ),
+    Mutant(
+        "another try gets the body that the last one changed",
+        "sqs/_consumer/lease.py",
+        "self.content = self.content.source or Deferred(self.content.route)",
+        "pass",
         is_about_blame=True,
     ),
     Mutant(
@@ -211,20 +232,6 @@ MUTANTS = [
         "sqs/_consumer/quarantine.py",
         "reverse=is_reversed",
         "reverse=False",
-        is_about_blame=True,
-    ),
-    Mutant(
-        "a suspect takes its FIFO group along",
-        "sqs/_consumer/quarantine.py",
-        "if not self.tries.redrives_before_conviction():",
-        "if True:",
-        is_about_blame=True,
-    ),
-    Mutant(
-        "a death can use up a message's last receive",
-        "sqs/_consumer/invoke.py",
-        "if tries.needs_fresh_receives(lease):",
-        "if False:",
         is_about_blame=True,
     ),
     Mutant(
@@ -409,10 +416,8 @@ def catch(mutant):
             text=True,
             check=False,
         )
-    verdict = run.stderr.partition("\n")[0]
-    return (
-        verdict if verdict.startswith(mutant.simulation) and "AssertionError" in verdict else None
-    )
+    verdicts = (line for line in run.stderr.splitlines() if line.startswith(mutant.simulation))
+    return next((line for line in verdicts if "AssertionError" in line), None)
 
 
 def main():

@@ -39,9 +39,17 @@ PASSING_FAULTS = [
 ]
 VERDICTS = ["ack", "ack now", "retry", "reject", "defer"]
 # A batch ends as the act of its first message says.
-FAILURES = ["raise", "raise", "ack and raise", "exit", "return an error", "return a coroutine"]
+FAILURES = [
+    "raise",
+    "raise",
+    "ack and raise",
+    "ack and raise",
+    "exit",
+    "return an error",
+    "return a coroutine",
+]
 ACTS = ["return"] * 14 + ["wind up"] * 2 + VERDICTS + FAILURES
-MIDDLEWARE = [None] * 4 + ["passes on", "absorbs", "times out", "tries twice"]
+MIDDLEWARE = [None] * 3 + ["passes on", "absorbs", "times out", "tries twice"]
 SECONDS = [0, 0, 0, 0.01, 0.3, 0.3, 2, 8, math.inf]
 FETCHES = ["succeed"] * 5 + ["fail", "give junk"]
 

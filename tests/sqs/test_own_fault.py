@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from tests.sqs.helpers import Handler, calls, counts, fail, fill
-from trioruntime import App, Backoff, Capacity, Status
+from trioruntime import App, Backoff, Capacity, Component, Status
 from trioruntime.local import Fault
 from trioruntime.sqs import BatchConsumer, Consumer, DeadLetter, Message
 
@@ -329,3 +329,98 @@ async def test_with_no_other_replica_the_waiting_messages_lose_nothing(local_aws
         fill(urgent, *"abcd")
         await handler.has_started(8)
     assert (Counter(handler.started[4:8]), counts(dead)) == (Counter("abcd"), (0, 0, 0))
+
+
+@pytest.mark.parametrize("suffix", ["", ".fifo"])
+async def test_each_try_gets_a_body_that_no_earlier_one_has_changed(make, suffix, autojump_clock):
+    async def store(rows: list[dict]):
+        for row in rows:
+            row["cents"] *= 100
+        assert all(row["cents"] for row in rows)
+        stored.extend(row["cents"] for row in rows)
+
+    queues, stored = make(2, suffix), []
+    for number, cents in enumerate([1, 1, 0, 1, 1]):
+        queues.orders.send({"id": number, "cents": cents}, group="A")
+    async with queues.consumer(store, BatchConsumer).running():
+        await queues.emptied()
+    assert stored == [100] * 4
+
+
+async def test_a_message_that_failed_before_it_had_a_limit_still_runs(local_aws, autojump_clock):
+    queues, handler = Queues(local_aws, False, 5), Handler()
+    fill(queues.orders, *NUMBERS[:5])
+    async with Consumer("orders", fail).running():
+        await trio.sleep(220)
+    async with queues.consumer(handler).running():
+        await queues.emptied()
+    assert (sorted(handler.finished), queues.dead_bodies()) == (NUMBERS[:5], [])
+
+
+@pytest.mark.parametrize("limit", [2, 3, 5])
+async def test_frequent_deploys_dead_letter_nothing_of_a_slow_group(make, limit, autojump_clock):
+    queues, handler = make(limit, ".fifo"), Handler()
+    bodies = [f"{number}:60" for number in range(10)]
+    fill(queues.orders, *bodies, group="A")
+    while queues.orders.messages():
+        async with queues.consumer(handler).running():
+            await trio.sleep(70)
+    assert (handler.finished, queues.dead_bodies()) == (bodies, [])
+
+
+@pytest.mark.parametrize("limit", [1, 3, 4])
+async def test_one_deploy_makes_no_message_run_alone(local_aws, limit, autojump_clock):
+    queues, handler = Queues(local_aws, limit > 1, limit, ".fifo"), Handler()
+    for number in range(10):
+        queues.orders.send(f"{number}:60", group=str(number))
+    async with queues.consumer(handler).running():
+        await handler.has_started(10)
+    began = trio.current_time()
+    async with queues.consumer(handler).running():
+        await queues.emptied()
+        assert trio.current_time() - began < 70
+
+
+class Dependency(Component):
+    pass
+
+
+async def test_a_failure_during_the_drain_holds_back_no_last_receive(local_aws, autojump_clock):
+    queues, handler, db = Queues(local_aws, True, 1, ".fifo"), Handler(["0:1"]), Dependency()
+    for number in range(5):
+        queues.orders.send(f"{number}:1", group=str(number))
+    consumer = queues.consumer(handler, concurrency=1, prefetch=4, requires=[db])
+    async with App(db, consumer).running():
+        await trio.sleep(0.5)
+    assert (len(handler.finished), queues.dead_bodies()) == (4, ["0:1"])
+
+
+async def test_a_last_receive_runs_at_the_stop_despite_a_pause(local_aws, autojump_clock):
+    queues, handler = Queues(local_aws, True, 1, ".fifo"), Handler()
+    async with queues.consumer(handler).running() as consumer:
+        await trio.sleep(1)
+        consumer.pause()
+        queues.orders.send("a", group="A")
+        await trio.sleep(10)
+        assert handler.started == []
+    assert handler.finished == ["a"]
+
+
+async def test_a_paused_consumers_suspect_holds_up_no_other_consumer(local_aws, autojump_clock):
+    queues, other, handler = (
+        Queues(local_aws, False, 2, ".fifo"),
+        local_aws.create_queue("b"),
+        Handler(),
+    )
+    queues.orders.send("suspect", group="A")
+    async with Consumer("orders.fifo", fail, retry=1, wait_time=1).running():
+        await trio.sleep(1.5)
+        await queues.orders.wait_for(received=2)
+    paused = queues.consumer(handler)
+    async with App(paused, Consumer("b", handler)).running():
+        await queues.orders.wait_for(received=3)
+        paused.pause()
+        await trio.sleep(6)
+        other.send("b")
+        await other.wait_for(acked=1, timeout=1)
+    assert handler.finished[0] == "b"

@@ -110,6 +110,7 @@ class DeadLetterPlan:
         max_receives: The limit of the queue's redrive policy.
         may_forward: Whether the consumer moves messages to the dead-letter queue by itself.
         may_copy: Whether it replaces messages by copies, so that their receives are not used up.
+        has_hidden_messages: Whether the queue had messages in flight at the start.
     """
 
     forwarder: Forwarder | None = None
@@ -117,6 +118,7 @@ class DeadLetterPlan:
     max_receives: float = math.inf
     may_forward: bool = False
     may_copy: bool = False
+    has_hidden_messages: bool = False
 
 
 async def plan_dead_letters(
@@ -156,6 +158,7 @@ async def plan_dead_letters(
         may_forward=may_forward or max_receives == math.inf,
         # On a FIFO queue a copy would lose its place in its group.
         may_copy=not source.address.fifo and await _may_send(name, source),
+        has_hidden_messages=attributes.get("ApproximateNumberOfMessagesNotVisible", "0") != "0",
     )
 
 

@@ -191,9 +191,6 @@ class Backlog:
             else:
                 self._leave(lease, lease.verdict)
 
-    def followers_of(self, first: Lease) -> list[Lease]:
-        return [lease for lease in self._groups.get(first.group, ()) if lease is not first]
-
     def resume(self, suspect: Lease) -> None:
         """Make *suspect* the next message to run."""
         self.suspects.remove(suspect)

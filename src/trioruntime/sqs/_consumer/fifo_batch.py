@@ -45,6 +45,9 @@ class FifoMessage(Message[Any]):
         self._was_read = True
         return self._body
 
+    def _note_revisit(self) -> None:
+        self._is_revisited = True
+
     def _is_held_back(self) -> bool:
         before = self._before
         while before is not None and not before._will_run_again():
@@ -124,5 +127,5 @@ def _is_held_back(message: object) -> bool:
 def _revisit(item: Any) -> Any:
     """Return *item*, which the list is handing out, and note it if it is held back by now."""
     if _is_held_back(item):
-        item._is_revisited = True
+        item._note_revisit()
     return item

@@ -20,7 +20,7 @@ from .parts import ConsumerParts
 from .quarantine import QuarantineGate
 from .redaction import related_errors
 from .sharing import STAND_BACK_TIME, Sharing
-from .verdicts import GIVE_BACK, SUCCESS, Cause, Ending
+from .verdicts import SUCCESS, Cause, Ending
 from .workers import Worker, WorkerPool
 
 # A message fails once it has met this many outages, since it may be what causes them.
@@ -49,7 +49,7 @@ class Invoker:
         self._stopping = stopping
         self._fifo = context.queue.address.fifo
         self._batching = context.options.batching
-        self._quarantine = QuarantineGate(context, parts.leases, parts.polls, parts.tries)
+        self._quarantine = QuarantineGate(parts)
         self._backlog = Backlog(
             slots,
             parts.leases,
@@ -80,8 +80,9 @@ class Invoker:
         """Count the earlier tries of a receive's messages, and return those that are to be kept."""
         tries = self._parts.tries
         for lease in tries.count(leases):
-            if tries.needs_fresh_receives(lease):
-                self._failures.decide(lease, GIVE_BACK)
+            # A lease that has run out may be another consumer's by now.
+            if lease.expires_at > self._context.now() and (copy := tries.replacement_for(lease)):
+                self._parts.leases.decide(lease, copy)
                 self._quarantine.notice_copy(lease)
                 leases.remove(lease)
             elif lease.strikes is not None:
@@ -159,9 +160,13 @@ class Invoker:
             # The channel closes only after the last poll has ended. So none of this consumer's
             # polls can receive the messages that are given back from now on.
             self._polls_have_ended = True
+            # What cannot go back must run now, even during a pause.
+            self._parts.pause.set(paused=False)
             self.dispatch()
             await self._on_progress.wait_until(
-                lambda: not (self._parts.concurrency.active or self._quarantine.has_suspect)
+                lambda: (
+                    not (self._parts.concurrency.active or self._quarantine.has_runnable_suspect)
+                )
             )
             helpers.cancel_scope.cancel()
 
@@ -299,6 +304,8 @@ class Invoker:
             gate.leave()
         self._backlog.finish(call.batch, verdicts)
         if self._fifo:
+            if call.began < math.inf:
+                self._parts.tries.handler_took(self._context.now() - call.began)
             self._wake_at(self._backlog.next_due_at)
         if self._backlog.ready or not self._gates.allow_polls or self._polls_have_ended:
             self.dispatch()

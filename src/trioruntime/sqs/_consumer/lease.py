@@ -261,6 +261,9 @@ class Lease:
             self.given = None
         if self.handler_state is _INTERRUPTED:
             self._move_handler_to(_WAITING)
+        if type(self.content) is Decoded:
+            # The handler may have changed the body, so the next try decodes it again.
+            self.content = self.content.source or Deferred(self.content.route)
         self.saw_stopping = False
         self.attempt += is_own_try
         self.reruns += is_own_try

@@ -95,7 +95,7 @@ async def create_parts(
         now=context.now,
         on_removed=may_poll_changed,
     )
-    tries = Tries(plan, fifo=fifo, heartbeat=options.heartbeat, max_bytes=context.max_bytes)
+    tries = Tries(plan, context)
     concurrency = Concurrency(options.concurrency)
     requirements = Requirements(consumer.name, options)
     gates.add(requirements)

@@ -105,6 +105,7 @@ class Poller:
         self._leases = parts.leases
         self._polls = parts.polls
         self._gates = parts.gates
+        self._tries = parts.tries
         self._changed = parts.may_poll_changed
         self._slots = slots
         self._idle = idle
@@ -119,8 +120,6 @@ class Poller:
         if self._rate_limiter:
             self._max_messages = self._rate_limiter.max_messages
             self._max_polls = min(MAX_POLLS, self._rate_limiter.max_polls)
-        if parts.tries.reads_singly:
-            self._max_messages = 1
         self._full_batch = min(self._max_messages, options.slots)
         # How many polls may be open at present. It follows the queue's load, up to `_max_polls`.
         self._allowed_polls = 1
@@ -177,7 +176,7 @@ class Poller:
         """Wait until a poll may begin, and return the number of slots reserved for it."""
         while True:
             await self._changed.wait_until(self._may_poll)
-            if not self._has_full_batch():
+            if not (self._has_full_batch() or self._tries.reads_singly):
                 with trio.move_on_after(FULL_BATCH_WAIT):
                     await self._changed.wait_until(self._has_full_batch)
             # Anything may change during a wait, so the conditions are checked again after each.
@@ -186,7 +185,7 @@ class Poller:
             elif self._rate_limiter and self._rate_limiter.next_at > trio.current_time():
                 await self._wait_for_rate_limit(self._rate_limiter)
             elif self._may_poll():
-                return self._slots.reserve(self._max_messages)
+                return self._slots.reserve(1 if self._tries.reads_singly else self._max_messages)
 
     async def _wait_for_rate_limit(self, limiter: RateLimiter) -> None:
         """Wait until the limiter's next time, or until a poll's end brings that time forward."""

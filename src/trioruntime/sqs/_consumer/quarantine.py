@@ -10,14 +10,10 @@ from collections.abc import Callable
 import trio
 
 from ...lowlevel import Notifier, get_logger
-from .._wire import in_batches
 from .backlog import Backlog
-from .capacity import PollStatus
-from .context import ConsumerContext
 from .gates import Gate
 from .lease import Lease
-from .leases import LeaseTable
-from .tries import Tries
+from .parts import ConsumerParts
 from .verdicts import Excused
 
 logger = get_logger("trioruntime")
@@ -36,9 +32,6 @@ MAX_WAIT_FOR_POLL = 0.5
 
 # The most seconds for which a retry waits for the copies of messages on their last receive.
 MAX_WAIT_FOR_COPIES = 2
-
-# If the process dies, a suspect's followers stay hidden for this many seconds longer than it does.
-FOLLOWER_LAG = 10
 
 
 class Quarantine:
@@ -66,12 +59,7 @@ class Quarantine:
         now = trio.current_time()
         if self.suspect is not None and not any(each.holds(self.suspect) for each in self.members):
             self.suspect = None
-        waiting = [
-            (lease, member)
-            for member in self.members
-            for lease in member.backlog.suspects
-            if lease is not self.suspect
-        ]
+        waiting = [(lease, member) for member in self.members for lease in member.runnable_suspects]
         if self.suspect is None:
             self._set_closed(bool(waiting))
         else:
@@ -118,26 +106,33 @@ class QuarantineGate(Gate):
 
     backlog: Backlog  # `run` sets this.
 
-    def __init__(
-        self, context: ConsumerContext, leases: LeaseTable, polls: PollStatus, tries: Tries
-    ) -> None:
-        self.tries = tries
-        self._context = context
-        self._leases = leases
-        self._polls = polls
+    def __init__(self, parts: ConsumerParts) -> None:
+        self.tries = parts.tries
+        self._context = parts.context
+        self._leases = parts.leases
+        self._polls = parts.polls
+        self._other_gates = (parts.pause, parts.requirements)
         self._quarantine = _current_quarantine()
         self._last_began: Callable[[], float] = lambda: -math.inf
         self._has_news = False
         self._on_news = Notifier()
         self._chosen: Lease | None = None
-        self._is_released = False
         # The messages on their last receive whose copies are on the way.
         self._copied: list[Lease] = []
         self._copies_due_at = -math.inf
 
     @property
-    def has_suspect(self) -> bool:
-        return bool(self.backlog.suspects) or self._chosen is not None
+    def runnable_suspects(self) -> list[Lease]:
+        """The suspects that wait for their turn. While the consumer is held up, none counts."""
+        return self.backlog.suspects if self._is_unhindered else []
+
+    @property
+    def _is_unhindered(self) -> bool:
+        return all(gate.allows_polls for gate in self._other_gates)
+
+    @property
+    def has_runnable_suspect(self) -> bool:
+        return bool(self.runnable_suspects) or (self._chosen is not None and self._is_unhindered)
 
     def try_enter(self, lease: Lease) -> bool:
         if self._quarantine.is_closed and lease is not self._quarantine.suspect:
@@ -179,8 +174,9 @@ class QuarantineGate(Gate):
     def choose(self, suspect: Lease) -> None:
         text = "%s runs message %s alone, because the process may have died during its last try"
         logger.warning(text, self._context.name, suspect.received.first_id)
-        self._chosen, self._is_released = suspect, False
-        self._notify()
+        self._chosen = suspect
+        self.backlog.resume(suspect)
+        self.wake()
 
     async def run(self, backlog: Backlog, last_began: Callable[[], float]) -> None:
         """Take part in the quarantine until cancelled.
@@ -202,42 +198,19 @@ class QuarantineGate(Gate):
 
     async def _attend(self) -> None:
         """Look at the consumers at intervals, until this one has no suspect and awaits no copy."""
-        lag_due_at = -math.inf
         while True:
             is_awaited = self._quarantine.is_closed or self._copied
             await trio.sleep(SHORT_INTERVAL if is_awaited else LONG_INTERVAL)
             self._forget_sent_copies()
             self._quarantine.step()
-            if not (self.has_suspect or self._copied):
+            if not (self.backlog.suspects or self._chosen or self._copied):
                 return
-            suspect = self._chosen
-            if suspect is None or (self._is_released and not self._quarantine.is_closed):
-                continue
-            # This is repeated, because each heartbeat undoes it.
-            if not self._is_released or self._context.now() >= lag_due_at:
-                lag_due_at = self._context.now() + LONG_INTERVAL
-                await self._hide_followers_longer(suspect)
-            if suspect in self.backlog.suspects:
-                self._is_released = True
-                self.backlog.resume(suspect)
-                self.wake()
 
     def _forget_sent_copies(self) -> None:
         if self._copied:
             is_overdue = self._context.now() >= self._copies_due_at
             self._copied = [each for each in self._copied if not (is_overdue or each.is_removed)]
             self.follow_quarantine()
-
-    async def _hide_followers_longer(self, suspect: Lease) -> None:
-        """Have SQS deliver *suspect* alone after a death, if it would take its group along."""
-        if not self.tries.redrives_before_conviction():
-            return
-        now = self._context.now()
-        seconds = self._context.visibility + FOLLOWER_LAG
-        queue = self._context.queue.trying_once(MAX_WAIT_FOR_COPIES)
-        followers = self.backlog.followers_of(suspect)
-        for batch in in_batches([lease for lease in followers if lease.expires_at > now]):
-            await queue.change_visibility(lease.visibility_change(seconds, now) for lease in batch)
 
     def _notify(self) -> None:
         self._has_news = True

@@ -46,7 +46,8 @@ class Requirements(Gate):
         """
         if unavailable is not None and unavailable not in self._requires + self._in_outage:
             self._in_outage.append(unavailable)
-        if self._requires or unavailable is not None:
+        # During a stop no check follows, so only a known outage closes the gate.
+        if (self._requires and not self._has_ended) or unavailable is not None:
             self._is_checked = False
             self._next_check.cancel()
             self._set(is_open=False)
@@ -69,6 +70,8 @@ class Requirements(Gate):
                     await stopping.wait()
         finally:
             self._has_ended = True
+            if stopping.is_set() and not (self._down or self._in_outage):
+                self._set(is_open=True)
             self._on_checked.notify()
 
     async def _check(self, stopping: trio.Event, next_check: trio.CancelScope) -> None:

@@ -18,12 +18,22 @@ from typing import NamedTuple
 from .._dead_letters import DeadLetterPlan, has_room_for_mark
 from .._message import Action, Verdict
 from .._wire import COPY_ATTRIBUTE, MAX_DELAY
+from .context import ConsumerContext
 from .lease import MAX_STRIKES, Lease
 from .verdicts import Excused
 
-# Under a redrive policy of this many receives or fewer, a FIFO queue is read one message at a time.
-# Messages that are received together would have no receive left with which to tell them apart.
-MAX_RECEIVES_FOR_SINGLE_READS = 2
+# Without a copy, a stop uses up a receive as a death does. So one such receive makes no suspect.
+MIN_RECEIVES_OF_SUSPECT = 3
+
+# Without a mark, a count beyond `MAX_STRIKES` may date from before the message had a limit. Such a
+# message goes on running alone, and is convicted only at every so many receives.
+STRIKE_PERIOD = 16
+
+# A FIFO follower uses up a receive whenever its group goes back. So a consumer that has a limit
+# takes none while its handlers take longer than this many seconds, or if a redrive policy allows
+# only this many receives.
+MAX_HANDLER_TIME_FOR_FOLLOWERS = 1
+MAX_RECEIVES_WITHOUT_FOLLOWERS = 2
 
 # The most messages whose earlier tries are remembered.
 MAX_REMEMBERED = 10_000
@@ -50,25 +60,44 @@ class Tries:
     Attributes:
         limit: The tries that a message may have. It is infinite if there is no dead-letter queue.
         retries_in_place: Whether a FIFO group's first message is kept between its tries.
-        reads_singly: Whether a receive may ask for only one message.
     """
 
-    def __init__(
-        self, plan: DeadLetterPlan, *, fifo: bool, heartbeat: bool, max_bytes: int
-    ) -> None:
+    def __init__(self, plan: DeadLetterPlan, context: ConsumerContext) -> None:
+        self._fifo = context.queue.address.fifo
         self.limit = min(plan.max_tries, plan.max_receives)
-        self.retries_in_place = fifo and heartbeat and plan.may_forward
-        self.reads_singly = fifo and plan.max_receives <= MAX_RECEIVES_FOR_SINGLE_READS
+        self.retries_in_place = self._fifo and context.options.heartbeat and plan.may_forward
         self._plan = plan
-        self._fifo = fifo
-        self._max_bytes = max_bytes
+        self._context = context
         self._may_copy = plan.may_copy
         self._records: dict[str, Record] = {}
         self._suspect_from = self.limit + 1
         if self.retries_in_place:
             # SQS moves a message that has had all its receives, so its strikes must come before.
-            last_chance = max(2, plan.max_receives - MAX_STRIKES)
-            self._suspect_from = min(self._suspect_from, last_chance)
+            self._suspect_from = min(self._suspect_from, plan.max_receives - MAX_STRIKES)
+        if not plan.may_copy:
+            self._suspect_from = max(self._suspect_from, MIN_RECEIVES_OF_SUSPECT)
+        self._is_slow = not context.options.batching.takes_list
+        self._wary_until = -math.inf
+        if plan.has_hidden_messages:
+            # They may be those of a process that has died, and will come back together.
+            self._be_wary()
+
+    @property
+    def reads_singly(self) -> bool:
+        """Whether a receive is to ask for only one message, and so takes no follower."""
+        if not self._fifo or self.limit == math.inf:
+            return False
+        has_few_receives = self._plan.max_receives <= MAX_RECEIVES_WITHOUT_FOLLOWERS
+        return has_few_receives or self._is_slow or self._context.now() < self._wary_until
+
+    def handler_took(self, seconds: float) -> None:
+        if not self._context.options.batching.takes_list:
+            self._is_slow = seconds > MAX_HANDLER_TIME_FOR_FOLLOWERS
+
+    def _be_wary(self) -> None:
+        """Take no followers for a while, if SQS would move a killer before it is convicted."""
+        if self._suspect_from + MAX_STRIKES > self._plan.max_receives:
+            self._wary_until = self._context.now() + 2 * self._context.visibility
 
     @property
     def has_redrive_policy(self) -> bool:
@@ -100,8 +129,13 @@ class Tries:
             is_explained = receives == record.receive_count + 1
         attempt = record.tries + receives - record.receive_count
         strikes = None
-        if not is_explained and (receives if self._fifo else attempt) >= self._suspect_from:
-            strikes = int((receives if self._fifo else attempt) - self._suspect_from)
+        count = receives if self._fifo else attempt
+        if not is_explained:
+            self._be_wary()
+            if count >= self._suspect_from:
+                strikes = int(count - self._suspect_from)
+        if strikes is not None and strikes > MAX_STRIKES and received.copy_mark is None:
+            strikes = MAX_STRIKES if strikes % STRIKE_PERIOD == MAX_STRIKES else strikes % 2
         if is_follower:
             # The message before it has not been deleted, so its receives were that message's.
             attempt = record.tries + 1
@@ -129,27 +163,27 @@ class Tries:
 
     def can_copy(self, lease: Lease) -> bool:
         """Say whether a copy with a mark can take the message's place."""
-        return self._may_copy and has_room_for_mark(lease.received, self._max_bytes)
+        return self._may_copy and has_room_for_mark(lease.received, self._context.max_bytes)
 
-    def needs_fresh_receives(self, lease: Lease) -> bool:
-        """Say whether a death of the process would dead-letter it, and a copy can prevent that."""
-        return (
-            self._plan.may_forward
-            and not lease.is_explained
-            and lease.received.attributes.receive_count > 1
-            and self.is_on_last_receive(lease)
-            and self.can_copy(lease)
-        )
+    def replacement_for(self, lease: Lease) -> Requeue | None:
+        """Return the copy that must take the place of a message before it runs, if one must."""
+        if lease.is_explained or not (self._plan.may_forward and self.can_copy(lease)):
+            return None
+        if lease.strikes is not None and lease.received.copy_mark is None:
+            # Only a mark proves that a message has run alone. One that is far past its limit
+            # failed before it had a limit, so it first gets one more ordinary try.
+            is_far_past = lease.attempt > self.limit + 1
+            return Requeue(delay=0, tries=int(self.limit) - is_far_past)
+        if lease.received.attributes.receive_count > 1 and self.is_on_last_receive(lease):
+            # If the process died, the redrive policy would move it.
+            return Requeue(delay=0, tries=lease.attempt - 1)
+        return None
 
     def cannot_go_back(self, lease: Lease) -> bool:
         """Say whether another receive could dead-letter the message, although it had no try."""
         receives = lease.received.attributes.receive_count
         is_at_risk = receives >= self._suspect_from or self.is_on_last_receive(lease)
         return is_at_risk and not self._can_requeue(lease)
-
-    def redrives_before_conviction(self) -> bool:
-        """Say whether SQS would move a suspect, and its group, before it has had its strikes."""
-        return self._fifo and self._suspect_from + MAX_STRIKES > self._plan.max_receives
 
     def can_spare_a_receive(self, lease: Lease) -> bool:
         receives = lease.received.attributes.receive_count
@@ -173,7 +207,7 @@ class Tries:
         if self.is_on_last_receive(lease):
             needs_copy = self._can_requeue(lease) and (is_excused or tries < self.limit)
         else:
-            needs_copy = is_excused and delay <= MAX_DELAY and self.can_copy(lease)
+            needs_copy = is_excused and delay <= MAX_DELAY and self._can_requeue(lease)
         return Requeue(delay=min(delay, MAX_DELAY), tries=tries) if needs_copy else retry
 
     def remember(self, lease: Lease, tries: int) -> None:
@@ -186,4 +220,5 @@ class Tries:
 
     def _can_requeue(self, lease: Lease) -> bool:
         # A copy with no room for its mark forgets its tries, so it is made only as a last resort.
-        return self.can_copy(lease) or (self._may_copy and self.is_on_last_receive(lease))
+        is_running_out = lease.received.attributes.receive_count >= self.limit
+        return self.can_copy(lease) or (self._may_copy and is_running_out)
