@@ -266,8 +266,10 @@ class World:
         (ending, seconds), acts = acts[0], [act for act, _ in acts]
         bodies = {message.raw for message in messages}
         self.calls.update(bodies)
-        self.excused -= bodies
-        self.at_fault -= bodies
+        # A verdict from an earlier call stands, if middleware is trying again.
+        undecided = {message.raw for message in messages if message.verdict is None}
+        self.excused -= undecided
+        self.at_fault -= undecided
         self.expect(not (self.is_calm and self.in_hand & bodies), "a message has one handler")
         self.in_hand |= bodies
         try:
