@@ -89,10 +89,10 @@ class Database(BaseDatabase):
 
     @asynccontextmanager
     async def _transact_for_user(
-        self, make_proxy: Callable[[AsyncTransaction], T]
+        self, make_proxy: Callable[[AsyncTransaction], T], *, priority: bool = False
     ) -> AsyncIterator[T]:
         with self._observe_transaction():
-            permit = await self._acquire_permit_if_open()
+            permit = await self._acquire_permit_if_open(priority=priority)
             with self._inform_health_check():
                 async with self._transact(permit, self._cancel_timeout) as transaction:
                     proxy = make_proxy(transaction)
@@ -116,7 +116,7 @@ class Database(BaseDatabase):
             await transaction.roll_back()  # noqa: ASYNC102 - it has its own shield
 
     async def _run_blocking(self, fn: Callable[[Connection], T]) -> T:
-        async with self._transact_for_user(lambda transaction: transaction) as transaction:
+        async with self._transact_for_user(lambda each: each, priority=True) as transaction:
             return await transaction.run_step(lambda: fn(transaction.core.connection))
 
     async def _ping(self, permit: ConnectionPermit) -> None:

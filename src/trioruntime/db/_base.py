@@ -17,7 +17,7 @@ from ._deadlines import MIN_CLEANUP_TIME, cleanup_shield, receive_due_cancellati
 from ._engines import make_engine, pool_size, pool_timeout, with_memory_shared
 from ._errors import CommitUnknown, DatabaseUnavailable
 from ._health import HealthCheck
-from ._permit import ConnectionPermit
+from ._permit import ConnectionPermit, Permits
 from ._url_function import Reconnector, UrlCache
 from ._urls import Address, parse_address
 from ._write_access import WriteAccess
@@ -82,7 +82,7 @@ class BaseDatabase(Component, abc.ABC):
         self._engine_options = engine_options or {}
         self._owns_engine = not isinstance(source, Engine)
         self._get_url = source if callable(source) else None
-        self._held_permits: set[ConnectionPermit] = set()
+        self._permits = Permits()
         self._write_access = WriteAccess()
         self._health_check = HealthCheck(
             lambda: self._acquire_permit(math.inf),
@@ -107,7 +107,10 @@ class BaseDatabase(Component, abc.ABC):
 
     @abc.abstractmethod
     async def _run_blocking(self, fn: Callable[[Connection], T]) -> T:
-        """Call `fn(connection)` as one transaction. The outbox uses both kinds of database so."""
+        """Call `fn(connection)` as one transaction, ahead of the users' transactions that wait.
+
+        The outbox, the inbox's purge and schedules use both kinds of database so.
+        """
 
     @abc.abstractmethod
     async def _ping(self, permit: ConnectionPermit) -> None:
@@ -176,7 +179,7 @@ class BaseDatabase(Component, abc.ABC):
 
     async def _close(self, at_least: float) -> None:
         """Roll back the transactions that are still running, and dispose of an owned engine."""
-        permits = list(self._held_permits)
+        permits = list(self._permits.held)
         for permit in permits:
             permit.revoke()
         with cleanup_shield(self.close_timeout * ROLLBACK_SHARE, at_least=at_least) as rollbacks:
@@ -212,16 +215,16 @@ class BaseDatabase(Component, abc.ABC):
         if self._engine.dialect.name in KNOWN_BACKENDS:
             self.backend = self._engine.dialect.name
 
-    async def _acquire_permit(self, timeout: float) -> ConnectionPermit:
-        permit = ConnectionPermit(self._limiter, self._held_permits)
+    async def _acquire_permit(self, timeout: float, *, priority: bool = False) -> ConnectionPermit:
+        permit = ConnectionPermit(self._limiter, self._permits, priority=priority)
         await permit.acquire(self.name, timeout)
         return permit
 
-    async def _acquire_observed_permit(self) -> ConnectionPermit:
+    async def _acquire_observed_permit(self, *, priority: bool) -> ConnectionPermit:
         began = trio.current_time()
         outcome = Outcome.CANCELLED
         try:
-            permit = await self._acquire_permit(pool_timeout(self._engine))
+            permit = await self._acquire_permit(pool_timeout(self._engine), priority=priority)
             outcome = Outcome.SUCCESS
         except DatabaseUnavailable:
             outcome = Outcome.TIMEOUT
@@ -230,13 +233,13 @@ class BaseDatabase(Component, abc.ABC):
             self.observe(Stage.CHECKOUT, outcome, seconds=trio.current_time() - began)
         return permit
 
-    async def _acquire_permit_if_open(self) -> ConnectionPermit:
-        """Return a permit for a user's transaction, or raise if the database is not open.
+    async def _acquire_permit_if_open(self, *, priority: bool) -> ConnectionPermit:
+        """Return a permit for a transaction, or raise if the database is not open.
 
         The caller must call `on_revoke` before its next checkpoint, or a close could miss it.
         """
         if self._is_open:
-            permit = await self._acquire_observed_permit()
+            permit = await self._acquire_observed_permit(priority=priority)
             # The close may have begun during the wait. It revokes only the permits that were held
             # when it began, so nothing would stop this transaction.
             if self._is_open:

@@ -86,15 +86,18 @@ class BlockingDatabase(BaseDatabase):
             with checking_awaits():
                 return call_plain(f"{self.name}.run", fn, connection, *args)
 
-        with self._observe_transaction():
-            permit = await self._acquire_permit_if_open()
-            with self._inform_health_check():
-                result = await self._transact(permit, call_fn, self._cancel_timeout)
-        record_completion()
-        return result
+        return await self._run(call_fn, priority=False)
 
     async def _run_blocking(self, fn: Callable[[Connection], T]) -> T:
-        return await self.run(fn)
+        return await self._run(fn, priority=True)
+
+    async def _run(self, fn: Callable[[Connection], T], *, priority: bool) -> T:
+        with self._observe_transaction():
+            permit = await self._acquire_permit_if_open(priority=priority)
+            with self._inform_health_check():
+                result = await self._transact(permit, fn, self._cancel_timeout)
+        record_completion()
+        return result
 
     async def _ping(self, permit: ConnectionPermit) -> None:
         def run_query(connection: Connection) -> None:

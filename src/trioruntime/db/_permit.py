@@ -7,6 +7,20 @@ import trio
 from ._errors import DatabaseUnavailable
 
 
+class Permits:
+    """The permits of one database.
+
+    Attributes:
+        held: Those that hold a token.
+        waiting_with_priority: Those that wait ahead of the limiter's queue, oldest first. Each
+            has the scope that ends its wait.
+    """
+
+    def __init__(self) -> None:
+        self.held: set[ConnectionPermit] = set()
+        self.waiting_with_priority: dict[ConnectionPermit, trio.CancelScope] = {}
+
+
 class ConnectionPermit:
     """Holds a token of *limiter* until the connection is back in the pool.
 
@@ -17,36 +31,49 @@ class ConnectionPermit:
     Use it only on Trio's thread.
 
     Args:
-        held: The database's permits. This one is in the set exactly while it holds a token.
+        priority: Take the token of the next ordinary permit that is released, ahead of all that
+            wait. It goes back to the limiter's queue afterwards, so the others are never starved.
 
     Attributes:
         released: Set when the connection is back in the pool.
     """
 
-    def __init__(self, limiter: trio.CapacityLimiter, held: "set[ConnectionPermit]") -> None:
+    def __init__(self, limiter: trio.CapacityLimiter, permits: Permits, *, priority: bool) -> None:
         self.released = trio.Event()
         self._limiter = limiter
-        self._held = held
+        self._permits = permits
+        self._priority = priority
+        # The name under which the limiter has lent the token. A token that is handed from one
+        # permit to another keeps it.
+        self._borrower: object | None = None
         self._on_revoke: Callable[[], None] | None = None
 
     async def acquire(self, database_name: str, timeout: float) -> None:
         """Wait up to *timeout* seconds for a token, and then raise `DatabaseUnavailable`."""
         await trio.lowlevel.checkpoint_if_cancelled()
+        borrower = object()
         try:
             # A free token is taken at once, even if the timeout is 0.
-            self._limiter.acquire_on_behalf_of_nowait(self)
+            self._limiter.acquire_on_behalf_of_nowait(borrower)
+            self._borrower = borrower
         except trio.WouldBlock:
-            with trio.move_on_after(timeout) as wait:
-                await self._limiter.acquire_on_behalf_of(self)  # noqa: ASYNC120
-            if wait.cancelled_caught:
-                text = f"{database_name} had no free connection for {timeout:g} s"
-                raise DatabaseUnavailable(text) from None
-        self._held.add(self)
+            pass
+        if self._borrower is None:
+            await self._wait_for_token(borrower, timeout)
+        if self._borrower is None:
+            raise DatabaseUnavailable(f"{database_name} had no free connection for {timeout:g} s")
+        self._permits.held.add(self)
 
     def release(self) -> None:
         """Give the token back. Call this exactly once, when the connection is back in the pool."""
-        self._limiter.release_on_behalf_of(self)
-        self._held.remove(self)
+        waiting = self._permits.waiting_with_priority
+        # The limiter's owner may have lowered its size, and a token beyond that must go.
+        is_surplus = self._limiter.available_tokens < 0
+        if waiting and not self._priority and not is_surplus:
+            next(iter(waiting))._take_over(self._borrower)
+        else:
+            self._limiter.release_on_behalf_of(self._borrower)
+        self._permits.held.remove(self)
         self.released.set()
 
     def on_revoke(self, fn: Callable[[], None]) -> None:
@@ -57,3 +84,28 @@ class ConnectionPermit:
         """Make the transaction roll back, unless it is committing. This does not wait."""
         if self._on_revoke is not None:
             self._on_revoke()
+
+    async def _wait_for_token(self, borrower: object, timeout: float) -> None:
+        # A permit with priority joins the limiter's queue too, because the tokens may all be
+        # held by others with priority, or by whatever else shares the limiter.
+        try:
+            with trio.move_on_after(timeout) as wait:
+                if self._priority:
+                    self._permits.waiting_with_priority[self] = wait
+                await self._limiter.acquire_on_behalf_of(borrower)
+                # A token may have been handed over after the limiter had granted this one.
+                self._return_handed_token()
+                self._borrower = borrower
+        except BaseException:
+            self._return_handed_token()
+            raise
+        finally:
+            self._permits.waiting_with_priority.pop(self, None)
+
+    def _take_over(self, borrower: object) -> None:
+        self._borrower = borrower
+        self._permits.waiting_with_priority.pop(self).cancel()
+
+    def _return_handed_token(self) -> None:
+        if self._borrower is not None:
+            self._limiter.release_on_behalf_of(self._borrower)
