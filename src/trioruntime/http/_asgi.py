@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
+from urllib.parse import quote
 
 Scope = MutableMapping[str, Any]
 Event = MutableMapping[str, Any]
@@ -47,6 +48,20 @@ async def refuse(scope: Scope, send: Send, status: int) -> None:
     headers = [(b"content-length", b"0")]
     await send({"type": f"{prefix}http.response.start", "status": status, "headers": headers})
     await send({"type": f"{prefix}http.response.body", "body": b""})
+
+
+def add_root_path(scope: Scope, root_path: str) -> None:
+    """Put back the prefix that a proxy has stripped. In ASGI, the path includes the root path."""
+    scope["root_path"] = root_path
+    if scope["path"].startswith("/"):  # The target of `OPTIONS *` is not a path.
+        scope["path"] = root_path + scope["path"]
+        scope["raw_path"] = quote(root_path).encode() + scope["raw_path"]
+
+
+def route_path(scope: Scope) -> str:
+    """Return the request's path without the root path."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
 
 
 class ReceiveBuffer:

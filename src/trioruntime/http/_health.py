@@ -7,7 +7,7 @@ import trio
 
 from .. import App, Component, Health, State, Status
 from ..lowlevel import Validator
-from ._asgi import AsgiApp, Receive, Scope, Send, reply
+from ._asgi import AsgiApp, Receive, Scope, Send, reply, route_path
 
 # What the liveness and readiness paths must look like, and how an error describes that.
 PATH_PATTERN = re.compile(r"(/[^/\s?#]+)+")
@@ -55,6 +55,8 @@ class HealthRoutes:
             await self.app(scope, receive, send)
             return
         route, components = self._match(scope["path"])
+        if not components and scope.get("root_path"):
+            route, components = self._match(route_path(scope))
         if not components:
             await self.app(scope, receive, send)
         elif scope["method"] not in ("GET", "HEAD"):

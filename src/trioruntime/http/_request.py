@@ -10,7 +10,16 @@ from .. import Outcome, ServiceError
 from .._core.errors import add_bridge_hint
 from ..lowlevel import Notifier, flatten_group, get_logger, split_failure
 from ._access_log import AccessRecord
-from ._asgi import ABANDONED_KEY, CLIENT_CLOSED, AsgiApp, Event, ReceiveBuffer, Scope, reply
+from ._asgi import (
+    ABANDONED_KEY,
+    CLIENT_CLOSED,
+    AsgiApp,
+    Event,
+    ReceiveBuffer,
+    Scope,
+    add_root_path,
+    reply,
+)
 from ._disconnect import WATCHER_KEY, current_watcher
 from ._server_state import ServerState
 
@@ -119,6 +128,8 @@ class AsgiRequest(abc.ABC):
             state.proxies.apply(scope)
         # This is None if there is no access log, and once the record has been logged.
         self._access = AccessRecord(scope) if state.access_log else None
+        if state.root_path:
+            add_root_path(scope, state.root_path)
         owner.request_began(self)
 
     async def run(self, app: AsgiApp) -> None:

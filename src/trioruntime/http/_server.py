@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import re
 import ssl
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
@@ -12,7 +13,7 @@ import trio
 from .. import Component, ComponentOptions, LifecycleError, Statistics
 from .._core.extras import needing_extra
 from ..lowlevel import Validator, get_logger
-from ._asgi import AsgiApp, Receive, Scope, Send, reply
+from ._asgi import AsgiApp, Receive, Scope, Send, reply, route_path
 from ._health import HealthRoutes
 from ._lifespan import lifespan
 from ._limit import ConnectionLimit, reply_busy
@@ -27,6 +28,9 @@ logger = get_logger("trioruntime")
 
 # A client cannot connect to a wildcard address, so `url` gives the loopback address instead.
 LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+ROOT_PATH_PATTERN = re.compile(r"(/[^/\s?#%]+)*")
+ROOT_PATH_RULE = "empty, or a path such as '/api' with no '/' at its end and no percent-encoding"
 
 
 class HttpServer(Component):
@@ -46,8 +50,11 @@ class HttpServer(Component):
         access_log: Whether to log each request on the logger `trioruntime.access`.
         trusted_proxies: The addresses or networks whose `X-Forwarded-For` and `X-Forwarded-Proto`
             headers set a request's client and scheme.
+        root_path: The prefix that a proxy strips from each path. The app gets it back.
         max_header_bytes: The most bytes in a request's line and headers. More get a 431.
+        max_body_bytes: The most bytes in a request's body. More get a 413. None is no limit.
         max_connections: The most open connections. A request on a further one gets a 503.
+        ws_ping_interval: The seconds between pings on a WebSocket. None sends no ping.
         bridge: The bridge on whose asyncio loop the app and its lifespan run. List it first.
     """
 
@@ -67,8 +74,11 @@ class HttpServer(Component):
         keep_alive_timeout: float = 75,
         access_log: bool = False,
         trusted_proxies: Iterable[str] = (),
+        root_path: str = "",
         max_header_bytes: int = 64 * 1024,
+        max_body_bytes: int | None = 100 * 2**20,
         max_connections: int | None = None,
+        ws_ping_interval: float | None = 20,
         bridge: "AsyncioBridge | None" = None,
         **options: Unpack[ComponentOptions],
     ) -> None:
@@ -98,6 +108,15 @@ class HttpServer(Component):
         if max_connections is not None:
             validator.whole("max_connections", max_connections, 1)
         self._max_connections = max_connections
+        if max_body_bytes is not None:
+            max_body_bytes = validator.whole("max_body_bytes", max_body_bytes, 1)
+        self._max_body_bytes = max_body_bytes
+        self._root_path = validator.matching(
+            "root_path", root_path, ROOT_PATH_PATTERN, ROOT_PATH_RULE
+        )
+        if ws_ping_interval is not None:
+            validator.positive("ws_ping_interval", ws_ping_interval)
+        self._ws_ping_interval = ws_ping_interval
         self._bridge = bridge
         if bridge is not None:
             # A server without a bridge does not pay for importing asyncio.
@@ -152,7 +171,10 @@ class HttpServer(Component):
                 cancel_on_disconnect=self._cancel_on_disconnect,
                 access_log=self._access_log,
                 proxies=self._proxies,
+                root_path=self._root_path,
                 max_header_bytes=self._max_header_bytes,
+                max_body_bytes=self._max_body_bytes,
+                ws_ping_interval=self._ws_ping_interval,
             )
             logger.info("%s is listening at %s", self.name, self.url)
             async with trio.open_nursery() as nursery:
@@ -226,7 +248,7 @@ class HttpServer(Component):
         """Act as the ASGI app of a server that was given none."""
         members: tuple[Any, ...] = self.app.components if self.app else ()
         exporters = [member for member in members if _is_exporter(member)]
-        if scope["type"] == "http" and scope["path"] == "/metrics" and exporters:
+        if scope["type"] == "http" and route_path(scope) == "/metrics" and exporters:
             await exporters[0].asgi_app(scope, receive, send)
         elif scope["type"] == "http":
             await reply(send, 404)

@@ -51,7 +51,10 @@ class ServerState:
         cancel_on_disconnect: bool,
         access_log: bool,
         proxies: TrustedProxies | None,
+        root_path: str,
         max_header_bytes: int,
+        max_body_bytes: int | None,
+        ws_ping_interval: float | None,
     ) -> None:
         self.server = server
         self.app = app
@@ -61,7 +64,10 @@ class ServerState:
         self.cancel_on_disconnect = cancel_on_disconnect
         self.access_log = access_log
         self.proxies = proxies
+        self.root_path = root_path
         self.max_header_bytes = max_header_bytes
+        self.max_body_bytes = max_body_bytes
+        self.ws_ping_interval = ws_ping_interval
         self.next_turn = NextTurn()
         self.now = trio.lowlevel.current_clock().current_time
         self.active_requests = 0
