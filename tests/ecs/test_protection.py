@@ -1,6 +1,7 @@
 """`TaskProtection`, against an agent on loopback. Its periods are shortened, as time is real."""
 
 import json
+from unittest.mock import ANY
 
 import pytest
 import trio
@@ -13,7 +14,7 @@ from trioruntime.http._asgi import reply
 from trioruntime.lowlevel import Notifier
 from trioruntime.sqs import Consumer
 
-PROTECT = {"ProtectionEnabled": True, "ExpiresInMinutes": 10}
+PROTECT = {"ProtectionEnabled": True, "ExpiresInMinutes": ANY}
 RELEASE = {"ProtectionEnabled": False}
 
 

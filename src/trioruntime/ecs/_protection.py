@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Unpack
 
 import httpx
@@ -19,10 +19,11 @@ from ._agent import AgentError, set_protection
 
 logger = get_logger("trioruntime")
 
-# Protection that is not renewed, because the process has died, ends after this many minutes.
-EXPIRY_MINUTES = 10
+# ECS protects a task for at most this many minutes at a time.
+MAX_MINUTES = 2880
 
-# The seconds until protection is asked for again, after a success and after a failure.
+# The seconds until protection is asked for again, after a success and after a failure. Asking again
+# is how the task learns that it holds up a deployment.
 RENEW_INTERVAL = 120
 RETRY_INTERVAL = 15
 
@@ -39,8 +40,18 @@ RELEASE_TIME = 30
 # that is more. Without a limit, one handler that hangs would stop all other work for good.
 MIN_FINISH_TIME = 3600
 
+# The wait must fit into one grant of protection, since ECS may refuse every later one.
+MAX_FINISH_TIME = (MAX_MINUTES - 60) * 60
+
 # The reason that ECS gives when protected tasks are holding up a deployment.
 DEPLOYMENT_BLOCKED = "DEPLOYMENT_BLOCKED"
+
+# The reason that ECS gives once it has decided to stop the task.
+TASK_STOPPING = "TASK_STOPPING_OR_STOPPED"
+
+
+class TaskIsStopping(Exception):
+    """ECS is stopping the task, and nothing can protect it any more."""
 
 
 class ProtectionGate(Gate):
@@ -66,7 +77,8 @@ class TaskProtection(Component):
     """Protects this ECS task from scale-in and deployments while *consumers* are working.
 
     A handler begins only once the agent has been asked. If the agent fails, the consumers work on
-    without protection. Without `ECS_AGENT_URI` in the environment, this component does nothing.
+    without protection. If it says that the task is stopping, they take no more work. Without
+    `ECS_AGENT_URI` in the environment, this component does nothing.
 
     Args:
         max_protected: After this many seconds of protection, the consumers finish their work and
@@ -90,6 +102,8 @@ class TaskProtection(Component):
         self._consumers = [validator.instance("each consumer", c, Consumer) for c in consumers]
         self._gates = [ProtectionGate(self._may_begin) for _ in consumers]
         self._max_protected = validator.positive("max_protected", max_protected)
+        self._finish_time = min(max(self._max_protected, MIN_FINISH_TIME), MAX_FINISH_TIME)
+        self._is_task_stopping = False
         self._client: httpx.AsyncClient | None = None
         self._handlers_may_begin = False
         # Whether a handler has begun, or has asked to, since this was last read.
@@ -112,10 +126,11 @@ class TaskProtection(Component):
                 for consumer, gate in zip(self._consumers, self._gates, strict=True):
                     stack.enter_context(gated_by(consumer, gate))
                 yield
-            await self._release()
+            with suppress(TaskIsStopping):
+                await self._release()
 
     async def work(self, stopping: trio.Event) -> None:
-        if self._client is None:
+        if self._client is None or self._is_task_stopping:
             return
         began = released_at = -math.inf
         try:
@@ -132,8 +147,10 @@ class TaskProtection(Component):
                     await trio.sleep(RELEASE_TIME)
                     # The consumers go on only once ECS has agreed to protect the task again.
                     self._has_had_work, released_at = True, -math.inf
+        except TaskIsStopping:
+            logger.info("%s is pausing the consumers, because ECS is stopping the task", self.name)
         finally:
-            self._set_gates(giving_way=False)
+            self._set_gates(giving_way=self._is_task_stopping)
 
     async def check(self) -> None:
         """Raise if the latest call to the agent failed."""
@@ -160,10 +177,11 @@ class TaskProtection(Component):
     async def _protect_work(self, until: float) -> bool:
         """Keep the task protected until the consumers are idle. Say whether they were made so."""
         renew_at = idle_at = -math.inf
-        is_giving_way, give_up_at = False, math.inf
+        is_giving_way = False
+        give_up_at = max(until, trio.current_time()) + self._finish_time
         while True:
             if trio.current_time() >= renew_at:
-                refusal = await self._set(EXPIRY_MINUTES)
+                refusal = await self._set(_minutes_to_cover(give_up_at - trio.current_time()))
                 renew_at = trio.current_time() + (RETRY_INTERVAL if refusal else RENEW_INTERVAL)
                 if refusal and refusal.reason == DEPLOYMENT_BLOCKED:
                     until = -math.inf
@@ -172,7 +190,7 @@ class TaskProtection(Component):
             now = trio.current_time()
             if now >= until and not is_giving_way:
                 is_giving_way = True
-                give_up_at = now + max(self._max_protected, MIN_FINISH_TIME)
+                give_up_at = now + self._finish_time
                 logger.info("%s is pausing the consumers, so that ECS may stop the task", self.name)
                 self._set_gates(giving_way=True)
             if now >= give_up_at:
@@ -198,14 +216,19 @@ class TaskProtection(Component):
             self._may_be_protected_until = -math.inf
 
     async def _set(self, minutes: int | None) -> AgentError | None:
-        """Protect or release the task. A failure is logged and returned."""
+        """Protect or release the task. A failure is logged and returned, unless it is final."""
         assert self._client is not None
         if minutes is not None:
-            self._may_be_protected_until = trio.current_time() + minutes * 60
+            expiry = trio.current_time() + minutes * 60
+            self._may_be_protected_until = max(self._may_be_protected_until, expiry)
         try:
             await set_protection(self._client, minutes)
         except AgentError as error:
             self._error = error
+            if error.reason == TASK_STOPPING:
+                self._is_task_stopping = True
+                self._may_be_protected_until = -math.inf
+                raise TaskIsStopping from None
             self._failures += 1
             if should_log(self._failures):
                 what = "release" if minutes is None else "protect"
@@ -213,6 +236,11 @@ class TaskProtection(Component):
         else:
             self._error = None
         return self._error
+
+
+def _minutes_to_cover(seconds: float) -> int:
+    """Return the protection to ask for, so that it lasts for *seconds* with no renewal."""
+    return math.ceil(min(max(seconds, 0) / 60 + 1, MAX_MINUTES))
 
 
 def _is_working(consumer: Consumer) -> bool:
