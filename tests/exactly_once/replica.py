@@ -15,7 +15,7 @@ from sqlalchemy import text
 
 from trioruntime import App
 from trioruntime.db import BlockingDatabase, Database
-from trioruntime.outbox import Inbox, Outbox, _sending, _statements
+from trioruntime.outbox import Inbox, Outbox, _relay, _sending, _statements
 from trioruntime.sqs import Consumer, Publisher
 
 ORDERS, SHIPMENTS, RECEIPTS = "orders", "shipments.fifo", "receipts"
@@ -135,7 +135,7 @@ def shorten_leases():
     """Have a killed relay's rows return after 3 s, not 30, so that later kills fall among them."""
     for module, name, seconds in [
         (_sending, "SEND_WINDOW", 1.0),
-        (_sending, "SEND_TIMEOUT", 2.0),
+        (_relay, "RENEW_INTERVAL", 1.0),
         (_statements, "LEASE", 3.0),
     ]:
         assert getattr(module, name) > seconds

@@ -9,7 +9,7 @@ from tests.outbox.relaying import TABLE, Replica, bodies, numbers, running_repli
 from trioruntime import Backoff, Component, Status
 from trioruntime.db import CommitUnknown
 from trioruntime.local import Fault
-from trioruntime.outbox import _claims, _feed, _monitor, _relay, _sending, _statements
+from trioruntime.outbox import _claims, _feed, _monitor, _relay, _statements
 from trioruntime.s3 import S3Payloads
 from trioruntime.telemetry import PrometheusMetrics
 
@@ -76,22 +76,6 @@ async def test_a_send_that_hangs_holds_up_no_other_destination(target, local_aws
         held.released.set()
         await r.until_sent(2)
         assert r.observed.total("forward", "failure") == 0
-
-
-async def test_a_send_that_hangs_is_given_up_before_its_lease_ends(
-    target, local_aws, monkeypatch, caplog
-):
-    assert _claims.SEND_WINDOW < _claims.SEND_TIMEOUT <= _claims.LEASE - 10
-    monkeypatch.setattr(_sending, "SEND_TIMEOUT", 0.05)
-    async with running_replica(target, local_aws) as r:
-        held = HeldSends(r.queue)
-        await r.add("slow")
-        await r.until(lambda: r.observed.total("forward", "failure"))
-        assert lines(caplog, "got no answer within 0.05 s")
-        monkeypatch.setattr(_sending, "SEND_TIMEOUT", 20)
-        held.released.set()
-        await r.until_sent(1)
-        assert r.stored() == []
 
 
 async def test_a_missing_bucket_parks_nothing_and_holds_up_no_small_row(target, local_aws):
@@ -286,9 +270,9 @@ async def test_what_a_handler_commits_during_the_drain_is_sent(target, local_aws
     assert (bodies(r.shipments), bodies(r.ledger), r.stored()) == (["last"], numbers(30), [])
 
 
-async def test_a_stop_gives_back_the_rows_that_it_could_not_send(target, local_aws, monkeypatch):
-    monkeypatch.setattr(_relay, "MAX_LAST_SENDS", 0.1)
-    async with running_replica(target, local_aws, shutdown_timeout=0) as r:
+@pytest.mark.slow
+async def test_a_stop_gives_back_the_rows_that_it_could_not_send(target, local_aws):
+    async with running_replica(target, local_aws, shutdown_timeout=0, close_timeout=2) as r:
         held = HeldSends(r.fifo)
         await r.add(*numbers(5), group="g")
         await held.begun.wait()

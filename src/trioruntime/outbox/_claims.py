@@ -11,10 +11,11 @@ from .. import Backoff
 from ..lowlevel import describe_error
 from ..sqs._base_publisher import is_message_fault
 
-# These three are seconds from the claim. No send begins after the first, and none is awaited after
-# the second. That leaves time to settle before the third, when another relay may claim the rows.
+# These three are seconds from the claim. No send begins after the first. A send that has begun is
+# awaited for as long as its client allows, and the lease is renewed at intervals of the second.
+# After the third, another relay may claim the rows of a lease that was not renewed.
 SEND_WINDOW = 5.0
-SEND_TIMEOUT = 20.0
+RENEW_INTERVAL = 10.0
 LEASE = 30.0
 
 # The most rows of one lane in a claim. They are sent one after another, and a crash repeats all.

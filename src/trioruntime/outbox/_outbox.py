@@ -44,10 +44,11 @@ class Outbox(Component):
     messages and deletes them. Every replica may run one. A message is sent at least once, and each
     copy carries the same event ID in the attribute `trioruntime.event_id`.
 
-    A relay leases the rows that it sends for 30 seconds, so those of a process that was killed are
-    sent again after that time. An outage of the database or of a destination is retried for ever,
-    and holds up no other destination. A row is parked only if AWS refuses what it holds. A parked
-    row stays in the table, and holds back the rest of its FIFO group.
+    A relay leases the rows that it sends for 30 seconds, and renews the lease during a slow send.
+    The rows of a process that was killed are sent again when their lease ends. An outage of the
+    database or of a destination is retried for ever, and holds up no other destination. A row is
+    parked only if AWS refuses what it holds. A parked row stays in the table, and holds back the
+    rest of its FIFO group.
 
     Its health is DOWN once its transactions, or the sends of a row, have failed for 30 seconds. A
     backlog or a parked row does not make it so. It counts towards the App's health only with
@@ -161,13 +162,14 @@ class Outbox(Component):
         await self._db._run_blocking(
             lambda connection: require_tables(connection, self._subject, tables, self._create)
         )
-        yield
+        async with self._relay.open():
+            yield
 
     async def work(self, stopping: trio.Event) -> None:
         await self._relay.run(stopping)
 
     async def settle(self) -> None:
-        """Send what was committed during the drain, for up to 2 seconds, and give back the rest."""
+        """Send what was committed during the drain, record the answers, and give back the rest."""
         await self._relay.settle()
 
     async def check(self) -> None:

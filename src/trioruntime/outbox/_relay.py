@@ -6,12 +6,17 @@ the two, the lease runs out and any relay sends the row again. So there is no le
 is sent at least once.
 
 One loop runs every transaction, so the relay uses one connection at a time. Each transaction
-settles the batches that have ended, and then claims for the feeds that have room. Each batch is
-sent by a task of its own, so a destination that hangs holds up no other.
+settles the batches that have ended, renews the leases of slow ones, and then claims for the feeds
+that have room. Each batch is sent by a task of its own, so a destination that hangs holds up no
+other.
+
+A publisher cannot take a message back, so a row that is given back during its send arrives twice.
+The stop therefore ceases to begin sends well before it ceases to wait for them.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -23,7 +28,7 @@ from ..db import TransactionError
 from ..db._base import BaseDatabase
 from ..lowlevel import current_deadline, get_logger
 from ..sqs._base_publisher import BasePublisher
-from ._claims import LEASE, Batch, Claim, Demand
+from ._claims import LEASE, RENEW_INTERVAL, Batch, Claim, Demand
 from ._feed import Feed
 from ._monitor import Monitor, OutboxStatistics
 from ._sending import Sender
@@ -42,13 +47,28 @@ OTHER_KIND_INTERVAL = 60.0
 # The least time between two surveys of the table.
 MIN_SURVEY_INTERVAL = 1.0
 
-# At the stop, the last sends get this share of the time for settling, and no more seconds than
-# this. The rest of the time is for recording their results.
-LAST_SENDS_SHARE = 0.5
-MAX_LAST_SENDS = 2.0
+# At the stop, sends begin during this share of the time for settling, and for no more seconds than
+# this.
+LAST_SENDS_SHARE = 0.25
+MAX_LAST_SENDS = 1.0
+
+# The sends are awaited until only this much is left, which is for recording their results.
+RECORDING_SHARE = 0.25
+MAX_RECORDING = 1.0
 
 # How often the stop tries a transaction that fails.
 LAST_ATTEMPTS = 3
+
+
+class Sending:
+    """When to renew the lease of a batch that is being sent, and the scope of its task."""
+
+    def __init__(self, leased_at: float) -> None:
+        self.scope = trio.CancelScope()
+        self.leased(leased_at)
+
+    def leased(self, at: float) -> None:
+        self.renew_at = at + RENEW_INTERVAL
 
 
 @dataclass
@@ -59,6 +79,7 @@ class Exchange:
     """
 
     to_settle: dict[Batch, Feed]
+    to_renew: Sequence[Batch] = ()
     demands: dict[Feed, Demand] = field(default_factory=dict)
     to_survey: Sequence[str] = ()
     claims: dict[Feed, Claim] = field(default_factory=dict)
@@ -68,6 +89,8 @@ class Exchange:
         store.begin(connection)
         for batch in self.to_settle:
             store.settle(connection, batch)
+        for batch in self.to_renew:
+            store.renew(connection, batch)
         if self.to_survey:
             self.survey = store.survey(connection, self.to_survey)
         for feed, demand in self.demands.items():
@@ -108,7 +131,9 @@ class Relay:
         ]
         self._survey_interval = max(poll_interval, MIN_SURVEY_INTERVAL)
         self._survey_at = -math.inf
-        # Invariant: each batch of each feed is either here, or with one `_send` task.
+        self._nursery: trio.Nursery | None = None
+        # Invariant: each batch of each feed is in exactly one of these two.
+        self._sending: dict[Batch, Sending] = {}
         self._to_settle: dict[Batch, Feed] = {}
         self._failed_transactions = 0
         self._paused_until = -math.inf
@@ -122,23 +147,35 @@ class Relay:
             feed.wake()
         self._waiting.cancel()
 
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        """Hold the tasks that send. They outlast a `run` that is cancelled, for `settle`."""
+        async with trio.open_nursery() as self._nursery:
+            yield
+            self._nursery.cancel_scope.cancel()
+
     async def run(self, stopping: trio.Event) -> None:
         """Relay until *stopping* is set, and then wait for the calls to AWS that have begun.
 
         However this ends, `settle` must follow.
         """
+        self._limit_sends(begin_by=math.inf)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._wake_when_set, stopping)
-            while not stopping.is_set():
-                await self._step(nursery, stopping)
+            nursery.start_soon(self._stop_sending_when_set, stopping)
+            while not stopping.is_set() or self._sending:
+                await self._step()
 
     async def settle(self) -> None:
         """Send the rows that were committed during the drain, and give back what stays unsent."""
-        deadline = current_deadline()
-        seconds = min(MAX_LAST_SENDS, (deadline - trio.current_time()) * LAST_SENDS_SHARE)
+        now, deadline = trio.current_time(), current_deadline()
+        seconds = max(0, deadline - now)
+        answer_by = deadline - min(MAX_RECORDING, seconds * RECORDING_SHARE)
+        begin_by = now + min(MAX_LAST_SENDS, seconds * LAST_SENDS_SHARE)
+        self._limit_sends(begin_by=begin_by, answer_by=answer_by)
         try:
-            with trio.move_on_after(max(0, seconds)):
+            with trio.move_on_at(answer_by):
                 await self._send_last_rows()
+            await self._cancel_sends()
             for attempt in range(LAST_ATTEMPTS):
                 if self._to_settle:
                     await trio.sleep(TRANSACTION_BACKOFF.delay(attempt) if attempt else 0)
@@ -167,44 +204,78 @@ class Relay:
     def _claimed_rows(self) -> int:
         return sum(batch.row_count for feed in self._feeds for batch in feed.batches)
 
-    async def _wake_when_set(self, stopping: trio.Event) -> None:
-        await stopping.wait()
-        self._waiting.cancel()
+    def _limit_sends(self, *, begin_by: float, answer_by: float = math.inf) -> None:
+        for sender in self._senders.values():
+            sender.limit(begin_by=begin_by, answer_by=answer_by)
+
+    async def _stop_sending_when_set(self, stopping: trio.Event) -> None:
+        try:
+            await stopping.wait()
+        finally:
+            self._limit_sends(begin_by=-math.inf)
+            self._waiting.cancel()
 
     async def _send_last_rows(self) -> None:
-        """Relay until nothing is left to do at once, or until a transaction fails."""
+        """Relay until nothing is left to do at once. A failed transaction ends the claiming."""
         self.wake()
         self._paused_until = -math.inf
-        never = trio.Event()
-        async with trio.open_nursery() as nursery:
-            while self._claimed_rows() or self._claim_at() <= trio.current_time():
-                await self._step(nursery, never)
-                if self._failed_transactions:
+        while self._claimed_rows() or self._feeds_to_claim(trio.current_time()):
+            await self._step()
+            if self._failed_transactions:
+                self._limit_sends(begin_by=-math.inf)
+                if not self._sending:
                     break
 
-    def _claim_at(self) -> float:
-        return min((feed.claim_at() for feed in self._feeds), default=math.inf)
+    async def _cancel_sends(self) -> None:
+        for sending in self._sending.values():
+            sending.scope.cancel()
+        while self._sending:
+            await self._wait_until(math.inf)
 
-    async def _step(self, nursery: trio.Nursery, stopping: trio.Event) -> None:
+    async def _wait_until(self, deadline: float) -> None:
+        """Wait until *deadline*, or until the relay's state changes."""
+        with trio.CancelScope() as self._waiting:
+            await trio.sleep_until(deadline)
+
+    def _open_feeds(self, now: float) -> list[Feed]:
+        """Return the feeds whose rows could still be sent."""
+        return [feed for feed in self._feeds if self._senders[feed.destination].may_begin(now)]
+
+    def _feeds_to_claim(self, now: float) -> list[Feed]:
+        return [feed for feed in self._open_feeds(now) if feed.claim_at() <= now]
+
+    def _next_transaction_at(self, now: float) -> float:
+        claims = (feed.claim_at() for feed in self._open_feeds(now))
+        renewals = (sending.renew_at for sending in self._sending.values())
+        wanted_at = now if self._to_settle else min([self._survey_at, *claims, *renewals])
+        return max(wanted_at, self._paused_until)
+
+    async def _step(self) -> None:
         """Run one transaction if there is a reason to, and otherwise wait for one."""
+        assert self._nursery is not None, "`open` comes before `run` and `settle`"
         now = trio.current_time()
-        wanted_at = now if self._to_settle else min(self._claim_at(), self._survey_at)
-        if (begin_at := max(wanted_at, self._paused_until)) > now:
-            with trio.CancelScope() as self._waiting:
-                await trio.sleep_until(begin_at)
+        if (begin_at := self._next_transaction_at(now)) > now:
+            await self._wait_until(begin_at)
             return
+        renewals = {batch: each for batch, each in self._sending.items() if each.renew_at <= now}
+        began = now
         exchange = Exchange(
             to_settle=dict(self._to_settle),
-            demands={feed: feed.begin_claim(now) for feed in self._feeds if feed.claim_at() <= now},
+            to_renew=list(renewals),
+            demands={feed: feed.begin_claim(now) for feed in self._feeds_to_claim(now)},
             to_survey=list(self._senders) if self._survey_at <= now else (),
         )
         if not await self._transact(exchange):
             return
         now = trio.current_time()
+        for sending in renewals.values():
+            sending.leased(began)
         for feed, claim in exchange.claims.items():
             feed.end_claim(claim, now)
             if claim.runs:
-                nursery.start_soon(self._send, feed, feed.hold(claim), stopping)
+                batch = feed.hold(claim)
+                self._sending[batch] = Sending(began)
+                self._nursery.start_soon(self._send, feed, batch)
         if exchange.survey is not None:
             self._survey_at = now + self._survey_interval
             oldest_head = max((feed.oldest_head(now) for feed in self._feeds), default=0)
@@ -249,13 +320,15 @@ class Relay:
             self._store = Store(self._table, connection.dialect)
         exchange.execute(self._store, connection)
 
-    async def _send(self, feed: Feed, batch: Batch, stopping: trio.Event) -> None:
+    async def _send(self, feed: Feed, batch: Batch) -> None:
         began = trio.current_time()
         try:
-            await self._senders[feed.destination].send(batch, stopping)
+            with self._sending[batch].scope:
+                await self._senders[feed.destination].send(batch)
         finally:
             # A batch whose sending was cancelled is settled too, by `settle`.
             now = trio.current_time()
+            del self._sending[batch]
             self._to_settle[batch] = feed
             feed.end_sending(batch, now)
             self._waiting.cancel()

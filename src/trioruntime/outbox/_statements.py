@@ -81,6 +81,11 @@ class Statements:
             .where(self._is_given(table), is_held)
             .values(due_at=columns.first_due_at, lease=None, attempts=columns.attempts - ONE)
         )
+        self.renew = (
+            update(table)
+            .where(self._is_given(table), is_held)
+            .values(due_at=plus_seconds(dialect, current_time(dialect), LEASE))
+        )
         # A null delay makes `due_at` null, which parks the row.
         retry_at = plus_seconds(dialect, current_time(dialect), bindparam("delay", type_=Float))
         self.fail = (

@@ -82,6 +82,15 @@ class Store:
         if unsent := batch.unsent():
             connection.execute(self._sql.release, {"ids": unsent, **lease})
 
+    def renew(self, connection: Connection, batch: Batch) -> None:
+        """Delete the rows that are sent so far, and extend the lease of the rest."""
+        lease = {"token": batch.claim.lease}
+        # Trio's thread may add to the list meanwhile, so it is copied.
+        if sent := batch.sent.copy():
+            connection.execute(self._sql.delete, {"ids": sent, **lease})
+        ids = [row.id for run in batch.claim.runs for row in run]
+        connection.execute(self._sql.renew, {"ids": ids, **lease})
+
     def survey(self, connection: Connection, destinations: Iterable[str]) -> Survey:
         ages = {
             name: connection.execute(self._sql.ages, {"to": name}).one() for name in destinations
