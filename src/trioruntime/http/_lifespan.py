@@ -1,12 +1,14 @@
 """An ASGI app's lifespan, as a context manager."""
 
 import logging
+import traceback
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
 import trio
 
+from .. import ConfigError
 from .._core.errors import needs_bridge
 from ..lowlevel import describe_error, flatten_group, get_logger
 from ._asgi import AsgiApp, Event
@@ -36,22 +38,28 @@ class LifespanProtocol:
         # There is room for both events, startup and shutdown, so sending never has to wait.
         self._send_channel, self._receive_channel = trio.open_memory_channel[Event](2)
         self._phase_done = trio.Event()
+        self._has_received = False
         self._last_reply: Event | None = None
         self._app_ended = False
         self._app_scope = trio.CancelScope()
 
     async def run_app(self) -> None:
-        """Call the app with a lifespan scope. Raise if it has a lifespan, and that fails."""
+        """Call the app with a lifespan scope. Raise if its lifespan fails, or it cannot work."""
         versions = {"version": "3.0", "spec_version": "2.0"}
         scope = {"type": "lifespan", "asgi": versions, "state": self.state}
         try:
             with self._app_scope:
-                await self._app(scope, self._receive_channel.receive, self._send)
+                await self._app(scope, self._receive, self._send)
         except Exception as error:
-            if self._last_reply is not None:
+            if self._has_received or self._last_reply is not None:
                 raise
-            # By ASGI's rules, an app that raises before any reply is saying it has no lifespan.
             reason = describe_error(error)
+            if any(map(_fails_every_call, flatten_group(error))):
+                raise ConfigError(
+                    f"asgi_app cannot be called ({reason}); give an ASGI app, not its factory or "
+                    "a WSGI app, and check the options of its middleware"
+                ) from error
+            # By ASGI's rules, an app that refuses the scope is saying that it has no lifespan.
             # An app that called asyncio did mean to start something, so that deserves a warning.
             level = logging.WARNING if needs_bridge(flatten_group(error)[0]) else logging.INFO
             logger.log(
@@ -79,6 +87,11 @@ class LifespanProtocol:
             self._send_channel.send_nowait({"type": f"lifespan.{phase}"})
             await self._phase_done.wait()
 
+    async def _receive(self) -> Event:
+        event = await self._receive_channel.receive()
+        self._has_received = True
+        return event
+
     async def _send(self, event: Event) -> None:
         self._last_reply = event
         if event["type"].endswith(".failed"):
@@ -87,3 +100,13 @@ class LifespanProtocol:
             self._app_scope.cancel()
         else:
             self._phase_done.set()
+
+
+def _fails_every_call(error: BaseException) -> bool:
+    """Say whether *error* shows a broken app, as opposed to one that refuses a lifespan scope."""
+    # Starlette and FastAPI make their middleware in the first call, before they look at the scope.
+    frames = traceback.walk_tb(error.__traceback__)
+    if any(frame.f_code.co_name == "build_middleware_stack" for frame, _ in frames):
+        return True
+    # Python raises this for a call with the wrong arguments, or whose result cannot be awaited.
+    return isinstance(error, TypeError) and "lifespan" not in str(error).lower()
