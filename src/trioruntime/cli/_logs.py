@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,17 +14,25 @@ from ..telemetry import LogContext
 
 LEVEL_COLOURS = {"INFO": "green", "WARNING": "yellow", "ERROR": "red", "CRITICAL": "red"}
 
+# The characters that can move a terminal's cursor, end a line or reorder its text, apart from "\n".
+CONTROL_CHARACTER = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+# Each further line of a record begins with this, so that it cannot be taken for a record.
+CONTINUATION = "  | "
+
 
 class TextFormatter(logging.Formatter):
     """Formats a record for people to read. `LogContext` must have filtered the record."""
 
-    def formatMessage(self, record: logging.LogRecord) -> str:
+    def format(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname:<7}"
         if sys.stderr.isatty():
             level = click.style(level, fg=LEVEL_COLOURS.get(record.levelname))
         fields = vars(record)
         context = " ".join(str(fields[key]) for key in ("component", "message_id") if fields[key])
-        return f"{self.formatTime(record)} {level} [{context or record.name}] {record.message}"
+        text = f"[{context or record.name}] {super().format(record)}"
+        text = CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], text)
+        return f"{self.formatTime(record)} {level} " + text.replace("\n", "\n" + CONTINUATION)
 
 
 # The attributes that an HTTP server gives each record of its access log.
