@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import trio
 
+from .redaction import blank_secrets
+
 # The exceptions that are no failure of the code that met them, and must go on upward.
 PROPAGATED_EXCEPTIONS = (trio.Cancelled, KeyboardInterrupt, GeneratorExit)
 
@@ -98,9 +100,9 @@ def flatten_group(error: BaseException) -> list[BaseException]:
 
 
 def describe_error(error: BaseException) -> str:
-    """Return one line that says what *error* is."""
+    """Return one line that says what *error* is, without the password or query of any URL."""
     first = flatten_group(error)[0]
-    text = str(first)
+    text = blank_secrets(str(first))
     line = f"{type(first).__name__}: {text}" if text else type(first).__name__
     return f"{line}. {BRIDGE_HINT}" if needs_bridge(first) else line
 

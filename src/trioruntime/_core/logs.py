@@ -4,11 +4,14 @@ import contextlib
 import logging
 import sys
 import traceback
+from collections.abc import Mapping
 from typing import Any
+
+from .redaction import blank_secrets, without_secrets
 
 
 class GuardedLogger(logging.LoggerAdapter[logging.Logger]):
-    """A logger whose calls never raise.
+    """A logger whose calls never raise, and whose records hold no URL's password or query.
 
     The logging module lets an error from a filter, a record factory or a handler's own `emit`
     reach the caller. The caller here may be halfway through acknowledging or closing.
@@ -22,7 +25,9 @@ class GuardedLogger(logging.LoggerAdapter[logging.Logger]):
         # The record must name the caller's line, and not this one.
         kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1
         try:
-            self.logger.log(level, msg, *args, **kwargs)
+            if self.logger.isEnabledFor(level):
+                kwargs["exc_info"] = _blanked_exc_info(kwargs.get("exc_info"))
+                self.logger.log(level, *_blanked_message(msg, args), **kwargs)
         except Exception:
             self._failures += 1
             if should_log(self._failures):
@@ -32,11 +37,36 @@ class GuardedLogger(logging.LoggerAdapter[logging.Logger]):
         # Logging is what is broken, so this goes where the logging module reports its own errors.
         with contextlib.suppress(Exception):
             text = f"A log filter or handler failed, and a record of {self.name} was lost:\n"
-            sys.stderr.write(text + traceback.format_exc(chain=False))
+            sys.stderr.write(text + blank_secrets(traceback.format_exc(chain=False)))
+
+
+def _blanked_message(msg: object, args: tuple[object, ...]) -> tuple[object, ...]:
+    """Return *msg* and *args* as they are, or only the finished text if that had to be blanked."""
+    values = args[0] if len(args) == 1 and isinstance(args[0], Mapping) and args[0] else args
+    text = str(msg) % values if args else str(msg)
+    blanked = blank_secrets(text)
+    return (msg, *args) if blanked == text else (blanked,)
+
+
+def _blanked_exc_info(exc_info: object) -> object:
+    """Take *exc_info* in any of the forms that the logging module does."""
+    if isinstance(exc_info, BaseException):
+        error: BaseException | None = exc_info
+    elif not exc_info:
+        return None
+    else:
+        error = exc_info[1] if isinstance(exc_info, tuple) else sys.exception()
+    if error is None or (copy := without_secrets(error)) is error:
+        return exc_info
+    # A traceback takes the type's name from the copy. A filter can still compare the real type.
+    return type(error), copy, copy.__traceback__
 
 
 def get_logger(name: str) -> logging.LoggerAdapter[logging.Logger]:
-    """Return `logging.getLogger(name)`, wrapped so that a failing filter or handler can't raise."""
+    """Return `logging.getLogger(name)`, wrapped so that a failing filter or handler can't raise.
+
+    The user, the password and the query of each URL are blanked, in messages and in tracebacks.
+    """
     return GuardedLogger(logging.getLogger(name))
 
 

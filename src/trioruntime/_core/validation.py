@@ -1,11 +1,14 @@
 """Checks on constructor arguments, so that every bad setting is refused in the same words."""
 
 import enum
+import functools
 import inspect
 import math
 import re
+import reprlib
 import sys
 from collections.abc import Iterable
+from types import GenericAlias, UnionType
 from typing import NoReturn, Protocol, TypeVar
 
 from .errors import ConfigError
@@ -15,6 +18,10 @@ ChoiceT = TypeVar("ChoiceT", bound=enum.StrEnum)
 
 MAX_NAME = 128
 NAME_RULE = f"1 to {MAX_NAME} printable characters, with no '/'"
+
+# An error quotes the values of these types, and those of the types that these modules define.
+PLAIN_TYPES = (type(None), int, float, str, bytes, range, enum.Enum, type, GenericAlias, UnionType)
+PLAIN_MODULES = ("datetime", "decimal", "fractions", "pathlib", "pathlib._local", "typing")
 
 
 def is_name(name: object) -> bool:
@@ -28,6 +35,27 @@ def is_number(value: object) -> bool:
     if isinstance(value, int) and not isinstance(value, bool):
         return abs(value) <= sys.float_info.max
     return isinstance(value, float) and not math.isnan(value)
+
+
+class SafeRepr(reprlib.Repr):
+    """Shows plain values, and only names anything else, whose `repr` may hold a secret."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlist = self.maxtuple = self.maxset = self.maxfrozenset = 20
+
+    def repr1(self, x: object, level: int) -> str:
+        if isinstance(x, functools.partial):
+            return f"a partial of {self.repr1(x.func, level)}"
+        if inspect.isroutine(x):
+            return f"<function {getattr(x, '__qualname__', type(x).__name__)}>"
+        if isinstance(x, PLAIN_TYPES) or type(x).__module__ in PLAIN_MODULES:
+            return repr(x)
+        if type(x) in (list, tuple, set, frozenset):
+            return super().repr1(x, level)
+        if isinstance(x, dict):
+            return f"a dict with the keys {self.repr1(list(x), level)}" if x else "{}"
+        return f"<{type(x).__qualname__} object>"
 
 
 class Named(Protocol):
@@ -45,7 +73,7 @@ class Validator:
 
     def refuse(self, option: str, allowed: str, value: object) -> NoReturn:
         """Raise the error for *value*. A URL is not quoted, since it may hold a password."""
-        shown = repr(value)
+        shown = SafeRepr().repr(value)
         if "://" in shown:
             shown = "a URL" if isinstance(value, str) else f"a {type(value).__name__} with a URL"
         raise ConfigError(f"{self.subject}: {option} must be {allowed}, got {shown}")

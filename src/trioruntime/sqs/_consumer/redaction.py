@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Iterator
 
+from ..._core.redaction import blank_secrets
 from .._handlers.decoders import DecodeError
 from .._handlers.envelopes import Sns
 from .content import Undecodable
@@ -21,7 +22,10 @@ WITHHELD = "<withheld, as it may quote the body>"
 
 def reason_for_log(lease: Lease, reason: str) -> str:
     """Return the *reason* for a rejection as one short line, unless it may quote the body."""
-    return WITHHELD if may_reveal_body(lease, Exception(reason)) else f"{reason!r:.300}"
+    if may_reveal_body(lease, Exception(reason)):
+        return WITHHELD
+    # The logger would not recognise a URL that is cut in the middle of its password.
+    return f"{blank_secrets(reason)!r:.300}"
 
 
 def may_reveal_body(lease: Lease, error: BaseException) -> bool:
