@@ -31,13 +31,10 @@ async def report(day: str, tx: Transaction) -> None:
 
 
 def create_app() -> App:
-    queue = environ.get("QUEUE", "orders")
     report_queue = environ.get("REPORT_QUEUE", "orders-reports")
-    wait_time = int(environ.get("WAIT_TIME", 5))
     host = environ.get("HTTP_HOST", "127.0.0.1")
-    logs = CloudWatchLogs(environ.get("LOG_GROUP", "/shop/orders"), socket.gethostname())
-    db = Database(environ.get("DATABASE_URL", "sqlite:///orders.db"), name="db")
-    publisher = Publisher(queue, name="publisher")
+    logs, db = create_logs(), create_database()
+    publisher = Publisher(environ.get("QUEUE", "orders"), name="publisher")
     reports = Publisher(report_queue, name="reports")
     outbox = Outbox(db, publisher, reports, metadata=store.metadata)
     inbox = Inbox(db, metadata=store.metadata)
@@ -54,15 +51,7 @@ def create_app() -> App:
         reports,
         outbox,
         inbox,
-        Consumer(
-            queue,
-            inbox.once(ship),  # SQS may deliver an order twice, and it still gets one parcel.
-            name="shipping",
-            requires=[db],
-            retry=Backoff(2),
-            dead_letter=DeadLetter(environ.get("DEAD_LETTER_QUEUE", "orders-dead"), max_receives=5),
-            wait_time=wait_time,
-        ),
+        shipping(db, inbox),
         Schedule(
             outbox,
             environ.get("REPORT_CRON", "0 6 * * *"),
@@ -71,7 +60,7 @@ def create_app() -> App:
             name="daily-report",
         ),
         Consumer(
-            report_queue, inbox.once(report), name="reporting", requires=[db], wait_time=wait_time
+            report_queue, inbox.once(report), name="reporting", requires=[db], wait_time=wait_time()
         ),
         HttpServer(
             create_api(db, outbox, publisher),
@@ -83,6 +72,39 @@ def create_app() -> App:
         name="orders",
         grace_period=30,  # What the platform allows between SIGTERM and SIGKILL.
     )
+
+
+def create_job() -> App:
+    """Ship the orders that are in the queue, and exit once it has been empty for 10 seconds."""
+    logs, db = create_logs(), create_database()
+    inbox = Inbox(db, metadata=store.metadata)
+    consumer = shipping(db, inbox, stop_when_idle=10)
+    return App(logs, logging_to(logs), db, tables_in(db), inbox, consumer, name="orders-job")
+
+
+def create_logs() -> CloudWatchLogs:
+    return CloudWatchLogs(environ.get("LOG_GROUP", "/shop/orders"), socket.gethostname())
+
+
+def create_database() -> Database:
+    return Database(environ.get("DATABASE_URL", "sqlite:///orders.db"), name="db")
+
+
+def shipping(db: Database, inbox: Inbox, stop_when_idle: float | None = None) -> Consumer:
+    return Consumer(
+        environ.get("QUEUE", "orders"),
+        inbox.once(ship),  # SQS may deliver an order twice, and it still gets one parcel.
+        name="shipping",
+        requires=[db],
+        retry=Backoff(2),
+        dead_letter=DeadLetter(environ.get("DEAD_LETTER_QUEUE", "orders-dead"), max_receives=5),
+        wait_time=wait_time(),
+        stop_when_idle=stop_when_idle,
+    )
+
+
+def wait_time() -> int:
+    return int(environ.get("WAIT_TIME", 5))
 
 
 @asynccontextmanager
