@@ -26,11 +26,12 @@ def cron_in(zone, expression):
         ("30 2 * * *", "03-28 12:00", ["03-29 01:00", "03-30 00:30"]),
         ("0,30 2,3 * * *", "03-28 12:00", ["03-29 01:00", "03-29 01:30", "03-30 00:00"]),
         ("*/30 2 * * *", "03-28 12:00", ["03-30 00:00"]),
-        ("0 30 2 * * *", "03-28 12:00", ["03-30 00:30"]),
+        ("0 30 2 * * *", "03-28 12:00", ["03-29 01:00", "03-30 00:30"]),
+        ("15 30 2 * * SUN", "03-28 12:00", ["03-29 01:00", "04-05 00:30:15"]),
         ("30 2 * * *", "10-24 12:00", ["10-25 00:30", "10-26 01:30"]),
         ("30 2 * * *", "10-25 01:10", ["10-26 01:30"]),
         ("30 * * * *", "10-25 00:00", ["10-25 00:30", "10-25 01:30", "10-25 02:30"]),
-        ("0 30 2 * * *", "10-24 12:00", ["10-25 00:30", "10-25 01:30"]),
+        ("0 30 2 * * *", "10-24 12:00", ["10-25 00:30", "10-26 01:30"]),
         ("0 0 L * *", "02-01 00:00", ["02-27 23:00", "03-30 22:00"]),
         ("0 9 * * MON#1", "01-01 00:00", ["01-05 08:00", "02-02 08:00"]),
         ("0 9 1 * MON", "01-01 00:00", ["01-01 08:00", "01-05 08:00"]),
@@ -39,6 +40,36 @@ def cron_in(zone, expression):
 def test_ticks_fall_where_the_manual_says(expression, start, expected):
     ticks = cron_in("Europe/Berlin", expression).ticks_after(utc(start))
     assert list(islice(ticks, len(expected))) == [utc(each) for each in expected]
+
+
+@pytest.mark.parametrize(
+    ("zone", "day"),
+    [
+        ("Australia/Lord_Howe", "04-04"),
+        ("Australia/Lord_Howe", "10-03"),
+        ("Europe/Zurich", "03-28"),
+        ("Europe/Zurich", "10-24"),
+        ("America/Santiago", "04-04"),
+        ("America/Santiago", "09-05"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("expression", "matches"),
+    [
+        ("0 0 9 * * SUN", lambda t: (t.weekday(), t.hour, t.minute) == (6, 9, 0)),
+        ("0 */6 * * SUN", lambda t: (t.weekday(), t.hour % 6, t.minute) == (6, 0, 0)),
+        ("*/15 * * * *", lambda t: True),
+        ("*/30 1,2,23 * * *", lambda t: t.hour in (1, 2, 23) and t.minute % 30 == 0),
+    ],
+)
+def test_each_matching_time_that_the_clocks_show_is_a_tick(zone, day, expression, matches):
+    cron = cron_in(zone, expression)
+    times = [utc(f"{day} 00:00") + timedelta(minutes=15 * step) for step in range(200)]
+    expected = [time for time in times if matches(time.astimezone(cron.zone))]
+    assert expected
+    for time in times:
+        if later := [tick for tick in expected if tick > time][:6]:
+            assert list(islice(cron.ticks_after(time), len(later))) == later
 
 
 def test_a_missed_tick_is_found_from_inside_the_repeated_hour():

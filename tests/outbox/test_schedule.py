@@ -10,7 +10,7 @@ import trio
 from tests.outbox.conftest import make_empty_target
 from trioruntime import App, Backoff, ConfigError, Status
 from trioruntime.db import BlockingDatabase
-from trioruntime.outbox import Missed, Outbox, Schedule, _failure_streak, _schedule
+from trioruntime.outbox import Missed, Outbox, Schedule, _failure_streak, _schedule, _schedule_store
 from trioruntime.outbox._clock import as_time
 from trioruntime.sqs import Publisher
 
@@ -59,7 +59,7 @@ def clock(monkeypatch):
             clock.attempted = trio.Event()
 
     monkeypatch.setattr(Schedule, "_fire_due_ticks", counted)
-    monkeypatch.setattr(_schedule, "current_time", lambda dialect: as_time(clock.now))
+    monkeypatch.setattr(_schedule_store, "current_time", lambda dialect: as_time(clock.now))
     monkeypatch.setattr(_schedule, "MAX_SLEEP", 0.01)
     monkeypatch.setattr(_failure_streak, "BACKOFF", Backoff(0.001, limit=0.005))
     return clock
@@ -76,8 +76,8 @@ def site(request, tmp_path, monkeypatch):
 def replica(site, clock):
     """Makes an App with a schedule and no relay, so that what is fired stays in the table."""
 
-    def make(cron=DAILY, body=day_of, *, queue="jobs", name="report", **options):
-        database, publisher = site.database(), Publisher(queue)
+    def make(cron=DAILY, body=day_of, *, queue="jobs", name="report", engine=None, **options):
+        database, publisher = site.database(engine_options=engine or {}), Publisher(queue)
         outbox = Outbox(database, publisher, create=True)
         schedule = Schedule(outbox, cron, publisher, body, name=name, **options)
         outbox._table.metadata.create_all(site._engine)
@@ -126,12 +126,72 @@ async def test_a_schedule_that_only_one_replica_knows_fires(site, replica, clock
     assert sorted(fired(site)) == ["new", "old"]
 
 
-async def test_two_releases_share_a_name_and_fire_both_expressions(site, replica, clock, start):
+@pytest.mark.parametrize(
+    ("change", "tick"),
+    [({"cron": "0 10 * * *"}, "10:00"), ({"timezone": "Atlantic/Azores"}, "09:00")],
+    ids=["expression", "zone"],
+)
+async def test_a_changed_schedule_begins_with_its_next_tick(
+    site, replica, clock, start, change, tick
+):
+    async with replica().running():
+        await clock.move_to(january("02 09:00"))
+        clock.schedules.clear()
+    clock.now = january("02 12:00")
+    await start(replica(**change))
+    await clock.move_to(clock.now)
+    await clock.move_to(january("03 10:00"))
+    assert fired(site) == ["02 09:00", f"03 {tick}"]
+
+
+async def test_only_the_expression_that_started_last_is_in_force(site, replica, clock, start):
     await start(replica())
-    await start(replica("0 9,10 * * *"))
-    for now in ("02 09:00", "02 10:00", "03 09:00"):
+    await start(replica("5 9 * * *"))
+    for now in ("02 09:00", "02 09:05", "03 09:00", "03 09:05"):
         await clock.move_to(january(now))
-    assert fired(site) == ["02 09:00", "02 10:00", "03 09:00"]
+    assert fired(site) == ["02 09:05", "03 09:05"]
+
+
+async def test_a_replica_takes_over_when_the_expression_in_force_has_none_left(
+    site, replica, clock, start, monkeypatch
+):
+    await start(replica())
+    async with replica("5 9 * * *").running():
+        await clock.move_to(january("02 09:01"))
+        clock.schedules.pop()
+    monkeypatch.setattr(_schedule, "TAKEOVER_AFTER", 0)
+    for _ in range(2):
+        await clock.move_to(january("02 09:05"))
+    assert fired(site) == []
+    await clock.move_to(january("03 09:00"))
+    assert fired(site) == ["03 09:00"]
+
+
+@one_path
+async def test_another_spelling_of_an_expression_is_no_change(site, replica, clock, start):
+    async with replica("0 9 * * fri").running():
+        clock.schedules.clear()
+    clock.now = january("02 12:00")
+    await start(replica("0 0  9 * * FRI"))
+    await clock.move_to(clock.now)
+    assert fired(site) == ["02 09:00"]
+    names = site.sql("SELECT name FROM trioruntime_outbox_schedules ORDER BY name")
+    assert names == ["report", 'trioruntime.cron "report" 0 0 9 * * FRI UTC']
+
+
+@pytest.mark.parametrize("site", PATHS[:1], indirect=True)
+@pytest.mark.parametrize("level", ["REPEATABLE READ", "SERIALIZABLE"])
+async def test_losing_a_race_is_no_failure_at_a_strict_isolation_level(
+    site, replica, clock, start, observations, level
+):
+    apps = [replica(engine={"isolation_level": level}) for _ in range(4)]
+    async with trio.open_nursery() as nursery:
+        for app in apps:
+            nursery.start_soon(start, app)
+    for day in range(2, 6):
+        await clock.move_to(january(f"0{day} 09:00"))
+    assert fired(site) == [f"0{day} 09:00" for day in range(2, 6)]
+    assert observations.total("tick", "failure") == 0
 
 
 @pytest.mark.parametrize(

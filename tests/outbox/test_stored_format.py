@@ -4,6 +4,7 @@ import json
 import sqlite3
 import uuid
 from contextlib import closing
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from trioruntime import App
 from trioruntime.cli import main
 from trioruntime.db import BlockingDatabase
 from trioruntime.outbox import Inbox, Outbox, Schedule
+from trioruntime.outbox._clock import TIME_VALUE
 from trioruntime.outbox._tables import lane_of
 from trioruntime.sns import TopicPublisher
 from trioruntime.sqs import Consumer, Publisher
@@ -111,4 +113,8 @@ async def test_a_stored_schedule_makes_up_for_the_tick_that_it_missed(url, local
     schedule = Schedule(outbox, "0 0 1 1 *", publisher, "new year", name="yearly")
     async with App(db, publisher, outbox, schedule).running():
         await queue.wait_for(sent=1)
+        # A replica of release 0.1 reads this row, and so does not fire the tick again.
+        query = text("SELECT last_at FROM trioruntime_outbox_schedules WHERE name = 'yearly'")
+        last = await db.run(lambda connection: connection.scalar(query.columns(last_at=TIME_VALUE)))
+    assert last == datetime(datetime.now(UTC).year, 1, 1, tzinfo=UTC)
     assert [each.body for each in queue.messages()] == ["new year"]

@@ -22,7 +22,7 @@ from ._clock import current_time, plus_seconds, transaction_time
 from ._failure_streak import FailureStreak, transact_in_time
 from ._keys import default_keys, storable
 from ._once import TransactionalHandler
-from ._tables import inbox_table, require_tables
+from ._tables import inbox_table, read_committed, require_tables
 
 # PostgreSQL cuts a name at 63 bytes, and the names of the key and the index begin with this one.
 TABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,47}")
@@ -207,6 +207,7 @@ class Inbox(Component):
 
     def _purge_batch(self, connection: Connection) -> int:
         dialect, columns = connection.dialect, self._table.c
+        read_committed(connection)
         if dialect.name == "postgresql":
             # A plan that was cached while the table was small would read the whole table.
             connection.exec_driver_sql("SET LOCAL enable_seqscan = off")

@@ -2,6 +2,9 @@
 
 There is no leader. Every replica wakes at a tick, and tries to move the schedule's `last_at`
 forwards to it. The one whose update changes the row adds the message in the same transaction.
+
+Only one expression is in force for a name: that of the replica which started last. A replica with
+another stands by, and takes over if no replica confirms the one in force for a while.
 """
 
 import enum
@@ -15,8 +18,7 @@ from typing import Unpack
 from uuid import UUID, uuid4, uuid5
 
 import trio
-from sqlalchemy import Connection, select, update
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy import Connection
 
 from .. import Component, ComponentOptions, ConfigError, Outcome, Stage
 from ..lowlevel import Validator, get_logger
@@ -24,10 +26,10 @@ from ..sns import TopicPublisher
 from ..sqs import InvalidMessage, Outgoing, Publisher
 from ..sqs._content import AttributeValue
 from ..sqs._handlers.routes import underlying_function
-from ._clock import as_time, current_time
 from ._cron import Cron
 from ._failure_streak import FailureStreak, transact_in_time
 from ._outbox import Outbox, _encode
+from ._schedule_store import ScheduleState, ScheduleStore
 from ._tables import require_tables
 
 logger = get_logger("trioruntime")
@@ -46,6 +48,11 @@ MAX_LATENESS = timedelta(seconds=60)
 MIN_SLEEP = 0.01
 MAX_SLEEP = 30.0
 
+# A replica confirms that it runs the expression in force when it wakes, unless that was done within
+# this time. One with another expression takes over after these seconds without a confirmation.
+CONFIRM_INTERVAL = timedelta(seconds=15)
+TAKEOVER_AFTER = 90.0
+
 
 class Missed(enum.StrEnum):
     """What a `Schedule` does about the ticks that passed while no replica could fire them.
@@ -63,7 +70,9 @@ class Schedule(Component):
     """Adds one message to *outbox* for each tick of *cron*, however many replicas run it.
 
     `name=` is required. The last tick is stored under it, so keep it the same from release to
-    release. A new name begins with its next tick. The database's clock says when a tick is due.
+    release. A new name, expression or time zone begins with its next tick. While replicas differ,
+    the expression of the one that started last is in force. The database's clock says when a tick
+    is due.
 
     A failure is tried again for as long as the schedule runs. Until that succeeds its health is
     DOWN, which counts towards the App's only with `readiness=True`.
@@ -120,15 +129,21 @@ class Schedule(Component):
             raise ConfigError(f"{self._subject}: its message cannot be sent: {error}") from None
         self._db = outbox._db
         self._table = outbox._schedules_table
+        self._store = ScheduleStore(self._table, self.name, self._cron.text)
+        # While another expression is in force: its last confirmation, and when that was first read.
+        self._standby: tuple[datetime, float] | None = None
         self._failures = FailureStreak(self.name, "fire its ticks")
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
-        def register(connection: Connection) -> None:
-            require_tables(connection, self._subject, [self._table], self._outbox._create)
-            self._read_times(connection)
-
-        await self._db._run_blocking(register)
+        await self._db._run_blocking(
+            lambda connection: require_tables(
+                connection, self._subject, [self._table], self._outbox._create
+            )
+        )
+        state = await self._db._run_blocking(self._store.read)
+        if state is None or state.expression != self._cron.text:
+            await self._db._run_blocking(self._store.take_over)
         yield
 
     async def work(self, stopping: trio.Event) -> None:
@@ -137,6 +152,8 @@ class Schedule(Component):
             try:
                 pause = await self._fire_due_ticks()
             except Exception as error:
+                # The replicas in force may be failing too, so the wait for them begins again.
+                self._standby = None
                 # The user's body function runs in there, so this may be any error.
                 self.observe(Stage.TICK, Outcome.FAILURE, seconds=trio.current_time() - began)
                 pause = self._failures.record_failure(error)
@@ -151,7 +168,16 @@ class Schedule(Component):
 
     async def _fire_due_ticks(self) -> float:
         """Fire what is due, and return the seconds to sleep. A timer never decides what is due."""
-        last, now = await transact_in_time(self._db, self._read_times)
+        state = await transact_in_time(self._db, self._store.read)
+        if state is None:
+            await transact_in_time(self._db, self._store.take_over)
+            return MIN_SLEEP
+        if state.expression != self._cron.text:
+            return await self._stand_by(state)
+        self._standby = None
+        last, now = state.last, state.now
+        if now - state.confirmed_at >= CONFIRM_INTERVAL:
+            await transact_in_time(self._db, self._store.confirm)
         upcoming = self._cron.next_after(last)
         if upcoming is None:
             return MAX_SLEEP
@@ -176,6 +202,20 @@ class Schedule(Component):
             upcoming = None
         return MIN_SLEEP
 
+    async def _stand_by(self, state: ScheduleState) -> float:
+        """Take over if the expression in force has no replica left. Return the seconds to sleep."""
+        now = trio.current_time()
+        if self._standby is None:
+            text = "%s stands by, because another replica has put %r in force"
+            logger.info(text, self.name, state.expression)
+        if self._standby is None or self._standby[0] != state.confirmed_at:
+            self._standby = state.confirmed_at, now
+        if now - self._standby[1] < TAKEOVER_AFTER:
+            return MAX_SLEEP
+        await transact_in_time(self._db, partial(self._store.take_over, since=state.confirmed_at))
+        logger.info("%s takes over, because no replica runs %r", self.name, state.expression)
+        return MIN_SLEEP
+
     async def _fire(self, tick: datetime) -> bool:
         """Add the message of *tick*. Return `False` if another replica has fired that tick."""
         began = trio.current_time()
@@ -193,27 +233,12 @@ class Schedule(Component):
             self.observe(Stage.TICK, Outcome.SUCCESS, seconds=trio.current_time() - began)
         return won
 
-    def _read_times(self, connection: Connection) -> tuple[datetime, datetime]:
-        """Return the last tick and the present. A schedule with no row begins at the present."""
-        table, now = self._table, current_time(connection.dialect)
-        query = select(as_time(table.c.last_at), as_time(now)).where(table.c.name == self.name)
-        if (row := connection.execute(query).first()) is None:
-            insert = sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert
-            new_row = insert(table).values(name=self.name, last_at=now)
-            connection.execute(new_row.on_conflict_do_nothing())
-            row = connection.execute(query).one()
-        return row[0], row[1]
-
     def _advance(self, tick: datetime, message: Outgoing | None, connection: Connection) -> bool:
-        """Store *tick* as the last one and add *message*, unless the schedule has reached it."""
-        # The update of a racing replica waits for this transaction. It then finds that the row no
-        # longer matches or, if this one rolled back, fires the tick itself.
-        table = self._table
-        is_behind = (table.c.name == self.name) & (table.c.last_at < as_time(tick))
-        result = connection.execute(update(table).where(is_behind).values(last_at=as_time(tick)))
-        if result.rowcount and message is not None:
+        """Store *tick* as the last one and add *message*, unless another replica is ahead."""
+        won = self._store.advance(connection, tick)
+        if won and message is not None:
             self._outbox._add(connection, self._publisher, message, event_id_of(self.name, tick))
-        return result.rowcount > 0
+        return won
 
 
 def event_id_of(name: str, tick: datetime) -> UUID:

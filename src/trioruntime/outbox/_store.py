@@ -19,9 +19,7 @@ from ._claims import (
     count_within,
 )
 from ._statements import Statements
-
-# At a stricter level, which the user's engine may have, two relays would fail each other's claims.
-READ_COMMITTED = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
+from ._tables import read_committed
 
 # An outbox is mostly empty, and drivers keep the plans that they made then. Such a plan reads the
 # whole table once there is a backlog, unless it could only use an index in order. The timeout frees
@@ -55,8 +53,8 @@ class Store:
 
     def begin(self, connection: Connection) -> None:
         """Set up the transaction. This must come before its other statements."""
+        read_committed(connection)
         if connection.dialect.name == "postgresql":
-            connection.exec_driver_sql(READ_COMMITTED)
             connection.exec_driver_sql(SETTINGS)
 
     def claim(self, connection: Connection, demand: Demand) -> Claim:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from typing import Any
 
 from sqlalchemy import (
@@ -85,7 +86,10 @@ def outbox_table(metadata: MetaData, name: str) -> Table:
 
 
 def schedules_table(metadata: MetaData, outbox_name: str) -> Table:
-    """Return the table of each schedule's last tick, adding it to *metadata*."""
+    """Return the table of each schedule's last tick, adding it to *metadata*.
+
+    It holds the rows of `StoredValue` too.
+    """
     return _define(
         f"{outbox_name}_schedules",
         metadata,
@@ -120,14 +124,40 @@ def check_dialect(subject: str, dialect: str) -> None:
         raise ConfigError(f"{subject} works on PostgreSQL and SQLite, and this is {dialect}")
 
 
+def read_committed(connection: Connection) -> None:
+    """Have each statement see what other replicas have committed. This must come first.
+
+    At a stricter level, which the user's engine may have, a replica that loses a race fails.
+    """
+    if connection.dialect.name == "postgresql":
+        connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+
+
+def take_turns(connection: Connection, purpose: str) -> None:
+    """Wait until no other transaction is at *purpose*. This one must have written nothing."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(select(func.pg_advisory_xact_lock(lane_of("", purpose))))
+        return
+    # The driver or a listener may have begun a transaction. Once that has read, it cannot wait for
+    # the write lock, so it is replaced. The driver is called directly, since no listener must see
+    # the moment between the two.
+    driver: Any = connection.connection.driver_connection
+    if driver.in_transaction:
+        with closing(connection.connection.cursor()) as cursor:
+            cursor.execute("COMMIT")
+    connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+
 def require_tables(
     connection: Connection, subject: str, tables: Sequence[Table], create: bool
 ) -> None:
     """Make the missing *tables* if *create* is true, and otherwise raise if one is missing.
 
-    A table that exists must have every column. It may have more, as a later release's may.
+    A table that exists must have every column. It may have more, as a later release's may. This
+    must come first in its transaction.
     """
     check_dialect(subject, connection.dialect.name)
+    read_committed(connection)
     missing = _missing(connection, tables)
     for table in tables:
         if table not in missing:
@@ -141,10 +171,7 @@ def require_tables(
         )
     # Replicas that start together all find the tables missing. They take turns from here on, and
     # each looks again. On PostgreSQL even IF NOT EXISTS fails when two sessions race.
-    if connection.dialect.name == "sqlite":
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
-    else:
-        connection.execute(select(func.pg_advisory_xact_lock(lane_of("", "create tables"))))
+    take_turns(connection, "create tables")
     for table in _missing(connection, tables):
         table.create(connection)
 
