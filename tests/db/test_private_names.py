@@ -91,3 +91,15 @@ async def test_opening_warns_only_if_asyncpgs_private_cancel_has_gone(target, mo
     monkeypatch.delattr(asyncpg.Connection, "_cancel")
     async with target.database().running():
         assert "asyncpg has no Connection._cancel" in caplog.text
+
+
+def test_a_prepared_session_does_not_fire_its_listeners_again():
+    from sqlalchemy import event, orm
+
+    fired = []
+    with orm.Session() as session:
+        event.listen(session, "before_commit", fired.append)
+        session.begin()._prepare_impl()
+        assert fired == [session]
+        session.commit()
+    assert fired == [session]

@@ -78,7 +78,7 @@ async def test_whatever_writes_first_is_rolled_back(target, first):
 
 
 @pytest.mark.parametrize("target", ["blocking pysqlite", "async aiosqlite"], indirect=True)
-async def test_on_sqlite_ddl_takes_the_write_lock_and_a_read_takes_none(target, tmp_path):
+async def test_on_sqlite_ddl_and_reads_take_the_write_lock(target, tmp_path):
     def is_locked(connection):
         with contextlib.closing(sqlite3.connect(tmp_path / "db", timeout=0)) as other:
             try:
@@ -94,7 +94,10 @@ async def test_on_sqlite_ddl_takes_the_write_lock_and_a_read_takes_none(target, 
             "EXCLUSIVE",
             "WITH a AS (SELECT replace(sku, 1, 2) FROM orders) SELECT * FROM a",
         )
-        assert not await transact(db, read, is_locked)
+        assert await transact(db, read, is_locked)
+        mode = "IMMEDIATE"
+        assert await transact(db, read, is_locked)
+        assert not await transact(db, "BEGIN", read, is_locked)
 
 
 @pytest.mark.parametrize("target", ["blocking pysqlite", "async aiosqlite"], indirect=True)

@@ -81,20 +81,22 @@ class Database(BaseDatabase):
             LifecycleError: The database is not open.
             RuntimeError: The block called a method such as `execute`, and did not await it.
         """
-        return self._transact_for_user(Transaction)
+        return self._observed_transaction(Transaction)
 
     def session(self) -> AbstractAsyncContextManager[Session]:
         """Like `transaction`, for the ORM."""
-        return self._transact_for_user(Session)
+        return self._observed_transaction(Session)
 
     @asynccontextmanager
-    async def _transact_for_user(
-        self, make_proxy: Callable[[AsyncTransaction], T], *, priority: bool = False
+    async def _observed_transaction(
+        self, make_proxy: Callable[[AsyncTransaction], T], *, is_users: bool = True
     ) -> AsyncIterator[T]:
         with self._observe_transaction():
-            permit = await self._acquire_permit_if_open(priority=priority)
+            permit = await self._acquire_permit_if_open(priority=not is_users)
             with self._inform_health_check():
-                async with self._transact(permit, self._cancel_timeout) as transaction:
+                async with self._transact(
+                    permit, self._cancel_timeout, is_users=is_users
+                ) as transaction:
                     proxy = make_proxy(transaction)
                     with checking_awaits(ending=proxy):
                         yield proxy
@@ -102,13 +104,13 @@ class Database(BaseDatabase):
 
     @asynccontextmanager
     async def _transact(
-        self, permit: ConnectionPermit, cancel_timeout: float
+        self, permit: ConnectionPermit, cancel_timeout: float, *, is_users: bool
     ) -> AsyncIterator[AsyncTransaction]:
         transaction = AsyncTransaction(
             self.name, self._engine, self._write_access, self._loop, permit, cancel_timeout
         )
         try:
-            await transaction.connect()
+            await transaction.connect(is_users=is_users)
             yield transaction
             await transaction.commit()
         finally:
@@ -116,11 +118,11 @@ class Database(BaseDatabase):
             await transaction.roll_back()  # noqa: ASYNC102 - it has its own shield
 
     async def _run_blocking(self, fn: Callable[[Connection], T]) -> T:
-        async with self._transact_for_user(lambda each: each, priority=True) as transaction:
+        async with self._observed_transaction(lambda each: each, is_users=False) as transaction:
             return await transaction.run_step(lambda: fn(transaction.core.connection))
 
     async def _ping(self, permit: ConnectionPermit) -> None:
-        async with self._transact(permit, cancel_timeout=0) as transaction:
+        async with self._transact(permit, cancel_timeout=0, is_users=False) as transaction:
             connection = transaction.core.connection
             await transaction.run_step(lambda: ping(connection, self.name, self._write_access))
 

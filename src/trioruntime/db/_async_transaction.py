@@ -86,8 +86,8 @@ class AsyncTransaction:
 
         permit.on_revoke(self._revoke)
 
-    async def connect(self) -> None:
-        await self.run_step(self._connect)
+    async def connect(self, *, is_users: bool) -> None:
+        await self.run_step(lambda: self._connect(is_users))
 
     async def run_step(self, fn: Callable[[], T]) -> T:
         """Call *fn*, which uses SQLAlchemy's blocking API, once the earlier steps have ended.
@@ -136,9 +136,10 @@ class AsyncTransaction:
 
     async def commit(self) -> None:
         """Commit and close. Once the commit has begun, a cancellation only limits the wait."""
-        # The commit would flush the session too, but as a step the flush can still be cancelled.
-        if self.core.session is not None:
-            await self.run_step(self.core.session.flush)
+        if (session := self.core.session) is not None:
+            # A listener is the user's code, and may catch the failure of a statement.
+            run = self.run_user_step if session.dispatch.before_commit else self.run_step
+            await run(self.core.prepare_session)
         if self._needs_verify:
             await self.run_step(lambda: self.core.verify(always_query=True))
         self.core.end_staging()
@@ -209,8 +210,10 @@ class AsyncTransaction:
 
     # The methods below run on the asyncio loop.
 
-    def _connect(self) -> None:
-        self.core = TransactionCore(self._database_name, self._engine, self._write_access)
+    def _connect(self, is_users: bool) -> None:
+        self.core = TransactionCore(
+            self._database_name, self._engine, self._write_access, is_users=is_users
+        )
         self._connected = True
 
     async def _run_step_on_loop(self, fn: Callable[[], T]) -> T:

@@ -86,16 +86,16 @@ class BlockingDatabase(BaseDatabase):
             with checking_awaits():
                 return call_plain(f"{self.name}.run", fn, connection, *args)
 
-        return await self._run(call_fn, priority=False)
+        return await self._run(call_fn, is_users=True)
 
     async def _run_blocking(self, fn: Callable[[Connection], T]) -> T:
-        return await self._run(fn, priority=True)
+        return await self._run(fn, is_users=False)
 
-    async def _run(self, fn: Callable[[Connection], T], *, priority: bool) -> T:
+    async def _run(self, fn: Callable[[Connection], T], *, is_users: bool) -> T:
         with self._observe_transaction():
-            permit = await self._acquire_permit_if_open(priority=priority)
+            permit = await self._acquire_permit_if_open(priority=not is_users)
             with self._inform_health_check():
-                result = await self._transact(permit, fn, self._cancel_timeout)
+                result = await self._transact(permit, fn, self._cancel_timeout, is_users=is_users)
         record_completion()
         return result
 
@@ -103,13 +103,20 @@ class BlockingDatabase(BaseDatabase):
         def run_query(connection: Connection) -> None:
             ping(connection, self.name, self._write_access)
 
-        await self._transact(permit, run_query, cancel_timeout=0)
+        await self._transact(permit, run_query, cancel_timeout=0, is_users=False)
 
     async def _transact(
-        self, permit: ConnectionPermit, fn: Callable[[Connection], T], cancel_timeout: float
+        self,
+        permit: ConnectionPermit,
+        fn: Callable[[Connection], T],
+        cancel_timeout: float,
+        *,
+        is_users: bool,
     ) -> T:
         """Run *fn* as one transaction, and release *permit* when its thread has ended."""
-        transaction = ThreadTransaction(self.name, self._engine, self._write_access, fn)
+        transaction = ThreadTransaction(
+            self.name, self._engine, self._write_access, fn, is_users=is_users
+        )
         # Trio discards the result of a thread whose caller was cancelled. The outcome of a commit
         # is still needed then, so the thread puts it in this future.
         result = Future[T]()

@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn, TypeVar
 
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Connection, Engine, orm
 from sqlalchemy.util import await_, greenlet_spawn
 from sqlalchemy.util.concurrency import in_greenlet
 
@@ -71,6 +71,24 @@ def commit_replacement(connection: Connection) -> object:
 def restore_commit(connection: Connection) -> None:
     """Undo `replace_commit`."""
     del connection.commit
+
+
+def replace_close(session: orm.Session, replacement: Callable[[], None]) -> None:
+    """Make `close()` on this one session call *replacement*."""
+    vars(session)["close"] = replacement
+
+
+def restore_close(session: orm.Session) -> None:
+    """Undo `replace_close`."""
+    vars(session).pop("close", None)
+
+
+def prepare_commit(session: orm.Session) -> None:
+    """Do all that the commit of *session* does before its COMMIT. The commit then skips that."""
+    transaction = session.get_transaction()
+    assert transaction is not None, "the session has used its connection"
+    # The public `prepare` is the same, but is refused unless the commit has two phases.
+    transaction._prepare_impl()
 
 
 def is_autocommitting(connection: Connection) -> bool:

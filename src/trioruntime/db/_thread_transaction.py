@@ -33,11 +33,14 @@ class ThreadTransaction(Generic[T]):
         engine: Engine,
         write_access: WriteAccess,
         fn: Callable[[Connection], T],
+        *,
+        is_users: bool,
     ) -> None:
         self._database_name = database_name
         self._engine = engine
         self._write_access = write_access
         self._fn = fn
+        self._is_users = is_users
         # A cancellation races with the commit. Each side tries to take this lock without waiting,
         # and it is never released, so exactly one of them wins. A caller that sees `Cancelled`
         # can therefore be sure that nothing was committed.
@@ -59,7 +62,9 @@ class ThreadTransaction(Generic[T]):
 
     def run(self) -> T:
         """Connect, call the function, commit and close. This blocks."""
-        self.core = core = TransactionCore(self._database_name, self._engine, self._write_access)
+        self.core = core = TransactionCore(
+            self._database_name, self._engine, self._write_access, is_users=self._is_users
+        )
         with contextlib.closing(core):
             # Connecting may have taken long enough for the caller to give up.
             if self._commit_forbidden:

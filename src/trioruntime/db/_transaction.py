@@ -3,7 +3,6 @@
 `ThreadTransaction` runs this code in a thread, and `AsyncTransaction` runs it in a greenlet.
 """
 
-import re
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -16,6 +15,7 @@ from ._drivers import (
     discard_pooled_connections,
     is_autocommitting,
     is_in_failed_transaction,
+    prepare_commit,
     replace_commit,
     restore_commit,
 )
@@ -27,6 +27,9 @@ from ._errors import (
     read_only_error,
     translate_error,
 )
+from ._redaction import redact_chain
+from ._sqlite import begin_when_needed
+from ._user_sessions import UserSessions
 from ._write_access import WriteAccess
 
 logger = get_logger("trioruntime")
@@ -40,29 +43,25 @@ SELECT_ONE = select(literal_column("1", Integer))
 # `default_transaction_read_only` is set.
 SHOW_READ_ONLY = text("SHOW transaction_read_only")
 
-# The statements that write, but for which SQLite's driver begins no transaction: changes to the
-# schema, and writes that start with WITH. A SAVEPOINT that is written as text counts too, since its
-# RELEASE would commit. Spaces and comments may come first.
-SQLITE_WRITE_WITHOUT_BEGIN = re.compile(
-    r"""(?: \s | --[^\n]* | /\*.*?\*/ )*+
-    (?: ALTER | CREATE | DROP | SAVEPOINT
-      | WITH \b .* \b (?: INSERT | UPDATE | DELETE | REPLACE \s+ INTO ) ) \b
-    """,
-    re.IGNORECASE | re.DOTALL | re.VERBOSE,
-)
-
 
 class TransactionCore:
     """A connection from the pool, with a transaction begun on it. Making one may block.
+
+    Args:
+        is_users: Whether the user's code runs in it. The runtime's own transactions never write
+            what they have read, so on SQLite their reads take no lock.
 
     Attributes:
         connection: SQLAlchemy's connection.
         driver_connection: The driver's own connection, through which a statement is interrupted.
         session: The ORM session, if `open_session` was called. The commit then goes through it.
         hooks: The commit hooks that have been asked for, by their type.
+        user_sessions: The other sessions that have worked on the connection.
     """
 
-    def __init__(self, database_name: str, engine: Engine, write_access: WriteAccess) -> None:
+    def __init__(
+        self, database_name: str, engine: Engine, write_access: WriteAccess, *, is_users: bool
+    ) -> None:
         try:
             self.connection = engine.connect()
         except Exception as error:
@@ -70,6 +69,7 @@ class TransactionCore:
         self.driver_connection: Any = self.connection.connection.driver_connection
         self.session: orm.Session | None = None
         self.hooks: dict[type[CommitHook], HookGuard] = {}
+        self.user_sessions = UserSessions()
         self._is_staging_over = False
         self._database_name = database_name
         self._write_access = write_access
@@ -77,7 +77,7 @@ class TransactionCore:
         # A commit by the user's code would save part of a transaction that may yet be cancelled.
         replace_commit(self.connection, self._refuse_commit)
         if engine.dialect.name == "sqlite":
-            _begin_before_sqlite_writes(self.connection, self.driver_connection)
+            begin_when_needed(self.connection, self.driver_connection, for_reads=is_users)
 
     @staticmethod
     def of(connection: Connection) -> "TransactionCore | None":
@@ -105,8 +105,25 @@ class TransactionCore:
         return cast(HookT, self.hooks[kind].hook)
 
     def end_staging(self) -> None:
-        """Refuse whatever would be staged from now on, since `before_commit` could miss it."""
+        """Refuse whatever would be staged from now on, since `before_commit` could miss it.
+
+        Raises:
+            TransactionError: The commit would leave out changes that a session still holds.
+        """
         self._is_staging_over = True
+        if self.user_sessions.have_unflushed_changes(even_after_error=bool(self.hooks)):
+            raise TransactionError(
+                f"this transaction on {self._database_name} was rolled back, because a "
+                "Session(connection) in it had changes that were never flushed; call "
+                "session.flush() before the session closes or the function returns"
+            )
+
+    def prepare_session(self) -> None:
+        """Run the session's `before_commit` listeners and its last flush, which may both stage."""
+        assert self.session is not None
+        # The session commits only a connection that it has used.
+        self.session.connection()
+        prepare_commit(self.session)
 
     def before_commit(self) -> None:
         """Run the hooks' statements. Call this while a cancellation can still stop the commit."""
@@ -130,6 +147,7 @@ class TransactionCore:
 
     def raise_translated(self, error: Exception, *, committing: bool = False) -> NoReturn:
         """Raise *error* as a `TransactionError`, or unchanged if it is the caller's own."""
+        redact_chain(error)
         connection_lost = self.connection.invalidated
         if is_refused_write(error) and self._is_read_only_after_rollback():
             self._write_access.record_refused_write(self._database_name)
@@ -183,6 +201,7 @@ class TransactionCore:
         """Roll back whatever is not committed, and return the connection to the pool."""
         if self.session is not None:
             self._clean_up(self.session.close)
+        self.user_sessions.clear()
         self._clean_up(self.connection.close)
         # The replacement refers to this object, so leaving it would leave a reference cycle.
         restore_commit(self.connection)
@@ -224,27 +243,9 @@ def _is_read_only(connection: Connection) -> bool:
     return bool(connection.scalar(SHOW_READ_ONLY) == "on")
 
 
-def _begin_before_sqlite_writes(connection: Connection, driver_connection: Any) -> None:
-    """Send the BEGINs that SQLite's driver leaves out.
-
-    The driver begins a transaction only for a statement that starts with INSERT, UPDATE, DELETE or
-    REPLACE. Any other write would be saved at once, and could not be rolled back.
-
-    Sending BEGIN at the start of every transaction would be simpler. But a transaction that has
-    read, and then writes while another is writing, fails at once instead of waiting for the lock.
-    """
-
-    def before_savepoint(*_: object) -> None:
-        # Outside a transaction, releasing a savepoint commits.
-        if not driver_connection.in_transaction:
-            connection.exec_driver_sql("BEGIN")
-
-    def before_statement(_: object, cursor: object, statement: str, *rest: object) -> None:
-        autocommits = driver_connection.isolation_level is None
-        if autocommits or driver_connection.in_transaction:
-            return
-        if SQLITE_WRITE_WITHOUT_BEGIN.match(statement):
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
-
-    event.listen(connection, "savepoint", before_savepoint)
-    event.listen(connection, "before_cursor_execute", before_statement)
+@event.listens_for(orm.Session, "after_transaction_create")
+def _note_session(session: orm.Session, _: object) -> None:
+    """Tell a transaction of each session that begins work on its connection, as `add` does."""
+    core = TransactionCore.of(session.bind) if isinstance(session.bind, Connection) else None
+    if core is not None and session is not core.session:
+        core.user_sessions.add(session)
