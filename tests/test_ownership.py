@@ -26,6 +26,7 @@ FOREIGN_ATTRIBUTES = {
     ("_core", "__code__"): "Python 3.11 has no other way to mark a coroutine function.",
     ("bridge", "custom_sleep_data"): "Trio lets whoever puts a task to sleep assign this.",
     ("bridge", "policy"): "trio-asyncio keeps its event loop policy in a thread-local object.",
+    ("http", "transport_stream"): "Trio cannot send close_notify without waiting or closing.",
     ("http", "context"): "Trio lets a task be given another context, here for each request.",
     ("cli", "lastResort"): "The logging module's fallback handler is a module attribute.",
     ("db", "args"): "An exception's text can be redacted only by assignment.",

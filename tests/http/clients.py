@@ -79,6 +79,11 @@ class Http2:
             assert data, f"the connection closed before {kind.__name__}"
             self.events += self.h2.receive_data(data)
 
+    async def status(self, stream_id):
+        await self.wait_for(h2.events.ResponseReceived, stream_id)
+        responses = (e for e in self.events if isinstance(e, h2.events.ResponseReceived))
+        return next(dict(e.headers)[":status"] for e in responses if e.stream_id == stream_id)
+
     async def body(self, stream_id):
         await self.wait_for(h2.events.StreamEnded, stream_id)
         parts = (e for e in self.events if isinstance(e, h2.events.DataReceived))

@@ -85,11 +85,11 @@ async def test_a_background_task_survives_the_clients_close(shop, server):
 
 async def test_an_unread_upload_is_buffered_only_so_far(shop, server):
     async with server.running():
-        stream = await request(server, "POST /slow", "Content-Length: 1000000000")
+        stream = await request(server, "POST /slow", "Content-Length: 100000000")
         sent = 0
         await shop.noted("handler began")
         with trio.move_on_after(0.3):
-            while sent < 10**9:
+            while sent < 10**8:
                 sent += await stream.socket.send(bytes(65_536))
         assert sent < 30_000_000  # The kernel's buffers hold several megabytes.
         shop.go.set()

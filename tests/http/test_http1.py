@@ -8,7 +8,7 @@ import pytest
 import trio
 import trio.testing
 
-from tests.http.clients import Shop, read_to_end, read_until, request
+from tests.http.clients import Http2, Shop, read_to_end, read_until, request
 from trioruntime.http import HttpServer
 
 LAST = b"GET /last HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n"
@@ -76,7 +76,12 @@ async def echo(scope, receive, send):
         (b"GET / HTTP/1.1\nHost: a\n\n", 400),
         (b"GET / HTTP/2.0\r\nHost: a\r\n\r\n", 400),
         (b"GET /\r\n\r\n", 400),
-        (b"GET /%zz HTTP/1.1\r\nHost: a\r\n\r\n", 400),
+        (b"GET / HTTP/1.1\r\nHost: a b\r\n\r\n", 400),
+        (b"GET / HTTP/1.1\r\nHost: a/b@c\r\n\r\n", 400),
+        (b"GET / HTTP/1.1\r\nHost: a:b\r\n\r\n", 400),
+        (b"GET / HTTP/1.0\r\nHost: a?\r\n\r\n", 400),
+        (b"GET http://a:b/ HTTP/1.1\r\nHost: a\r\n\r\n", 400),
+        (b"GET /" + b"x" * 70_000 + b" HTTP/1.1\r\nHost: a\r\n\r\n", 414),
         (b"GET /%ff HTTP/1.1\r\nHost: a\r\n\r\n", 400),
         (b"G(T / HTTP/1.1\r\nHost: a\r\n\r\n", 400),
         (b"\x16\x03\x01", 400),
@@ -95,6 +100,15 @@ async def test_a_malformed_request_is_refused_and_nothing_after_it_is_served(dat
     [
         (b"\r\n\r\nGET /a%20%C3%A9?b=%20 HTTP/1.1\r\nHost: a \r\n\r\n", "GET a /a é b'b=%20' b''"),
         (b"GET http://b:1/c?d HTTP/1.1\r\nHost: a\r\n\r\n", "GET b:1 /c b'd' b''"),
+        (b"GET /50%off/%41% HTTP/1.1\r\nHost: a\r\n\r\n", "GET a /50%off/A% b'' b''"),
+        (b"GET / HTTP/1.1\r\nHost: [::1]:80\r\n\r\n", "GET [::1]:80 / b'' b''"),
+        (b"GET / HTTP/1.1\r\nHost: my_app.a-b.\r\n\r\n", "GET my_app.a-b. / b'' b''"),
+        (b"GET / HTTP/1.1\r\nHost:\r\n\r\n", "GET  / b'' b''"),
+        (
+            b"GET / HTTP/1.1\r\nHost: a\r\nConnection: Upgrade, HTTP2-Settings\r\n"
+            b"Upgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n\r\n",
+            "GET a / b'' b''",
+        ),
         (b"OPTIONS * HTTP/1.1\r\nHost: a\r\n\r\n", "OPTIONS a * b'' b''"),
         (b"BREW / HTTP/1.1\r\nHost: a\r\nContent-Length: 1\r\n\r\nx", "BREW a / b'' b'x'"),
         (b"PLAY / HTTP/1.1\r\nHost: a\r\n\r\n", "PLAY a / b'' b''"),
@@ -192,6 +206,30 @@ async def test_a_client_that_expects_100_gets_it_before_it_sends(shop):
         assert await read_until(stream, b"\r\n\r\n") == b"HTTP/1.1 100 Continue\r\n\r\n"
         await stream.send_all(b"abc")
         assert (await read_to_end(stream)).endswith(b"\r\n\r\n3")
+
+
+async def test_a_body_that_the_app_does_not_read_is_not_asked_for():
+    head = POST + b"Expect: 100-continue\r\nContent-Length: 3\r\n\r\n"
+    reply = await exchange(answering(401), head)
+    assert reply.startswith(b"HTTP/1.1 401 ")
+    assert reply.count(b"HTTP/1.1 ") == 1
+    # The client's next request would otherwise be taken for the body.
+    assert b"connection: close\r\n" in reply
+
+
+@pytest.mark.parametrize(
+    ("path", "authority", "status"),
+    [("/", "a/b@c", "400"), ("/" + "x" * 2000, "a", "414")],
+    ids=["host", "target"],
+)
+async def test_http_2_refuses_the_same_hosts_and_targets(path, authority, status):
+    async with HttpServer(echo, port=0, max_header_bytes=1000).running() as server:
+        client = await Http2.connect(server)
+        async with client.stream:
+            head = {":method": "GET", ":path": path, ":scheme": "http", ":authority": authority}
+            client.h2.send_headers(1, list(head.items()), end_stream=True)
+            await client.flush()
+            assert await client.status(1) == status
 
 
 async def test_a_small_body_that_comes_after_its_response_leaves_the_connection_usable(shop):

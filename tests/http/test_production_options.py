@@ -59,7 +59,7 @@ async def test_a_client_cannot_forge_a_line(shop, records):
 async def test_every_way_to_end_gives_one_record(shop, records, cancel):
     options = {"access_log": True, "cancel_on_disconnect": cancel, "shutdown_timeout": 0.1}
     async with HttpServer(shop.app(), port=0, **options).running() as server:
-        for line in "GET /background", "GET /crash", "GET /%zz":
+        for line in "GET /background", "GET /crash", "GET /%ff":
             await read_to_end(await request(server, line, CLOSE))
         await read_to_end(await request(server, "GET /socket", *WEBSOCKET))
         client = await Http2.connect(server)
@@ -130,6 +130,21 @@ async def test_the_scheme_is_what_the_nearest_proxy_says(value, others, scheme):
 
 
 @pytest.mark.parametrize(
+    ("addresses", "schemes", "scheme"),
+    [
+        ("203.0.113.9, 10.0.0.5", "https, http", "https"),
+        ("203.0.113.9, 10.0.0.5", "https", "https"),
+        ("203.0.113.9, 10.0.0.5", "https, http, http", "http"),
+        ("192.0.2.66, 203.0.113.9, 10.0.0.5", "https, http, https", "http"),
+        ("192.0.2.66, 203.0.113.9", "https, http", "http"),
+    ],
+)
+async def test_the_scheme_comes_from_the_proxy_that_names_the_client(addresses, schemes, scheme):
+    headers = f"X-Forwarded-For: {addresses}", f"X-Forwarded-Proto: {schemes}"
+    assert await seen_by_the_app(["127.0.0.1", "10.0.0.0/8"], *headers) == ("203.0.113.9", scheme)
+
+
+@pytest.mark.parametrize(
     "options",
     [
         {"trusted_proxies": "10.0.0.1"},
@@ -168,7 +183,7 @@ async def test_large_http2_headers_fail_only_their_own_request(shop, caplog):
             assert await client.body(await client.ask("/?" + "x" * 1000)) == b""
             assert await client.body(await client.ask("/")) == b"hello"
     first = next(e for e in client.events if isinstance(e, h2.events.ResponseReceived))
-    assert dict(first.headers)[":status"] == "431"
+    assert dict(first.headers)[":status"] == "414"
     assert "over max_header_bytes" in caplog.text
 
 

@@ -131,8 +131,6 @@ async def test_a_lifespan_that_fails_is_the_servers_failure(autojump_clock, phas
     "junk",
     [
         b"\x16\x03\x01 not HTTP\r\n\r\n",
-        b"GET / HTTP/1.1\r\nHost: a\r\nUpgrade: h2c\r\nHTTP2-Settings: !\xff\r\n\r\n",
-        b"GET / HTTP/1.1\r\nHost: a\r\nUpgrade: h2c\r\nHTTP2-Settings: AAA\r\n\r\n",
         b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\1\4\0\0\0\0\0x",
         b"GET / HTTP/1.1\r\nHost: a\r\nX: " + b"x" * 100_000,
         b"GET /crash HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n",

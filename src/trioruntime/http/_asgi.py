@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import deque
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
@@ -22,6 +23,10 @@ ABANDONED_KEY = "trioruntime.abandoned"
 
 # A response with one of these statuses is complete once its headers have been sent.
 STATUSES_WITHOUT_BODY = (204, 304)
+
+# A valid Host header, by RFC 9110, section 7.2. Apps build URLs from it, so one that held a path or
+# a user's name would change what those URLs mean.
+HOST = re.compile(rb"(?:[-.\w~!$&'()*+,;=%]*|\[[-.\w~:%]+\])(?::[0-9]*)?")
 
 # How many bytes of one request may wait for the app before the server stops reading more.
 MAX_BUFFERED_BYTES = 256 * 2**10

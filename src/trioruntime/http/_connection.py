@@ -7,7 +7,6 @@ Starting a task costs about as much as the rest of a small request, so an HTTP/1
 task that read it. Another reading task is started only if the app waits while input matters.
 """
 
-import contextlib
 import contextvars
 import math
 import socket
@@ -19,7 +18,14 @@ import trio
 
 from ..lowlevel import Notifier, describe_error, get_logger
 from ._anycorn import AnycornRequest, HttpProtocol, ProtocolSettings, SendToProtocol
-from ._asgi import AsgiApp, Receive, Scope, Send, refuse
+from ._asgi import HOST, AsgiApp, Scope
+from ._closing import (
+    CONNECTION_ERRORS,
+    HTTP2_QUIET_TIME,
+    UPLOAD_QUIET_TIME,
+    linger,
+    send_close_notify,
+)
 from ._http1 import Http1Protocol, Http1Request, Upgrade
 from ._idle import IdleTimer
 from ._limit import MAX_EXCESS_TIME, ConnectionLimit
@@ -31,16 +37,6 @@ logger = get_logger("trioruntime")
 
 # The most bytes that are read from a socket at once.
 RECEIVE_SIZE = 64 * 2**10
-
-# The most seconds that a closing connection spends discarding input. See `Connection._linger`.
-MAX_LINGER_TIME = 5
-
-# After how many seconds without input an HTTP/2 connection stops lingering. Such a client sends
-# window updates for as long as it is reading the response.
-HTTP2_QUIET_TIME = 0.5
-
-# What a stream raises when the client has gone, or when another task has closed the socket.
-CONNECTION_ERRORS = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 
 
 class Connection:
@@ -68,7 +64,7 @@ class Connection:
         # Trio's own reads and writes each add a checkpoint, which the plain socket avoids.
         self._socket = socket.socket(fileno=accepted.socket.detach())
         self._tcp = trio.SocketStream(trio.socket.from_stdlib_socket(self._socket))
-        self._tls: trio.SSLStream[trio.SocketStream] | None = None
+        self._tls: trio.SSLStream[trio.abc.Stream] | None = None
         if state.ssl_context:
             self._tls = trio.SSLStream(
                 self._tcp, state.ssl_context, server_side=True, https_compatible=True
@@ -268,7 +264,16 @@ class Connection:
 
     def _start_anycorn_request(self, scope: Scope, send: SendToProtocol) -> AnycornRequest:
         request = AnycornRequest(self._state, self, scope, send)
-        app = _refuse_large_headers if request.has_large_headers else self._choose_app()
+        headers = dict(scope["headers"])
+        if request.has_large_headers:
+            target_bytes = len(scope["raw_path"]) + len(scope["query_string"])
+            request.set_refusal(414 if target_bytes > self._state.max_header_bytes else 431)
+        elif not HOST.fullmatch(headers.get(b"host", b"")):
+            self._state.log_refusal(400, "its authority is not a host and a port")
+            request.set_refusal(400)
+        elif (length := headers.get(b"content-length", b"")).isdigit():
+            request.check_body_size(int(length))
+        app = self._choose_app()
         self._nursery.start_soon(request.run, app, name=f"{self._state.server.name} request")
         return request
 
@@ -315,36 +320,19 @@ class Connection:
         """Run the writer, and then close the socket, although an app may still be running."""
         await self._writer.run()
         self._close()
+        # Without the alert, an HTTP/1.0 client can tell that its response was cut short.
+        is_orderly = not self._http1.is_cut_short if self._http1 else self._anycorn is not None
+        if self._tls is not None and is_orderly:
+            await send_close_notify(self._tls)
         if self._http1.has_unread_input if self._http1 else self._has_unread_body:
-            await self._linger(quiet_time=MAX_LINGER_TIME)
+            await linger(self._tcp, UPLOAD_QUIET_TIME)
         elif self._is_http2:
-            await self._linger(quiet_time=HTTP2_QUIET_TIME)
+            await linger(self._tcp, HTTP2_QUIET_TIME)
         self._close_socket()
 
     def _close_socket(self) -> None:
         self._tcp.socket.close()
         self._limit.release(self)
-
-    async def _linger(self, quiet_time: float) -> None:
-        """Discard input until the client closes, or sends nothing for *quiet_time* seconds.
-
-        Closing a socket that has unread input sends a TCP reset. The reset can make the client
-        lose a response that it has not read yet.
-        """
-        # If the writer failed first, the reading task has been cancelled but may not have left
-        # its own `receive_some` yet. Trio then raises `BusyResourceError` here.
-        with (
-            trio.move_on_after(MAX_LINGER_TIME),
-            contextlib.suppress(*CONNECTION_ERRORS, trio.BusyResourceError),
-        ):
-            await self._tcp.send_eof()
-            with trio.move_on_after(quiet_time) as quiet_scope:
-                while await self._tcp.receive_some():
-                    quiet_scope.deadline = trio.current_time() + quiet_time
-
-
-async def _refuse_large_headers(scope: Scope, receive: Receive, send: Send) -> None:
-    await refuse(scope, send, 431)
 
 
 def _tls_extension(stream: trio.SSLStream[Any]) -> dict[str, Any]:

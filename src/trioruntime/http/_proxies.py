@@ -47,14 +47,19 @@ class TrustedProxies:
             return
         # Each proxy adds its own client at the end. Whatever comes before the first address that
         # is not trusted was written by that client, and may be false.
+        hops = 0
         for text in reversed(_values(scope, b"x-forwarded-for")):
             if len(text) > MAX_ADDRESS_LENGTH or (hop := _parse_hop(text)) is None:
                 break
             scope["client"] = (str(hop[0]), hop[1])
+            hops += 1
             if not self._trusts(hop[0]):
                 break
         if schemes := _values(scope, b"x-forwarded-proto"):
-            scope["scheme"] = SCHEMES[scope["type"]].get(schemes[-1].lower(), scope["scheme"])
+            # The scheme comes from the proxy that named the client. There are fewer values than
+            # hops if a proxy passes the header on as it is, or replaces it.
+            scheme = schemes[-max(hops, 1) :][0]
+            scope["scheme"] = SCHEMES[scope["type"]].get(scheme.lower(), scope["scheme"])
 
     def _trusts(self, address: IPv4Address | IPv6Address) -> bool:
         return any(address in network for network in self._networks)

@@ -18,6 +18,7 @@ from ._asgi import (
     ReceiveBuffer,
     Scope,
     add_root_path,
+    refuse,
     reply,
 )
 from ._disconnect import WATCHER_KEY, current_watcher
@@ -80,15 +81,19 @@ class AsgiRequest(abc.ABC):
     Attributes:
         more_body: Whether the client has more of its request to send.
         abandoned: Whether `cancel_on_disconnect` has cancelled the app.
+        refusal: The status with which the server refuses the request, or 0.
     """
 
     __slots__ = (
         "_access",
         "_app_scope",
+        "_body_bytes",
         "_buffer",
         "_changed",
         "_disconnect",
+        "_has_run",
         "_is_answered",
+        "_is_cut_off",
         "_owner",
         "_progress",
         "_scope",
@@ -97,6 +102,7 @@ class AsgiRequest(abc.ABC):
         "_upload_abandoned",
         "abandoned",
         "more_body",
+        "refusal",
     )
 
     def __init__(
@@ -110,6 +116,7 @@ class AsgiRequest(abc.ABC):
         is_http = scope["type"] == "http"
         self.more_body = is_http
         self.abandoned = False
+        self.refusal = 0
         self._state = state
         self._owner = owner
         self._scope = scope
@@ -119,6 +126,10 @@ class AsgiRequest(abc.ABC):
         self._disconnect: Event | None = None
         # Whether the client left in the middle of its upload, before it had its response.
         self._upload_abandoned = False
+        # Whether the server has taken the response over, so that what the app sends is dropped.
+        self._is_cut_off = False
+        self._has_run = False
+        self._body_bytes = 0
         self._is_answered = False
         self._sends_after_disconnect = 0
         self._buffer = ReceiveBuffer()
@@ -135,11 +146,14 @@ class AsgiRequest(abc.ABC):
     async def run(self, app: AsgiApp) -> None:
         """Run *app* and observe the outcome. The app's failure is logged, and is not raised."""
         state = self._state
+        self._has_run = True
         began = state.request_began()
         outcome = _CANCELLED  # It stays so unless the app returns or fails.
         try:
-            if self._app_scope is None:
-                await app(self._scope, self._receive, self._send)
+            if self.refusal:
+                await refuse(self._scope, self._send, self.refusal)
+            elif self._app_scope is None:
+                await app(self._scope, self._receive, self._send_from_app)
             else:
                 await self._call_until_disconnect(app, self._app_scope)
             outcome = self._outcome_on_return()
@@ -160,9 +174,21 @@ class AsgiRequest(abc.ABC):
             self.disconnect()
         self._note_answered()
 
+    def set_refusal(self, status: int) -> None:
+        """Have `run` answer with *status*, and not call the app."""
+        self.refusal = status
+
+    def check_body_size(self, size: int) -> None:
+        """Set `refusal` if a body of *size* bytes is over the limit."""
+        limit = self._state.max_body_bytes
+        if limit is not None and size > limit:
+            self.refusal = 413
+            self._state.log_refusal(413, f"its body is over max_body_bytes, which is {limit:,}")
+
     def put_first(self, event: Event) -> None:
         """Queue the part of the body that came with the head, before the app has begun."""
         self.more_body = event["more_body"]
+        self._body_bytes = len(event["body"])
         self._buffer.put(event)
 
     async def put(self, event: Event) -> None:
@@ -172,6 +198,13 @@ class AsgiRequest(abc.ABC):
         """
         if event["type"].endswith(".disconnect"):
             self._end(event)
+            return
+        if self.refusal:
+            return
+        self._body_bytes += len(event.get("body", b""))
+        self.check_body_size(self._body_bytes)
+        if self.refusal:
+            await self._cut_off_upload()
             return
         self.more_body = event.get("more_body", False)
         await self._changed.wait_until(lambda: self._disconnect or not self._buffer.full)
@@ -189,7 +222,7 @@ class AsgiRequest(abc.ABC):
 
     @abc.abstractmethod
     async def _send(self, event: Event) -> None:
-        """Act as the app's `send`."""
+        """Send a part of the response."""
 
     @abc.abstractmethod
     async def _end_response(self) -> None:
@@ -198,13 +231,32 @@ class AsgiRequest(abc.ABC):
     def _status(self) -> int:
         return self._progress.status
 
+    async def _send_from_app(self, event: Event) -> None:
+        """Act as the app's `send`."""
+        if self._is_cut_off:
+            # The app must not return while the server is still ending the response.
+            await self._changed.wait_until(lambda: self._disconnect)
+            await trio.lowlevel.checkpoint()
+            await self._check_send_after_end()
+            return
+        await self._send(event)
+
+    async def _cut_off_upload(self) -> None:
+        """Send the refusal, unless the app has begun its response, and give it a disconnect."""
+        if not self._has_run:
+            return  # `run` will send the refusal.
+        self._is_cut_off = True
+        if not self._progress.status:
+            await refuse(self._scope, self._send, self.refusal)
+        self.disconnect()
+
     async def _call_until_disconnect(self, app: AsgiApp, app_scope: trio.CancelScope) -> None:
         # These two make `client_disconnected` work, and a `CancelOnDisconnect` inside do nothing.
         current_watcher.set(self)
         self._scope[WATCHER_KEY] = True
         try:
             with app_scope:
-                await app(self._scope, self._receive, self._send)
+                await app(self._scope, self._receive, self._send_from_app)
         finally:
             self._app_scope = None
         if self.abandoned and not self._progress.status:
@@ -245,7 +297,7 @@ class AsgiRequest(abc.ABC):
             return Outcome.SUCCESS
         progress = self._progress
         abandoned = self.abandoned or self._upload_abandoned or ABANDONED_KEY in self._scope
-        if abandoned or progress.status == CLIENT_CLOSED:
+        if abandoned or self._is_cut_off or progress.status == CLIENT_CLOSED:
             return Outcome.CANCELLED
         if not progress.finished:
             return Outcome.CANCELLED if self._disconnect else Outcome.FAILURE

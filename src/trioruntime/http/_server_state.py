@@ -3,7 +3,6 @@
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
-from http import HTTPStatus
 from typing import Any, Protocol
 
 import trio
@@ -20,6 +19,9 @@ logger = get_logger("trioruntime")
 # Every request uses these, and on Python 3.11 a global is much faster to read than a member.
 _REQUEST = Stage.REQUEST
 _STOPPING = State.STOPPING
+
+# The statuses of a request whose body, target or headers are over a limit.
+OVERSIZED_STATUSES = (413, 414, 431)
 
 
 class Drainable(Protocol):
@@ -91,13 +93,14 @@ class ServerState:
 
     def log_refusal(self, status: int, reason: str) -> None:
         """Log why the app was not given a request. Only a limit, which may be too low, warns."""
-        text = f"{self.server.name} refused a request with status {status}, because {reason}"
-        if status != HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE:
-            logger.debug("%s", text)
+        name = self.server.name
+        if status not in OVERSIZED_STATUSES:
+            logger.debug("%s refused a request with status %d, because %s", name, status, reason)
             return
         self._oversized_requests += 1
         if should_log(self._oversized_requests):
-            logger.warning("%s (%d so far)", text, self._oversized_requests)
+            text = "%s refused a request, because %s (%d so far)"
+            logger.warning(text, name, reason, self._oversized_requests)
 
     def log_unparsed(self, client: tuple[str, int], status: int) -> None:
         """Put a request in the access log that was refused before it had a scope."""

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import httptools
 
+from .._asgi import HOST
+
 # The blank line after a head. One with a bare line feed is found too, for httptools to refuse.
 END_OF_HEAD = re.compile(rb"\n\r?\n")
 
@@ -47,7 +49,7 @@ class Head:
 
 @dataclass(slots=True)
 class Upgrade:
-    """A request for a WebSocket or for HTTP/2. *unread* is its head, and all that followed."""
+    """A WebSocket's handshake or HTTP/2's preface. *unread* is that, and all that followed."""
 
     unread: bytes
 
@@ -96,6 +98,8 @@ class RequestParser:
         if found is None:
             if len(data) >= limit:
                 allowed = f"max_header_bytes, which is {self._max_header_bytes:,}"
+                if data.find(b"\n", start, limit) < 0:
+                    raise BadRequest(414, f"its target is over {allowed}")
                 raise BadRequest(431, f"its headers are over {allowed}")
             self._searched = max(len(data) - start - len(b"\n\r"), 0)
             return None
@@ -118,7 +122,7 @@ class RequestParser:
         return body
 
     def _read_head(self, raw_head: bytes) -> Head | None:
-        """Apply RFC 9112's rules to a head. Return None if it asks for an upgrade that we offer."""
+        """Apply RFC 9112's rules to a head. Return None if it asks for a WebSocket."""
         fields = self._fields
         method, version, keep_alive = fields.parse(raw_head)
         framing = fields.framing
@@ -127,6 +131,8 @@ class RequestParser:
         is_current = version == "1.1"
         if is_current and b"host" not in framing:
             raise BadRequest(400, "it has no Host header")
+        if not HOST.fullmatch(framing.get(b"host", b"")):
+            raise BadRequest(400, "its Host header is not a host and a port")
         expects_continue = False
         if b"transfer-encoding" in framing:
             if not is_current:
@@ -139,7 +145,7 @@ class RequestParser:
             self.in_body = self.bytes_left > 0
         if self.in_body:
             expects_continue = framing.get(b"expect", b"").lower() == b"100-continue" and is_current
-        elif b"upgrade" in framing and is_current and _is_offered(method, fields):
+        elif b"upgrade" in framing and is_current and _asks_for_websocket(method, fields):
             return None
         keep_alive = keep_alive and is_current and method != "CONNECT"
         return Head(method, fields.target, version, fields.headers, keep_alive, expects_continue)
@@ -254,9 +260,11 @@ class ChunkedBody:
             raise BadRequest(431, "its trailers or chunk extensions are over max_header_bytes")
 
 
-def _is_offered(method: str, fields: HeadFields) -> bool:
-    """Say whether the server makes the upgrade. If not, the request is served as HTTP/1.1."""
+def _asks_for_websocket(method: str, fields: HeadFields) -> bool:
+    """Say whether the upgrade is to a WebSocket. Any other is ignored.
+
+    That includes `h2c`. A proxy that forwarded it would pass on the client's later requests unread,
+    and the forwarding headers in those would be taken for the proxy's own.
+    """
     protocol = fields.framing[b"upgrade"].lower()
-    if protocol == b"h2c":
-        return b"content-length" not in fields.framing
     return fields.asks_for_upgrade and protocol == b"websocket" and method == "GET"

@@ -1,6 +1,5 @@
 """The HTTP/1 side of one connection: it reads requests one after another, and their bodies."""
 
-import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -8,18 +7,16 @@ from urllib.parse import unquote, urlsplit
 import trio
 
 from ...lowlevel import Notifier
-from .._asgi import MAX_BUFFERED_BYTES, Scope
+from .._asgi import HOST, MAX_BUFFERED_BYTES, Scope
 from .._request import AsgiRequest, RequestOwner
 from .._server_state import ServerState
 from .._writer import Writer
 from .parser import BadRequest, Head, RequestParser, Upgrade
 from .request import Http1Request
-from .response import CONTINUE, ResponseEncoder, empty_response
+from .response import ResponseEncoder, empty_response
 
 # How many bytes of a body are read and dropped after its response, to keep the connection.
 MAX_DISCARDED_BYTES = MAX_BUFFERED_BYTES
-
-MALFORMED_ESCAPE = re.compile(r"%(?![0-9A-Fa-f]{2})")
 
 
 class Http1Protocol:
@@ -56,6 +53,7 @@ class Http1Protocol:
         self._parser = RequestParser(state.max_header_bytes)
         # This is None between the end of one request and the head of the next.
         self._request: Http1Request | None = None
+        self._latest_response: ResponseEncoder | None = None
         self._closed = False
         self._refused_input = False
         # The requests notify this too, among other times when they end.
@@ -65,6 +63,12 @@ class Http1Protocol:
     def has_unread_input(self) -> bool:
         """Whether the client may still be sending something that will not be read."""
         return self._refused_input or self._parser.in_body
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether the latest response has begun, and is not complete."""
+        response = self._latest_response
+        return response is not None and response.status != 0 and not response.finished
 
     @property
     def is_idle(self) -> bool:
@@ -175,13 +179,14 @@ class Http1Protocol:
             encoder,
             self._writer,
             is_large,
+            head.expects_continue,
             self._on_change,
         )
-        self._request = request
+        self._request, self._latest_response = request, encoder
+        if body or parser.in_body:
+            request.check_body_size(len(body) + parser.bytes_left)
         if body or not parser.in_body:
             request.put_first({"type": "http.request", "body": body, "more_body": parser.in_body})
-        if head.expects_continue:
-            self._writer.write(CONTINUE)
         return request
 
     def _make_scope(self, head: Head) -> Scope:
@@ -220,16 +225,15 @@ class Http1Protocol:
 
 
 def _decode_path(raw_path: bytes) -> str:
-    """Refuse what cannot be decoded, so that no two spellings are replaced by the same text."""
+    """Decode the escapes, and keep a '%' that begins none.
+
+    Bytes that are not UTF-8 are refused, since replacing them would make different paths equal.
+    """
     try:
         path = raw_path.decode("ascii")
-        if "%" not in path:
-            return path
-        if not MALFORMED_ESCAPE.search(path):
-            return unquote(path, errors="strict")
+        return unquote(path, errors="strict") if "%" in path else path
     except UnicodeDecodeError:
-        pass
-    raise BadRequest(400, "its path is not percent-encoded UTF-8")
+        raise BadRequest(400, "its path is not percent-encoded UTF-8") from None
 
 
 def _from_absolute_form(
@@ -242,4 +246,6 @@ def _from_absolute_form(
         raise BadRequest(400, "its target is not a URL") from None
     others = [header for header in headers if header[0] != b"host"]
     host = url.netloc.rpartition(b"@")[2]
+    if not HOST.fullmatch(host):
+        raise BadRequest(400, "its target's authority is not a host and a port")
     return (url.path or b"/") + b"?" + url.query, [(b"host", host), *others]

@@ -9,7 +9,7 @@ from .._asgi import Event, Scope
 from .._request import AsgiRequest, RequestOwner
 from .._server_state import ServerState
 from .._writer import Writer
-from .response import InvalidResponse, ResponseEncoder, empty_response
+from .response import CONTINUE, InvalidResponse, ResponseEncoder, empty_response
 
 
 class Http1Request(AsgiRequest):
@@ -17,10 +17,18 @@ class Http1Request(AsgiRequest):
 
     Args:
         has_large_body: Whether too much of the body is still to come for it to be discarded.
+        expects_continue: Whether the client waits to be asked for its body.
         on_change: Called when there is output to flush, or `needs_reader` may have become true.
     """
 
-    __slots__ = ("_encoder", "_has_large_body", "_has_received", "_on_change", "_writer")
+    __slots__ = (
+        "_encoder",
+        "_expects_continue",
+        "_has_large_body",
+        "_has_received",
+        "_on_change",
+        "_writer",
+    )
 
     def __init__(
         self,
@@ -31,12 +39,14 @@ class Http1Request(AsgiRequest):
         encoder: ResponseEncoder,
         writer: Writer,
         has_large_body: bool,
+        expects_continue: bool,
         on_change: Callable[[], None],
     ) -> None:
         super().__init__(state, owner, scope, changed, encoder)
         self._encoder = encoder
         self._writer = writer
         self._has_large_body = has_large_body
+        self._expects_continue = expects_continue
         self._on_change = on_change
         self._has_received = False
 
@@ -67,6 +77,9 @@ class Http1Request(AsgiRequest):
     async def _receive(self) -> Event:
         if not self._has_received:
             self._has_received = True
+            if self._expects_continue and self.more_body and not self._encoder.status:
+                self._expects_continue = False
+                self._writer.hold(CONTINUE)
             self._on_change()
         return await super()._receive()
 
@@ -76,7 +89,7 @@ class Http1Request(AsgiRequest):
         kind, encoder, writer = event["type"], self._encoder, self._writer
         try:
             if kind == "http.response.start":
-                is_last = self._state.stopping or (self._has_large_body and self.more_body)
+                is_last = self._state.stopping or (self.more_body and self._cannot_skip_body())
                 writer.hold(encoder.start(event["status"], event.get("headers", ()), is_last))
                 self._on_change()
                 return
@@ -100,6 +113,10 @@ class Http1Request(AsgiRequest):
             await trio.lowlevel.checkpoint()
         else:
             self.disconnect()
+
+    def _cannot_skip_body(self) -> bool:
+        """Say whether the rest of the body is too large to discard, or may never be sent."""
+        return self._has_large_body or self._expects_continue or self.refusal != 0
 
     async def _end_response(self) -> None:
         if not self._encoder.status:
