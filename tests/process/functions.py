@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 import time
+import tracemalloc
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -132,3 +133,7 @@ def leave_undone(body: str) -> object:
     if how == "exception":
         return ValueError("no stock")
     return {"coroutine": ship, "generator": ship_each, "async generator": ship_each_async}[how]()
+
+
+def peak_traced_memory(argument):
+    return tracemalloc.get_traced_memory()[1]

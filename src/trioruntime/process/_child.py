@@ -3,62 +3,114 @@
 import contextlib
 import faulthandler
 import fcntl
+import io
 import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import sys
 import threading
+from collections.abc import Callable
 from multiprocessing.process import BaseProcess
+from typing import Any
 
 from .._core.unawaited import raise_if_await_forgotten, unstarted_calls
-from ._replies import Reply, raised, returned
+from ._programs import MARK_VARIABLE
+from ._replies import raised, returned
+from ._wire import HEADER, Chunks
 
-# Whether the pool has set this process up. If an idle worker dies, trio-parallel starts another by
-# itself, in which this is false.
-_is_set_up = False
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def set_up() -> int:
-    """Make this process a worker of the pool, and return its ID."""
-    global _is_set_up
-    # In a session of its own, the worker gets no Ctrl-C from the terminal. It also leads a process
-    # group, so the programs that it starts can be killed with it.
+def serve(connection: socket.socket, mark: str) -> None:
+    """Make this process a worker, say so, and run jobs until the parent hangs up."""
+    _set_up(mark)
+    # The main script may have set a default timeout for sockets.
+    connection.settimeout(None)
+    with connection, contextlib.suppress(ConnectionError):
+        _send(connection, returned(None))
+        while header := _Incoming(connection, HEADER.size).readall():
+            reply = _call(_Incoming(connection, HEADER.unpack(header)[1]))
+            _send(connection, reply)
+            # An idle worker must not keep its last result in memory.
+            del reply
+
+
+def import_functions(functions: list[object]) -> None:
+    """Do nothing. Unpickling this call has already imported the modules of *functions*."""
+
+
+def call_init(init: Callable[[], object]) -> None:
+    """Call *init* and drop its result, which need not be picklable."""
+    init()
+
+
+class _Incoming(io.RawIOBase):
+    """The next *size* bytes of a socket. A job is unpickled from this, and so is not held twice."""
+
+    def __init__(self, connection: socket.socket, size: int) -> None:
+        self._connection = connection
+        self._unread = size
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._unread:
+            return 0
+        count = self._connection.recv_into(memoryview(buffer)[: self._unread])
+        self._unread -= count
+        return count
+
+
+def _set_up(mark: str) -> None:
+    # In a session of its own, the worker gets no Ctrl-C from the terminal. The session and the mark
+    # also identify the programs that it starts, so that they can be killed with it.
     os.setsid()
-    # systemd sends SIGTERM to every process of a service. A handler is used because the programs
-    # that the worker starts would inherit `SIG_IGN`.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, frame: None)
-    _keep_pipes_from_programs()
+    os.environ[MARK_VARIABLE] = mark
+    _ignore_stop_signals()
+    _keep_descriptors_from_programs()
     _end_with_parent()
     # After a segfault, this prints the Python stack to standard error.
     faulthandler.enable(2)
-    _is_set_up = True
-    return os.getpid()
 
 
-def call(job: bytes) -> Reply | None:
-    """Run the pickled function and arguments in *job*, or return `None` if this is no worker."""
-    if not _is_set_up:
-        return None
+def _send(connection: socket.socket, chunks: Chunks) -> None:
+    for chunk in chunks:
+        connection.sendall(chunk)
+
+
+def _load(job: _Incoming) -> Any:
+    with io.BufferedReader(job) as file:
+        try:
+            return pickle.load(file)
+        finally:
+            # After a failure, the rest of this job must not be taken for the next one.
+            while file.read(io.DEFAULT_BUFFER_SIZE):
+                pass
+
+
+def _call(job: _Incoming) -> Chunks:
+    """Run the function and the arguments in *job*, and return the reply."""
+    # If the function forks, its child may come back here too. That one must exit, and not reply.
+    pid = os.getpid()
     try:
-        fn, args = pickle.loads(job)
+        fn, args = _load(job)
         unstarted_calls.set(set())
         result = fn(*args)
+        if os.getpid() != pid:
+            sys.exit()
         _refuse_forgotten_call()
         return returned(result)
     except BaseException as error:  # noqa: ASYNC103 - the parent raises it
+        if os.getpid() != pid:
+            raise
         return raised(error)  # noqa: ASYNC104
     finally:
         # A later call may get this process killed, which would lose what this one printed.
         with contextlib.suppress(AttributeError, OSError, ValueError):
             sys.stdout.flush()
-
-
-def prepare(functions: list[object], init: object) -> None:
-    """Call *init*. Unpickling this call has already imported the modules of *functions*."""
-    if callable(init):
-        init()
 
 
 def _refuse_forgotten_call() -> None:
@@ -69,8 +121,36 @@ def _refuse_forgotten_call() -> None:
         raise
 
 
-def _keep_pipes_from_programs() -> None:
-    """The parent learns of this process's death when its pipes close, so no other may hold them."""
+def _ignore_stop_signals() -> None:
+    """Ignore SIGINT and SIGTERM in this process, but not in those that it starts."""
+
+    def ignore(number: int, frame: object) -> None:
+        pass
+
+    # systemd sends SIGTERM to every process of a service. A handler is used because the programs
+    # that the worker starts would inherit `SIG_IGN`.
+    earlier = {number: signal.signal(number, ignore) for number in STOP_SIGNALS}
+    masks: dict[int, set[int | signal.Signals]] = {}
+
+    def block() -> None:
+        masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, masks.pop(threading.get_ident()))
+
+    def restore() -> None:
+        for number, handler in earlier.items():
+            if signal.getsignal(number) is ignore:
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        unblock()
+
+    # A forked child inherits the handler. The signals are blocked until the child has replaced it,
+    # or one that is sent straight after the fork would be lost.
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
+
+
+def _keep_descriptors_from_programs() -> None:
+    """A program has no use for the worker's socket and pipes, and must not write to them."""
     for descriptor in map(int, os.listdir("/dev/fd")):
         if descriptor > 2:
             # One of these belonged to the listing, and is closed by now.

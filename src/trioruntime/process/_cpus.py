@@ -1,21 +1,60 @@
 """How many CPUs this process may use. `os.cpu_count()` gives the host's, even in a container."""
 
+import json
 import math
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..lowlevel import get_logger
+
+logger = get_logger("trioruntime")
+
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIPS = Path("/proc/self/cgroup")
 
+# The seconds that ECS's metadata endpoint has to answer, and the most bytes that are read from it.
+METADATA_TIMEOUT = 2
+MAX_METADATA_BYTES = 2**20
+
 
 def usable_cpus() -> int:
-    """Return the least of the CPU affinity and the cgroups' quotas, rounded up."""
+    """Return the least of the CPU affinity, the cgroups' quotas and ECS's limit, rounded up."""
     if sys.platform != "linux":
         return os.cpu_count() or 1
     quotas = (_quota(directory) for directory in _cgroup_directories())
-    return math.ceil(min([len(os.sched_getaffinity(0)), *quotas]))
+    return math.ceil(min([len(os.sched_getaffinity(0)), *quotas, _ecs_task_limit()]))
+
+
+def _ecs_task_limit() -> float:
+    """Return the CPUs of this ECS task, which is infinite if it has no limit or this is not ECS.
+
+    ECS sets the quota on the task's cgroup, which a container may not see. The figure of the
+    container itself is in shares, and limits nothing.
+    """
+    if not (uri := os.environ.get("ECS_CONTAINER_METADATA_URI_V4")):
+        return math.inf
+    # This is imported late because every worker imports this module.
+    import urllib.error
+    import urllib.request
+
+    # The endpoint is on the task's own host, so no proxy applies.
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with opener.open(f"{uri}/task", timeout=METADATA_TIMEOUT) as response:
+            task = json.loads(response.read(MAX_METADATA_BYTES))
+        cpus = float((task.get("Limits") or {}).get("CPU") or 0)
+    except Exception as error:
+        if isinstance(error, urllib.error.HTTPError):
+            error.close()
+        logger.warning(
+            "ECS did not give the task's CPU limit (%s), so a ProcessPool may have too many "
+            "workers; give it their number",
+            type(error).__name__,
+        )
+        return math.inf
+    return cpus if cpus > 0 else math.inf
 
 
 def _cgroup_directories() -> Iterator[Path]:

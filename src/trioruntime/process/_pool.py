@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import pickle
+import secrets
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from typing import Any, ParamSpec, TypeVar, TypeVarTuple, Unpack, cast
@@ -26,7 +26,8 @@ from . import _child
 from ._cpus import usable_cpus
 from ._functions import name_of, require_body_parameter, require_importable, require_plain
 from ._replies import Reply, WorkerError
-from ._worker import DiedIdle, Worker, open_worker
+from ._wire import Chunks, encode
+from ._worker import DiedIdle, Worker, killing_programs_if_killed, open_worker
 
 logger = get_logger("trioruntime")
 
@@ -49,8 +50,8 @@ class ProcessPool(Component):
 
     Args:
         workers: How many processes to keep. `None` is the CPUs that the container may use.
-        init: An importable function that each worker calls before its first call. If it raises
-            during the start, the start fails.
+        init: An importable function that each worker calls before it imports the wrapped
+            functions. If it raises during the start, the start fails.
         max_tasks: The calls after which a worker is replaced, to give back leaked memory.
 
     Attributes:
@@ -81,6 +82,8 @@ class ProcessPool(Component):
         self._max_tasks = None if max_tasks is None else validator.whole("max_tasks", max_tasks, 1)
         # The functions that were wrapped before the start. Each worker imports them as it starts.
         self._wrapped: list[Callable[..., object]] = []
+        # The mark of each worker, which its programs inherit, begins with this.
+        self._mark = secrets.token_hex(8)
         self._is_open = False
         # The workers that have started. Each is in the channel, or held by one call, or retired.
         self._started: set[Worker] = set()
@@ -92,10 +95,13 @@ class ProcessPool(Component):
         for fn in self._wrapped:
             # After `encode = pool.wrap(encode)`, the name no longer leads to the function.
             require_importable(Validator(self), "fn", fn)
-        self._preparation = pickle.dumps((_child.prepare, (self._wrapped, self._init)))
+        # These are separate jobs, because the functions' modules may need `init` to have run.
+        self._preparations = [encode((_child.import_functions, (self._wrapped,)))]
+        if self._init is not None:
+            self._preparations.insert(0, encode((_child.call_init, (self._init,))))
         report, reports = trio.open_memory_channel[Exception | None](self.workers)
         failure = None
-        async with trio.open_nursery() as nursery:
+        async with killing_programs_if_killed(self._mark), trio.open_nursery() as nursery:
             for _ in range(self.workers):
                 nursery.start_soon(self._keep_worker, report.send_nowait)
             try:
@@ -129,7 +135,7 @@ class ProcessPool(Component):
         require_plain(Validator(f"{self.name}.run"), "fn", fn)
         name = name_of(fn)
         try:
-            job = pickle.dumps((fn, args))
+            job = encode((fn, args))
         except Exception as error:
             raise TypeError(
                 f"{self.name}: {name} must be importable, and its arguments picklable: {error}"
@@ -193,7 +199,7 @@ class ProcessPool(Component):
                     return worker
         raise LifecycleError(f"{self.name} is not open; list it before whatever uses it")
 
-    async def _call(self, worker: Worker, job: bytes, name: str) -> Reply:
+    async def _call(self, worker: Worker, job: Chunks, name: str) -> Reply:
         try:
             return await worker.call(job, name)
         finally:
@@ -210,7 +216,7 @@ class ProcessPool(Component):
         """
         async with self._open_worker() as worker:
             try:
-                await worker.start(self._preparation)
+                await worker.start(self._preparations)
             except Exception as error:
                 report(error)
                 return
@@ -231,13 +237,13 @@ class ProcessPool(Component):
     async def _run_replacement(self) -> None:
         async with self._open_worker() as worker:
             with self._observing(Stage.RESTART), trio.fail_after(self.start_timeout):
-                await worker.start(self._preparation)
+                await worker.start(self._preparations)
             self._last_start_failed = False
             await self._lend_until_retired(worker)
 
     def _open_worker(self) -> AbstractAsyncContextManager[Worker]:
         # The other half of the close is left for killing a worker that has not exited.
-        return open_worker(self.name, exit_timeout=self.close_timeout / 2)
+        return open_worker(self.name, self._mark, exit_timeout=self.close_timeout / 2)
 
     async def _lend_until_retired(self, worker: Worker) -> None:
         self._started.add(worker)

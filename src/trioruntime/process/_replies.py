@@ -16,6 +16,7 @@ from tblib import pickling_support
 
 from .._core.unawaited import raise_if_unfinished
 from ..lowlevel import describe_error
+from ._wire import Chunks, encode
 
 
 class WorkerError(Exception):
@@ -24,7 +25,7 @@ class WorkerError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Returned:
-    pickled: bytes
+    pickled: bytearray
 
     def unwrap(self, function_name: str) -> Any:
         try:
@@ -55,7 +56,12 @@ class Raised:
 Reply = Returned | Raised
 
 
-def returned(result: object) -> Returned:
+def decode_reply(pickled: bytearray, *, is_error: bool) -> Reply:
+    """Read what `returned` or `raised` has made. This runs none of the user's code."""
+    return Raised(*pickle.loads(pickled)) if is_error else Returned(pickled)
+
+
+def returned(result: object) -> Chunks:
     # An exception is a value to the caller of `run`. It fails a message once it reaches a consumer.
     if not isinstance(result, BaseException):
         try:
@@ -63,13 +69,13 @@ def returned(result: object) -> Returned:
         except TypeError as error:
             raise WorkerError(str(error)) from None
     try:
-        return Returned(pickle.dumps(result))
+        return encode(result)
     except Exception as error:
         kind = type(result).__name__
         raise WorkerError(f"the function's result, of type {kind}, cannot be pickled") from error
 
 
-def raised(error: BaseException) -> Raised:
+def raised(error: BaseException) -> Chunks:
     pickled = b""
     with contextlib.suppress(Exception):
         # With tblib, an error keeps its traceback and its causes, whatever its constructor takes.
@@ -78,7 +84,7 @@ def raised(error: BaseException) -> Raised:
         _ErrorPickler(buffer).dump(error)
         pickled = buffer.getvalue()
     text = "".join(traceback.format_exception(error)).rstrip()
-    return Raised(pickled, _summarize(error), text)
+    return encode((pickled, _summarize(error), text), is_error=True)
 
 
 def _summarize(error: BaseException) -> str:
