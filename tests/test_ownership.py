@@ -38,7 +38,7 @@ FOREIGN_ATTRIBUTES = {
     ("http", "max_concurrent_streams"): "h2 changes a setting by assignment.",
     ("http", "errorlog"): "anycorn's Config is filled in by assignment.",
     ("http", "include_server_header"): "anycorn's Config is filled in by assignment.",
-    ("http", "keep_alive_max_requests"): "anycorn's Config is filled in by assignment.",
+    ("http", "websocket_ping_interval"): "anycorn's Config is filled in by assignment.",
     ("http", "h2_max_header_list_size"): "anycorn's Config is filled in by assignment.",
 }
 

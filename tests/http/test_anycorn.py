@@ -16,10 +16,13 @@ from tests.http.clients import Http2
 from trioruntime.http import HttpServer
 from trioruntime.http._anycorn import AnycornRequest
 from trioruntime.http._anycorn.http2 import Http2Protocol
+from trioruntime.http._anycorn.streams import WebSocketStream
+from trioruntime.http._anycorn.upgrade import UpgradeProtocol
 
 # The private methods of H2Protocol that we override or call, with their parameters.
 PRIVATE_METHODS = {
     "_close_stream": ["self", "stream_id"],
+    "_create_stream": ["self", "request"],
     "_discard_send_state": ["self", "stream_id"],
     "_flush": ["self"],
     "_handle_events": ["self", "events"],
@@ -43,6 +46,7 @@ def test_every_private_method_that_we_share_with_anycorn_is_listed():
     ("caller", "overridden"),
     [
         ("handle", "_handle_events"),
+        ("_handle_events", "_create_stream"),
         ("send_task", "_send_data"),
         ("_handle_events", "_discard_send_state"),
         ("_send_data", "_discard_send_state"),
@@ -52,9 +56,20 @@ def test_anycorn_still_calls_a_method_that_we_override(caller, overridden):
     assert f"self.{overridden}(" in inspect.getsource(getattr(H2Protocol, caller))
 
 
+@pytest.mark.parametrize("ours", [UpgradeProtocol, WebSocketStream])
+def test_anycorn_still_has_and_calls_the_private_methods_of_another_subclass(ours):
+    [theirs] = ours.__bases__
+    names = [name for name in vars(ours) if re.match("_[a-z]", name) and name != "_ping"]
+    assert len(names) == 2
+    for name in names:
+        parameters = [inspect.signature(getattr(each, name)).parameters for each in (ours, theirs)]
+        assert list(parameters[0]) == list(parameters[1])
+        assert f"self.{name}" in inspect.getsource(theirs)
+
+
 @pytest.mark.parametrize(
     "name",
-    ["errorlog", "h2_max_header_list_size", "include_server_header", "keep_alive_max_requests"],
+    ["errorlog", "h2_max_header_list_size", "include_server_header", "websocket_ping_interval"],
 )
 def test_a_setting_that_we_assign_exists(name):
     assert hasattr(Config(), name)

@@ -74,7 +74,8 @@ class ErrorCopy(Exception):
 
 def _copy(error: BaseException, members: Sequence[ErrorCopy]) -> ErrorCopy:
     text, *notes = map(blank_secrets, _texts_of(error))
-    kind = _class_named_like(type(error))
+    original_kind: type = type(error)
+    kind = _class_named_like(original_kind)
     copy = kind(text, members) if members else kind(text)
     for note in notes:
         copy.add_note(note)

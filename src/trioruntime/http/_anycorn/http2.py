@@ -1,18 +1,23 @@
 """anycorn's HTTP/2 protocol, with corrections to its flow control and to how its streams end."""
 
 import contextlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import h2.events
 from anycorn.events import Closed, Event
 from anycorn.protocol import events
-from anycorn.protocol.h2 import H2Protocol
+from anycorn.protocol.h2 import H2Protocol, StreamBuffer
+from anycorn.utils import filter_pseudo_headers
 from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError
+from priority.priority import DuplicateStreamError
 
 from ...lowlevel import Notifier
 from .._request import AsgiRequest
 from .stalls import StallTimers
+from .streams import RequestStream, WebSocketStream, stream_arguments
 
 # How many bytes are added to the connection's receive window. All streams share that window, so
 # at its default size one upload that the app does not read would hold up every other.
@@ -23,30 +28,32 @@ EXTRA_CONNECTION_WINDOW = 2**24
 # between the two limits are refused one by one. It also bounds h2's work on a single read.
 HARD_STREAM_LIMIT = 1000
 
+# The bytes in a client's empty WebSocket pong.
+PONG_SIZE = 6
+
 
 class Http2Protocol(H2Protocol):
     """Overrides and calls private methods of `H2Protocol`.
 
-    It overrides `_handle_events`, `_send_data` and `_discard_send_state`. It also calls `_flush`
-    and `_close_stream`.
+    It overrides `_create_stream`, `_handle_events`, `_send_data` and `_discard_send_state`. It also
+    calls `_flush` and `_close_stream`.
 
     A stream is in anycorn's `stream_buffers` from its request until its response has been sent
     in full or discarded. The client can close a stream or the connection during any wait. h2 then
     raises `ProtocolError` for that stream, which is suppressed because nothing is left to do.
     """
 
-    def __init__(self, **arguments: Any) -> None:
+    def __init__(self, *, is_input_held: Callable[[], bool], **arguments: Any) -> None:
         super().__init__(**arguments)
+        self._is_input_held = is_input_held
         # This is notified whenever a stream may have left `stream_buffers`.
         self._buffers_changed = Notifier()
         self._stall_timers = StallTimers(
             spawn=self.task_group.spawn, is_stalled=self._is_stalled, on_timeout=self._drop_stream
         )
 
-    async def initiate(
-        self, headers: list[tuple[bytes, bytes]] | None = None, settings: str | None = None
-    ) -> None:
-        await super().initiate(headers, settings)
+    async def initiate(self, *args: Any, **kwargs: Any) -> None:
+        await super().initiate(*args, **kwargs)
         # The settings have been sent by now, so the client is not told of this change.
         self.connection.local_settings.max_concurrent_streams = HARD_STREAM_LIMIT
         self.connection.local_settings.acknowledge()
@@ -72,6 +79,39 @@ class Http2Protocol(H2Protocol):
             # anycorn returns once the buffer is empty, which can be before END_STREAM is sent.
             # During the drain, the GOAWAY that follows the last response could then overtake it.
             await self._buffers_changed.wait_until(lambda: stream_id not in self.stream_buffers)
+
+    async def _create_stream(self, request: h2.events.RequestReceived) -> None:
+        """Do as anycorn does, but with our classes of stream."""
+        stream_id, headers = request.stream_id, dict(request.headers)
+        method = headers[b":method"].decode("ascii").upper()
+        arguments = stream_arguments(self, stream_id)
+        if method == "CONNECT":
+            is_held = partial(self._is_stream_input_held, stream_id)
+            self.streams[stream_id] = WebSocketStream(is_input_held=is_held, **arguments)
+        else:
+            self.streams[stream_id] = RequestStream(**arguments)
+        self.stream_buffers[stream_id] = StreamBuffer(self.context.event_class)
+        # The stream is there already if a PRIORITY frame came before its headers.
+        with contextlib.suppress(DuplicateStreamError):
+            self.priority.insert_stream(stream_id)
+            self.priority.block(stream_id)
+        await self.streams[stream_id].handle(
+            events.Request(
+                stream_id=stream_id,
+                headers=filter_pseudo_headers(request.headers),
+                http_version="2",
+                method=method,
+                raw_path=headers.get(b":path", b""),
+                state=self.connection_state,
+            )
+        )
+
+    def _is_stream_input_held(self, stream_id: int) -> bool:
+        """Say whether the connection is not being read, or the client has no window for a pong."""
+        with contextlib.suppress(ProtocolError):
+            if self.connection.remote_flow_control_window(stream_id) < PONG_SIZE:
+                return True
+        return self._is_input_held()
 
     async def _send_data(self, stream_id: int) -> None:
         self._stall_timers.update(stream_id)

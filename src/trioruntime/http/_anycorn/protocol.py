@@ -1,12 +1,12 @@
 """An HTTP/2 or WebSocket connection, and the objects that anycorn expects a server to supply."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, cast
 
 import trio
 from anycorn import events
 from anycorn.config import Config
-from anycorn.protocol.h11 import H2CProtocolRequiredError, H2ProtocolAssumedError, H11Protocol
+from anycorn.protocol.h11 import H2ProtocolAssumedError
 from anycorn.protocol.ws_stream import WSStream
 from anycorn.worker_context import EventWrapper, WorkerContext
 
@@ -15,12 +15,9 @@ from .._server_state import ServerState
 from .._writer import Writer
 from .http2 import Http2Protocol
 from .request import AnycornRequest, SendToProtocol
+from .upgrade import UpgradeProtocol
 
 StartRequest = Callable[[Scope, SendToProtocol], AnycornRequest]
-
-# After this many requests anycorn closes a connection, and on HTTP/2 that drops the requests in
-# flight. So the limit is set too high to be reached.
-MAX_REQUESTS_PER_CONNECTION = 2**30
 
 
 class ProtocolSettings:
@@ -36,7 +33,7 @@ class ProtocolSettings:
         # gets its own 431.
         self.config.h2_max_header_list_size = 2 * max(state.max_header_bytes, 2**16)
         self.config.include_server_header = False
-        self.config.keep_alive_max_requests = MAX_REQUESTS_PER_CONNECTION
+        self.config.websocket_ping_interval = state.ws_ping_interval
 
 
 class ServerContext(WorkerContext):
@@ -71,6 +68,8 @@ class TaskGroupAdapter:
         """Start a request, and return the function by which anycorn passes it input."""
         # This extension makes anycorn emit `SendFile` events, which `HttpProtocol` does not write.
         scope["extensions"].pop("http.response.pathsend", None)
+        # anycorn was given the path in another spelling. *send* is a method of the stream.
+        scope["raw_path"] = cast(Any, send).__self__.raw_path
         request = self._start_request(scope, send)
         # This must be a bound method, because `Http2Protocol` finds the request by its `__self__`.
         return request.put
@@ -83,7 +82,7 @@ class HttpProtocol:
     """Turns one connection's input into requests, and their responses into bytes for *writer*.
 
     Unless TLS has negotiated HTTP/2, its input must begin with HTTP/2's preface, or with the
-    HTTP/1.1 request that asks for HTTP/2 or a WebSocket.
+    HTTP/1.1 request that asks for a WebSocket.
 
     Args:
         start_request: Called when the headers of a request have arrived.
@@ -105,7 +104,9 @@ class HttpProtocol:
     ) -> None:
         self._writer = writer
         self._on_closed = on_closed
-        # Both of anycorn's protocols take these. They are kept for a later switch to HTTP/2.
+        # Whether `feed` is running. It can wait for an app, and nothing is read meanwhile.
+        self._is_feeding = False
+        # Both of the protocols take these. They are kept for a later switch to HTTP/2.
         self._arguments: dict[str, Any] = {
             "app": settings.app,
             "config": settings.config,
@@ -116,12 +117,13 @@ class HttpProtocol:
             "server": server_address,
             "send": self._handle_output,
             "tls": tls_extension,
+            "is_input_held": lambda: self._is_feeding,
         }
-        self._current: H11Protocol | Http2Protocol
+        self._current: UpgradeProtocol | Http2Protocol
         if alpn_protocol == "h2":
             self._current = Http2Protocol(**self._arguments)
         else:
-            self._current = H11Protocol(**self._arguments)
+            self._current = UpgradeProtocol(**self._arguments)
 
     @property
     def is_http2(self) -> bool:
@@ -136,14 +138,16 @@ class HttpProtocol:
 
         It waits while a request's buffer is full, which is how a fast client is slowed down.
         """
+        self._is_feeding = True
         try:
             await self._current.handle(events.RawData(data))
         except H2ProtocolAssumedError as preface:
             # The client began with HTTP/2's preface, without negotiating.
-            await self._switch_to_http2(preface.data)
-        except H2CProtocolRequiredError as upgrade:
-            # The client sent an HTTP/1.1 request with `Upgrade: h2c`.
-            await self._switch_to_http2(upgrade.data, upgrade.headers, upgrade.settings)
+            self._current = Http2Protocol(**self._arguments)
+            await self._current.initiate()
+            await self._current.handle(events.RawData(preface.data))
+        finally:
+            self._is_feeding = False
         self._check_websocket_buffers()
 
     async def close(self) -> None:
@@ -153,16 +157,6 @@ class HttpProtocol:
         if isinstance(current, Http2Protocol):
             current.connection.close_connection()
             self._writer.write(current.connection.data_to_send())
-
-    async def _switch_to_http2(
-        self,
-        unread: bytes,
-        headers: list[tuple[bytes, bytes]] | None = None,
-        settings: str | None = None,
-    ) -> None:
-        self._current = Http2Protocol(**self._arguments)
-        await self._current.initiate(headers, settings)
-        await self._current.handle(events.RawData(unread))
 
     def _check_websocket_buffers(self) -> None:
         """Raise if a WebSocket message is too large.
