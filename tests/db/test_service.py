@@ -1,15 +1,13 @@
 import threading
-from typing import Annotated
 
 import fastapi
 import pytest
 import trio
-from sqlalchemy import text
 
 from tests.db.paths import SLEEPING, insert, transact
 from tests.http.clients import client_of, hang_up, request
 from trioruntime import App
-from trioruntime.db import DatabaseUnavailable, Transaction
+from trioruntime.db import DatabaseUnavailable
 from trioruntime.http import HttpServer, error_handlers
 from trioruntime.sqs import Consumer
 
@@ -128,26 +126,3 @@ async def test_a_restart_under_a_consumer_loses_and_dead_letters_nothing(
         await queue.wait_for(acked=300, timeout=60)
     assert (on_postgres.ids(), dead.statistics().sent) == (list(range(300)), 0)
     assert "orders is polling again" in caplog.text
-
-
-@pytest.mark.parametrize("target", ["async asyncpg", "async psycopg"], indirect=True)
-@pytest.mark.parametrize(("scope", "status"), [("function", 409), (None, 200)])
-async def test_a_dependencys_failed_commit_reaches_the_client_or_the_log(
-    target, scope, status, caplog
-):
-    async def transaction():
-        async with db.transaction() as tx:
-            yield tx
-
-    db, api = target.database(), fastapi.FastAPI(exception_handlers=error_handlers())
-
-    @api.post("/")
-    async def create(tx: Annotated[Transaction, fastapi.Depends(transaction, scope=scope)]):
-        for number in 1, 2:
-            await tx.execute(text(insert(number, "A")))
-
-    server = HttpServer(api, port=0)
-    async with App(db, server).running(), client_of(server) as client:
-        assert (await client.post("/")).status_code == status
-    assert target.ids() == []
-    assert ("db refused the transaction" in caplog.text) == (status == 200)

@@ -46,7 +46,6 @@ async def test_a_failure_after_the_response_is_warned_of(error, handlers, observ
         assert (await client.post("/")).status_code == 200
     [warning] = warnings_in(caplog)
     assert "after its response was complete, so the client got status 200" in warning
-    assert ('Depends(..., scope="function")' in warning) == (error is CommitFailed)
     assert error.__name__ in caplog.text
     assert observations.total("request", "failure") == 1
 

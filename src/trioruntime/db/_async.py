@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 import trio
@@ -10,6 +10,7 @@ from sqlalchemy import Connection, Engine
 
 from .. import ComponentOptions, ConfigError
 from .._core.completion import record_completion
+from .._core.transactions import TransactionWatcher, transaction_watcher
 from .._core.unawaited import checking_awaits
 from ..bridge import AsyncioBridge
 from ..bridge._loops import open_loop
@@ -91,28 +92,49 @@ class Database(BaseDatabase):
     async def _observed_transaction(
         self, make_proxy: Callable[[AsyncTransaction], T], *, is_users: bool = True
     ) -> AsyncIterator[T]:
+        watcher = transaction_watcher.get() if is_users else None
         with self._observe_transaction():
             permit = await self._acquire_permit_if_open(priority=not is_users)
             with self._inform_health_check():
                 async with self._transact(
-                    permit, self._cancel_timeout, is_users=is_users
+                    permit, self._cancel_timeout, is_users=is_users, watcher=watcher
                 ) as transaction:
                     proxy = make_proxy(transaction)
                     with checking_awaits(ending=proxy):
                         yield proxy
+        if watcher is not None:
+            # A transaction that has committed is never reported as cancelled. The next checkpoint
+            # raises `Cancelled` again.
+            with suppress(trio.Cancelled):
+                await watcher.transaction_committed(transaction)
         record_completion()
 
     @asynccontextmanager
     async def _transact(
-        self, permit: ConnectionPermit, cancel_timeout: float, *, is_users: bool
+        self,
+        permit: ConnectionPermit,
+        cancel_timeout: float,
+        *,
+        is_users: bool,
+        watcher: TransactionWatcher | None = None,
     ) -> AsyncIterator[AsyncTransaction]:
         transaction = AsyncTransaction(
             self.name, self._engine, self._write_access, self._loop, permit, cancel_timeout
         )
+        is_committing = False
         try:
             await transaction.connect(is_users=is_users)
+            if watcher is not None:
+                transaction.core.watch_local_state()
+                watcher.transaction_began(transaction)
             yield transaction
+            is_committing = True
             await transaction.commit()
+        except BaseException as error:
+            if watcher is not None:
+                in_commit = error if is_committing and isinstance(error, Exception) else None
+                watcher.transaction_failed(transaction, in_commit)
+            raise
         finally:
             # This does nothing if the commit has begun.
             await transaction.roll_back()  # noqa: ASYNC102 - it has its own shield

@@ -15,6 +15,7 @@ import trio
 from sqlalchemy import Engine
 
 from .. import LifecycleError
+from .._core.unawaited import raise_if_await_forgotten
 from ..bridge._task import AsyncioTask, LoopHandle
 from ._deadlines import cleanup_shield
 from ._drivers import (
@@ -136,15 +137,7 @@ class AsyncTransaction:
 
     async def commit(self) -> None:
         """Commit and close. Once the commit has begun, a cancellation only limits the wait."""
-        if (session := self.core.session) is not None:
-            # A listener is the user's code, and may catch the failure of a statement.
-            run = self.run_user_step if session.dispatch.before_commit else self.run_step
-            await run(self.core.prepare_session)
-        if self._needs_verify:
-            await self.run_step(lambda: self.core.verify(always_query=True))
-        self.core.end_staging()
-        if self.core.hooks:
-            await self.run_step(self.core.before_commit)
+        await self._prepare_commit()
         # This is the last point at which a cancellation causes a rollback.
         await trio.lowlevel.checkpoint_if_cancelled()
         self._check_usable()
@@ -162,12 +155,45 @@ class AsyncTransaction:
         ending.result()
         self.core.after_commit()
 
+    @property
+    def can_commit_early(self) -> bool:
+        core = self.core
+        return not (
+            self._user_steps or core.has_local_state or core.connection.in_nested_transaction()
+        )
+
+    async def commit_early(self) -> None:
+        """Commit and begin again. If this is cancelled, the commit's outcome is unknown."""
+        try:
+            raise_if_await_forgotten()
+            await self._prepare_commit()
+            await self.run_step(self.core.commit)
+            self.core.after_commit()
+            await self.run_step(self.core.begin_again)
+        except Exception:
+            self._mark_unusable(TransactionError, "has ended, because its commit failed")
+            raise
+
+    async def check_constraints(self) -> None:
+        await self.run_step(self.core.check_constraints)
+
     async def roll_back(self) -> None:
         """Roll back and close, unless the transaction is already ending. This is shielded."""
         if not self._is_ending:
             ending = self._start_ending(commit=False)
             with cleanup_shield(self._cancel_timeout):
                 await ending.ended.wait()
+
+    async def _prepare_commit(self) -> None:
+        if (session := self.core.session) is not None:
+            # A listener is the user's code, and may catch the failure of a statement.
+            run = self.run_user_step if session.dispatch.before_commit else self.run_step
+            await run(self.core.prepare_session)
+        if self._needs_verify:
+            await self.run_step(lambda: self.core.verify(always_query=True))
+        self.core.end_staging()
+        if self.core.hooks:
+            await self.run_step(self.core.before_commit)
 
     def _revoke(self) -> None:
         """Start the rollback, because the database is closing."""

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import trio
 
-from .. import Outcome, ServiceError
+from .. import Outcome
 from .._core.errors import add_bridge_hint
 from ..lowlevel import Notifier, flatten_group, get_logger, split_failure
 from ._access_log import AccessRecord
@@ -21,6 +21,7 @@ from ._asgi import (
     refuse,
     reply,
 )
+from ._commit_gate import CommitGate
 from ._disconnect import WATCHER_KEY, current_watcher
 from ._server_state import ServerState
 
@@ -37,11 +38,6 @@ DISCONNECT_ERROR_NAMES = ("ClientGone", "ClientDisconnect", "WebSocketDisconnect
 # Every request uses these, and on Python 3.11 a global is much faster to read than a member.
 _SUCCESS = Outcome.SUCCESS
 _CANCELLED = Outcome.CANCELLED
-
-LATE_COMMIT_HINT = (
-    ". If a FastAPI dependency commits after its `yield`, declare it with "
-    '`Depends(..., scope="function")`, so that it ends before the response is sent'
-)
 
 
 class ClientGone(OSError):
@@ -148,6 +144,8 @@ class AsgiRequest(abc.ABC):
         state = self._state
         self._has_run = True
         began = state.request_began()
+        if self._scope["type"] == "http":
+            app = CommitGate(app).call
         outcome = _CANCELLED  # It stays so unless the app returns or fails.
         try:
             if self.refusal:
@@ -271,10 +269,9 @@ class AsgiRequest(abc.ABC):
         if self._progress.finished and self._progress.status < 400:
             logger.warning(
                 "%s: the app raised after its response was complete, so the client got status %d "
-                "and does not know of the failure%s",
+                "and does not know of the failure",
                 name,
                 self._progress.status,
-                LATE_COMMIT_HINT if _involves_service_error(failure) else "",
             )
 
     def _note_answered(self) -> None:
@@ -352,11 +349,3 @@ def _status_without_response(outcome: Outcome) -> int:
 def _is_only_disconnect(failure: BaseException) -> bool:
     """Say whether every exception in *failure* means no more than that the client has gone."""
     return all(type(error).__name__ in DISCONNECT_ERROR_NAMES for error in flatten_group(failure))
-
-
-def _involves_service_error(failure: BaseException) -> bool:
-    """Say whether *failure* holds a `ServiceError`, or an error that was raised from one."""
-    # Starlette raises a RuntimeError from an error whose handler it is too late to call.
-    errors = flatten_group(failure)
-    causes = [error.__cause__ for error in errors]
-    return any(isinstance(error, ServiceError) for error in (*errors, *causes))
