@@ -1,11 +1,11 @@
 import functools
 import gc
 import os
-import sys
 
 import botocore.session
 import pytest
 
+from tests.loops import use_loop
 from tests.postgres_server import find_programs, running_postgres
 
 
@@ -39,11 +39,8 @@ def postgres():
         yield server
 
 
-@pytest.fixture(params=["trio-asyncio", "thread"])
+@pytest.fixture(params=["trio", "thread"])
 def loop_kind(request, monkeypatch):
     """Run the test on both kinds of asyncio loop that a bridge may use."""
-    if request.param == "thread":
-        monkeypatch.setitem(sys.modules, "trio_asyncio", None)
-    elif sys.version_info >= (3, 14):
-        pytest.skip("trio-asyncio doesn't run on this Python")
+    use_loop(monkeypatch, request.param)
     return request.param

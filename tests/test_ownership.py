@@ -22,7 +22,6 @@ FOREIGN_ATTRIBUTES = {
     ("*", "__cause__"): "This chains an exception that is stored to be raised later.",
     ("bridge", "__name__"): "A generated function is named after the one that it wraps.",
     ("_core", "__qualname__"): "Python names a coroutine by this attribute in its warnings.",
-    ("bridge", "call_soon"): "trio-asyncio makes the loop itself, so it cannot be a subclass.",
     ("_core", "__code__"): "Python 3.11 has no other way to mark a coroutine function.",
     ("bridge", "custom_sleep_data"): "Trio lets whoever puts a task to sleep assign this.",
     ("bridge", "policy"): "trio-asyncio keeps its event loop policy in a thread-local object.",

@@ -1,19 +1,17 @@
 import asyncio
 import contextvars
-import sys
 import threading
 
 import pytest
 
+from tests.loops import use_loop
 
-@pytest.fixture(params=["trio-asyncio", "thread", "host"])
+
+@pytest.fixture(params=["trio", "thread", "host"])
 def any_loop(request, monkeypatch):
     """Run the test on each kind of loop. The host's is what `running_in_asyncio` would provide."""
-    if request.param == "trio-asyncio" and sys.version_info >= (3, 14):
-        pytest.skip("trio-asyncio doesn't run on this Python")
-    if request.param == "thread":
-        monkeypatch.setitem(sys.modules, "trio_asyncio", None)
     if request.param != "host":
+        use_loop(monkeypatch, request.param)
         yield request.param
         return
 

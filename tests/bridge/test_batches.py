@@ -9,7 +9,6 @@ import trio
 from tests.sqs.helpers import counts, fill
 from trioruntime import App
 from trioruntime.bridge import AsyncioBridge
-from trioruntime.bridge._batching import ReadyQueue
 from trioruntime.bridge._task import AsyncioTask, LoopHandle
 from trioruntime.sqs import Consumer, DeadLetter, Message
 
@@ -124,22 +123,3 @@ async def test_a_task_that_is_always_ready_starves_neither_trio_nor_a_timer(brid
 
     async with bridge.running():
         assert await bridge.run(spin) == "both ran"
-
-
-def test_a_turn_that_runs_out_of_time_leaves_the_rest_for_the_next(monkeypatch):
-    class Loop:
-        def call_soon(self, callback, context):
-            turns.append(callback)
-
-        def get_debug(self):
-            return False
-
-    monkeypatch.setattr("trioruntime.bridge._batching.MAX_TURN_SECONDS", -1)
-    turns, order = [], []
-    queue = ReadyQueue(Loop())
-    queue.call_soon(order.append, 1)
-    queue.call_soon(order.append, 2)
-    turns.pop()()
-    assert (order, len(turns)) == ([1], 1)
-    turns.pop()()
-    assert (order, turns) == ([1, 2], [])

@@ -3,8 +3,6 @@ import contextlib
 import contextvars
 import dataclasses
 import gc
-import subprocess
-import sys
 import threading
 
 import pytest
@@ -36,7 +34,7 @@ async def test_results_errors_and_context_cross(bridge, loop_kind):
         await bridge.run(look, 1)
     async with bridge.running():
         variable.set(6)
-        assert await bridge.run(look, 2) == (3, loop_kind == "trio-asyncio")
+        assert await bridge.run(look, 2) == (3, loop_kind == "trio")
         with pytest.raises(ZeroDivisionError):
             await bridge.run(look, 0)
         with pytest.raises(ConfigError, match="without calling it"):
@@ -122,8 +120,3 @@ async def test_a_resource_that_fails_is_reported(bridge, opens, error):
         async with App(bridge, bridge.resource(pool)).running():
             await bridge.run(set_go)
             await trio.sleep_forever()
-
-
-def test_asyncio_is_not_patched_until_a_bridge_opens():
-    program = "import sys, trioruntime.db; print('trio_asyncio' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", program]).strip() == b"False"

@@ -231,7 +231,7 @@ async def test_a_cancelled_call_waits_for_its_executors_running_job_and_withdraw
         loop = asyncio.get_running_loop()
         await asyncio.gather(*(loop.run_in_executor(pool, fn) for fn in (charge, ran.clear)))
 
-    if any_loop == "trio-asyncio":
+    if any_loop == "trio":
         pool = pytest.importorskip("trio_asyncio").TrioExecutor(max_workers=1)
     else:
         pool = concurrent.futures.ThreadPoolExecutor(1)
@@ -326,11 +326,13 @@ async def test_sys_exit_in_a_task_that_has_outlived_its_call_is_that_tasks_error
 async def test_sys_exit_in_a_callback_is_logged(loop_kind, caplog):
     async def schedule():
         asyncio.get_running_loop().call_soon(sys.exit, 3)
-        await asyncio.sleep(0)
+        asyncio.get_running_loop().call_later(0, sys.exit, 4)
+        await asyncio.sleep(0.001)
 
     async with AsyncioBridge().running() as bridge:
         await bridge.run(schedule)
     assert "SystemExit: 3" in caplog.text
+    assert "SystemExit: 4" in caplog.text
 
 
 async def test_a_tracked_task_behaves_like_any_other(bridge):

@@ -1,9 +1,8 @@
-"""Each private name that `bridge/_loops.py` uses has a test here, which fails when the name goes.
+"""Each private name that `bridge/_trio_loop.py` uses has a test here, which fails when it goes.
 
 Importing trio-asyncio patches asyncio for good, so the tests of those patches use a new process.
 """
 
-import importlib.util
 import subprocess
 import sys
 
@@ -13,7 +12,7 @@ import pytest
 from trioruntime.bridge import AsyncioBridge
 
 pytestmark = pytest.mark.skipif(
-    sys.version_info >= (3, 14) or importlib.util.find_spec("trio_asyncio") is None,
+    sys.version_info >= (3, 14),
     reason="These names are used only with trio-asyncio",
 )
 
@@ -22,7 +21,7 @@ import asyncio, psycopg.waiting, trio
 from trioruntime.bridge import AsyncioBridge
 
 async def run_on_a_bridge(fn):
-    async with AsyncioBridge().running() as bridge:
+    async with AsyncioBridge(loop="trio").running() as bridge:
         return await bridge.run(fn)
 
 async def module_of_the_loop():
@@ -51,8 +50,8 @@ def test_trio_asyncios_policy_leaves_a_later_asyncio_run_alone(loop_modules):
 
 
 async def test_opening_warns_only_if_psycopgs_private_name_has_gone(monkeypatch, caplog):
-    async with AsyncioBridge().running():
+    async with AsyncioBridge(loop="trio").running():
         assert caplog.text == ""
     monkeypatch.delattr(psycopg.waiting, "get_running_loop")
-    async with AsyncioBridge().running():
+    async with AsyncioBridge(loop="trio").running():
         assert "no psycopg.waiting.get_running_loop" in caplog.text

@@ -1,11 +1,11 @@
-import sys
 from pathlib import Path
 
 import pytest
 
 from tests.db.paths import Target
+from tests.loops import use_loop
 
-POSTGRES = ["blocking psycopg", "async asyncpg", "async psycopg", "thread-loop asyncpg"]
+POSTGRES = ["blocking psycopg", "async asyncpg", "async psycopg", "trio-loop asyncpg"]
 SQLITE = ["blocking pysqlite", "async aiosqlite"]
 # These paths cover both database classes on both dialects.
 QUICK_PATHS = {"blocking psycopg", "async asyncpg", *SQLITE}
@@ -32,8 +32,8 @@ def pytest_collection_modifyitems(items):
 
 def make_target(request, tmp_path, monkeypatch):
     path, driver = request.param.split()
-    if path == "thread-loop":
-        monkeypatch.setitem(sys.modules, "trio_asyncio", None)
+    if path == "trio-loop":
+        use_loop(monkeypatch, "trio")
     if "sqlite" in driver:
         return Target(path, f"sqlite+{driver}:///{tmp_path}/db", f"sqlite:///{tmp_path}/db")
     postgres = request.getfixturevalue("postgres")

@@ -194,7 +194,7 @@ async def test_the_wait_for_a_connection_is_observed(on_postgres, observations):
     assert checkouts[1].seconds >= 0.05
 
 
-@pytest.mark.parametrize("target", ["async asyncpg", "thread-loop asyncpg"], indirect=True)
+@pytest.mark.parametrize("target", ["async asyncpg", "trio-loop asyncpg"], indirect=True)
 @pytest.mark.usefixtures("patient")
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 async def test_frozen_databases_close_by_the_apps_deadline(target, postgres, caplog, observations):
@@ -218,7 +218,7 @@ class NeverCloses(Component):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["async asyncpg", "thread-loop asyncpg"], indirect=True)
+@pytest.mark.parametrize("target", ["async asyncpg", "trio-loop asyncpg"], indirect=True)
 @pytest.mark.usefixtures("patient")
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 async def test_a_frozen_database_is_not_stuck_after_hung_members(target, postgres, caplog):

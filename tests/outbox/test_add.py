@@ -19,7 +19,7 @@ from trioruntime.db import (
 from trioruntime.outbox import Outbox, _staging
 from trioruntime.outbox._tables import lane_of
 
-ASYNC = ["async asyncpg", "async psycopg", "thread-loop asyncpg", "async aiosqlite"]
+ASYNC = ["async asyncpg", "async psycopg", "trio-loop asyncpg", "async aiosqlite"]
 on_async = pytest.mark.parametrize("target", ASYNC, indirect=True)
 on_sqlite = pytest.mark.parametrize(
     "target", ["blocking pysqlite", "async aiosqlite"], indirect=True

@@ -16,7 +16,8 @@ from trioruntime.sqs import Consumer, Message
 
 BLOCK = 6  # Three visibility timeouts.
 
-bridge = AsyncioBridge()
+# Only on trio-asyncio's loop does asyncio code block Trio's thread.
+bridge = AsyncioBridge(loop="trio" if sys.version_info < (3, 14) else "thread")
 
 
 async def block_asyncio():

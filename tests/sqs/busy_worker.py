@@ -42,9 +42,8 @@ async def pass_on(message, call_next):
 
 
 kind = sys.argv[1]
-if kind.endswith("in a thread"):
-    sys.modules["trio_asyncio"] = None
-bridge = AsyncioBridge()
+is_on_trio = kind.endswith("asyncio") and sys.version_info < (3, 14)
+bridge = AsyncioBridge(loop="trio" if is_on_trio else "thread")
 consumers = {
     "trio": Consumer("orders", in_trio),
     "middleware": Consumer("orders", in_trio, middleware=[pass_on]),

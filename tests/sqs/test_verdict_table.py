@@ -21,6 +21,7 @@ import sqlalchemy
 import trio
 from trio.testing import wait_all_tasks_blocked
 
+from tests.loops import use_loop
 from tests.sqs.verdict_steps import ANY_HANDLER, WITH_MESSAGE, Script, batch_in_pool, in_pool
 from trioruntime import ConfigError
 from trioruntime.bridge import AsyncioBridge
@@ -295,8 +296,7 @@ def fates(queue, dead, clock):
 async def test_each_row_holds_for_each_kind_of_handler(
     row, kind, size, actor, local_aws, queue, mock_clock, tmp_path, monkeypatch, caplog
 ):
-    if kind != "trio-asyncio":
-        monkeypatch.setitem(sys.modules, "trio_asyncio", None)
+    use_loop(monkeypatch, "trio" if kind == "trio-asyncio" else "thread")
     path, dead = tmp_path / "shop.db", local_aws.create_queue("dead")
     if kind in INBOX_KINDS:
         sql(path, "CREATE TABLE payments (amount)")

@@ -2,5 +2,6 @@
 
 from ._bridge import AsyncioBridge
 from ._guest import running_in_asyncio
+from ._loops import LoopKind
 
-__all__ = ["AsyncioBridge", "running_in_asyncio"]
+__all__ = ["AsyncioBridge", "LoopKind", "running_in_asyncio"]

@@ -19,7 +19,7 @@ from .._core.unawaited import watched
 from ..lowlevel import Validator, call_in_trio, current_deadline, get_logger
 from ._call import BridgedCall
 from ._children import Children, package_of
-from ._loops import host_loop, open_loop
+from ._loops import LoopKind, check_trio_loop, host_loop, open_loop
 from ._resource import open_asyncio_resource
 from ._task import LoopHandle
 from ._tracking import start_tracking, stop_tracking
@@ -36,13 +36,23 @@ class AsyncioBridge(Component):
 
     Cancellation and context variables cross it. The stop waits, within the drain's time, for the
     service's own tasks that calls have left behind. The close cancels whatever is still running.
+
+    Args:
+        loop: `"thread"` is a plain asyncio loop in a thread, and `"trio"` is trio-asyncio's. The
+            default is the thread. It is the host's loop inside `running_in_asyncio`, and `"trio"`
+            under a virtual clock, on the versions of Python on which that runs.
     """
 
     default_name = "asyncio"
     backend = "asyncio"
 
-    def __init__(self, **options: Unpack[ComponentOptions]) -> None:
+    def __init__(
+        self, *, loop: LoopKind | str | None = None, **options: Unpack[ComponentOptions]
+    ) -> None:
         super().__init__(**options)
+        self._kind = None if loop is None else Validator(self).choice("loop", loop, LoopKind)
+        if self._kind is LoopKind.TRIO:
+            check_trio_loop(f"{self.name}: loop='trio'")
         # This is `None` unless the bridge is open. Only Trio's thread assigns it.
         self._loop: LoopHandle | None = None
         self._service_package = package_of(sys._getframe(1))
@@ -52,7 +62,7 @@ class AsyncioBridge(Component):
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         self._token = trio.lowlevel.current_trio_token()
-        async with open_loop() as loop, trio.open_nursery() as self._nursery:
+        async with open_loop(self._kind) as loop, trio.open_nursery() as self._nursery:
             loop.children.set_service_package(self._service_package)
             loop.call_soon(functools.partial(start_tracking, loop.asyncio_loop))
             self._loop = loop
@@ -65,7 +75,7 @@ class AsyncioBridge(Component):
                 with contextlib.suppress(RuntimeError):  # The host's loop has closed.
                     loop.call_soon(functools.partial(stop_tracking, loop.asyncio_loop))
                 # The tasks on a host's loop go on, and libraries' tasks there may serve the host.
-                if host_loop.get() is None:
+                if loop.asyncio_loop is not host_loop.get():
                     self._warn("the close cancels", loop.children, only_own=False)
 
     async def work(self, stopping: trio.Event) -> None:

@@ -1,9 +1,10 @@
-"""Where asyncio code runs: on the host's loop, on trio-asyncio, or on a plain loop in a thread."""
+"""Where asyncio code runs: on a plain loop in a thread, on the host's loop, or on trio-asyncio."""
 
 import asyncio
+import enum
+import importlib.util
 import sys
 import threading
-import warnings
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
@@ -12,23 +13,36 @@ from typing import Any
 
 import trio
 
+from .. import ConfigError
+from .._core.extras import needing_extra
 from ..lowlevel import call_in_trio, get_logger
-from ._batching import ReadyQueue
 from ._task import LoopHandle
 
 logger = get_logger("trioruntime")
+
+TRIO_ASYNCIO_RUNS = sys.version_info < (3, 14)
 
 # The loop of the asyncio program that called `running_in_asyncio`, if there is one.
 host_loop: ContextVar[asyncio.AbstractEventLoop | None] = ContextVar("host_loop", default=None)
 
 
+class LoopKind(enum.StrEnum):
+    """Which asyncio loop a bridge makes."""
+
+    THREAD = "thread"
+    """A plain asyncio loop in a thread of its own, on which all asyncio code works."""
+    TRIO = "trio"
+    """trio-asyncio's loop, which runs on Trio's thread and uses Trio's clock."""
+
+
 @asynccontextmanager
-async def open_loop() -> AsyncIterator[LoopHandle]:
+async def open_loop(kind: LoopKind | None = None) -> AsyncIterator[LoopHandle]:
     """Yield a loop. On exit, cancel the tasks that Trio code still has on it.
 
-    They are also waited for, unless the block raised or was cancelled.
+    They are also waited for, unless the block raised or was cancelled. Without *kind*, the loop is
+    the host's if there is one, and otherwise the one that suits Trio's clock.
     """
-    async with _choose_loop() as loop:
+    async with _choose_loop(kind) as loop:
         try:
             yield loop
         finally:
@@ -39,65 +53,40 @@ async def open_loop() -> AsyncIterator[LoopHandle]:
             await task.ended.wait()
 
 
-def _choose_loop() -> AbstractAsyncContextManager[LoopHandle]:
-    if host := host_loop.get():
-        return nullcontext(LoopHandle(host, host.call_soon_threadsafe))
-    # Importing trio-asyncio patches asyncio for the whole process, so it is imported only when a
-    # loop is needed.
-    try:
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            import trio_asyncio
-    except (ImportError, AttributeError):  # On Python 3.14 the import raises AttributeError.
-        return _loop_in_thread()
-    _patch_psycopg()
-    _patch_anyio()
-    _restore_default_policy(trio_asyncio)
-    return _loop_in_trio(trio_asyncio.open_loop())
+def check_trio_loop(subject: str) -> None:
+    """Raise a `ConfigError` if trio-asyncio cannot be used. This does not import it."""
+    if not TRIO_ASYNCIO_RUNS:
+        raise ConfigError(f"{subject} needs trio-asyncio, which runs only on Python 3.11 to 3.13")
+    with needing_extra("asyncio", subject):
+        if importlib.util.find_spec("trio_asyncio") is None:
+            raise ModuleNotFoundError(name="trio_asyncio")
 
 
-def _patch_psycopg() -> None:
-    """Let psycopg find trio-asyncio's loop. This uses a private name of psycopg.
-
-    trio-asyncio replaces `asyncio.get_running_loop`. If psycopg was imported before that, it still
-    holds the original function, which does not know of trio-asyncio's loop.
-    """
-    if sys.modules.get("psycopg") is None:
-        return
-    waiting = sys.modules.get("psycopg.waiting")
-    if hasattr(waiting, "get_running_loop"):
-        vars(waiting)["get_running_loop"] = asyncio.get_running_loop
-    else:
-        logger.warning(
-            "This version of psycopg has no psycopg.waiting.get_running_loop, so its async "
-            "connections may not find the asyncio loop. If they fail, install an earlier psycopg."
-        )
+def _choose_loop(kind: LoopKind | None) -> AbstractAsyncContextManager[LoopHandle]:
+    if kind is None:
+        if host := host_loop.get():
+            return nullcontext(LoopHandle(host, host.call_soon_threadsafe))
+        kind = _kind_for_clock()
+    return _loop_in_trio() if kind is LoopKind.TRIO else _loop_in_thread()
 
 
-def _patch_anyio() -> None:
-    """Do the same for anyio, on which Starlette is built. This uses a private module of anyio."""
-    if backend := sys.modules.get("anyio._backends._asyncio"):
-        for name in ("get_running_loop", "current_task"):
-            vars(backend)[name] = getattr(asyncio, name)
-
-
-def _restore_default_policy(trio_asyncio: Any) -> None:
-    """Keep `asyncio.run` working as usual. This uses private names of trio-asyncio.
-
-    While no event loop policy is set, trio-asyncio makes every later `asyncio.run` in this thread
-    run on Trio too.
-    """
-    patches = trio_asyncio._loop
-    if patches._faked_policy.policy is None:
-        patches._faked_policy.policy = patches._original_policy
+def _kind_for_clock() -> LoopKind:
+    """A virtual clock would jump while another thread works, so it needs the loop on Trio's."""
+    # This recognises a `MockClock` without importing `trio.testing`.
+    if TRIO_ASYNCIO_RUNS and hasattr(trio.lowlevel.current_clock(), "autojump_threshold"):
+        check_trio_loop("asyncio code under a virtual clock")
+        return LoopKind.TRIO
+    return LoopKind.THREAD
 
 
 @asynccontextmanager
-async def _loop_in_trio(loop_manager: Any) -> AsyncIterator[LoopHandle]:
+async def _loop_in_trio() -> AsyncIterator[LoopHandle]:
     """Yield the loop of trio-asyncio, which runs on Trio's own thread."""
-    async with loop_manager as asyncio_loop:
+    from ._trio_loop import open_trio_loop
+
+    async with open_trio_loop() as asyncio_loop:
         # trio-asyncio's own handler would end the program for an error in any callback.
         asyncio_loop.set_exception_handler(_log_unhandled_error)
-        asyncio_loop.call_soon = ReadyQueue(asyncio_loop).call_soon
         yield LoopHandle(asyncio_loop, asyncio_loop.call_soon)
 
 

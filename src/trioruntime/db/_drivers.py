@@ -1,7 +1,7 @@
 """What differs between drivers, and every use of a private name of SQLAlchemy or a driver.
 
 tests/db/test_private_names.py has a test for each private name, which fails when the name goes.
-The one other such name is psycopg's, in `bridge/_loops.py`.
+The one other such name is psycopg's, in `bridge/_trio_loop.py`.
 """
 
 import asyncio
