@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import os
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future
@@ -62,6 +63,7 @@ class AsyncioBridge(Component):
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         self._token = trio.lowlevel.current_trio_token()
+        self._pid = os.getpid()
         async with open_loop(self._kind) as loop, trio.open_nursery() as self._nursery:
             loop.children.set_service_package(self._service_package)
             loop.call_soon(functools.partial(start_tracking, loop.asyncio_loop))
@@ -138,6 +140,8 @@ class AsyncioBridge(Component):
 
         if self._loop is None:
             raise self._not_open_error()
+        if os.getpid() != self._pid:
+            raise LifecycleError(f"{self.name} cannot reach Trio from a process made by a fork")
         self._token.run_sync_soon(start_in_trio)
         try:
             return await asyncio.wrap_future(result)

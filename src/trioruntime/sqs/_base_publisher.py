@@ -7,6 +7,7 @@ stores a message now and sends it later.
 import abc
 import dataclasses
 import hashlib
+import os
 import sys
 from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
 from contextlib import asynccontextmanager
@@ -88,11 +89,12 @@ class BasePublisher(AwsComponent, abc.ABC):
             Validator(self).instance("payloads", limits.payloads, S3Payloads)
         self._region = region
         self._strict_order = Validator(self).instance("strict_order", strict_order, bool)
-        # `open` replaces these four. Other threads may read `_limits`, which is immutable.
+        # `open` replaces these five. Other threads may read `_limits`, which is immutable.
         self._limits = limits
         self._client: AwsClient | None = None
         self._sender: BatchSender | None = None
         self._trio_token: trio.lowlevel.TrioToken | None = None
+        self._pid: int | None = None
         self._trace_failures = 0
 
     @abc.abstractmethod
@@ -112,8 +114,9 @@ class BasePublisher(AwsComponent, abc.ABC):
                 await aws.prepare("s3")
             self._limits = destination.limits
             self._client = aws
-            # This is set before the sender, because other threads read it once they see that.
+            # These are set before the sender, because other threads read them once they see that.
             self._trio_token = trio.lowlevel.current_trio_token()
+            self._pid = os.getpid()
             self._sender = BatchSender(
                 self.name,
                 destination.send_batch,
@@ -254,10 +257,20 @@ class BasePublisher(AwsComponent, abc.ABC):
         )
 
     def _require_plain_thread(self, method: str) -> None:
+        # A child of Trio's thread may seem to be on its loop, so the fork is named first.
+        self._require_own_process()
         if is_on_event_loop():
             raise RuntimeError(
                 f"{self.name}: {method}_sync() would block this thread's event loop; "
                 f"in async code, await {method}()"
+            )
+
+    def _require_own_process(self) -> None:
+        """Refuse a forked child, which has no Trio thread to send for it."""
+        if self._pid not in (None, os.getpid()):
+            raise LifecycleError(
+                f"{self.name} cannot send from a process made by a fork; send from the parent, "
+                "or open a new publisher in the child"
             )
 
     def _require_sender(self) -> BatchSender:
@@ -272,6 +285,7 @@ class BasePublisher(AwsComponent, abc.ABC):
         They are all read, and so encoded, here. The trace context is then the caller's, and the
         caller's objects, such as a query that runs when it is iterated, stay off Trio's thread.
         """
+        self._require_own_process()
         self._require_sender()
         assert self._trio_token is not None, "`open` sets the token before the sender"
         return PortalCall(self.name, self._trio_token, partial(self._publish, list(messages)))
