@@ -5,7 +5,10 @@ Trio runs in a thread of its own. This is not Trio's guest mode.
 
 import asyncio
 import contextvars
+import signal
+import sys
 import threading
+import traceback
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
@@ -16,8 +19,10 @@ import trio
 from .. import Component
 from .._core.component import lifecycle_of, require_component
 from .._core.threads import run_into_future
-from ..lowlevel import call_in_trio
+from ..lowlevel import call_in_trio, get_logger
 from ._loops import host_loop
+
+logger = get_logger("trioruntime")
 
 ComponentT = TypeVar("ComponentT", bound=Component)
 
@@ -26,8 +31,8 @@ ComponentT = TypeVar("ComponentT", bound=Component)
 async def running_in_asyncio(app: ComponentT) -> AsyncIterator[ComponentT]:
     """Like `app.running()`, from asyncio. Trio runs in a thread, and bridges use this loop.
 
-    If the App fails, the block is cancelled at once and the failure is raised. Signals are left
-    to the host.
+    If the App fails, the block is cancelled at once and the failure is raised. In the lifespan of
+    an ASGI app, the server is also stopped, with SIGTERM. Signals are left to the host.
     """
     require_component("running_in_asyncio", app)
     trio_thread = TrioThread(app)
@@ -37,11 +42,14 @@ async def running_in_asyncio(app: ComponentT) -> AsyncIterator[ComponentT]:
     # Before and after the block it is waiting here, and finds the failure by itself.
     in_block = False
     cancelled_for_failure = False
+    in_lifespan = _is_in_asgi_lifespan()
 
     def cancel_block_if_failed(ended: "asyncio.Future[None]") -> None:
         nonlocal cancelled_for_failure
         if ended.exception() and in_block:
             cancelled_for_failure = task.cancel()
+            if in_lifespan:
+                _stop_the_server(app.name)
 
     trio_thread.ended.add_done_callback(cancel_block_if_failed)
     try:
@@ -63,6 +71,28 @@ async def running_in_asyncio(app: ComponentT) -> AsyncIterator[ComponentT]:
         in_block = False
         await trio_thread.stop()  # noqa: ASYNC102 - asyncio cancels only once
     trio_thread.ended.result()
+
+
+def _is_in_asgi_lifespan() -> bool:
+    """Say whether one of the callers has the `scope` of a lifespan, as ASGI apps and servers do."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if "scope" in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars):
+            scope = frame.f_locals.get("scope")
+            if isinstance(scope, dict) and scope.get("type") == "lifespan":
+                return True
+    return False
+
+
+def _stop_the_server(name: str) -> None:
+    """Ask the ASGI server on this thread to stop. It ignores a lifespan that fails after the start.
+
+    A server that owns its process handles SIGTERM on the main thread. A test client does not, and
+    the signal would kill the tests.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and callable(signal.getsignal(signal.SIGTERM)):
+        logger.error("%s has failed, so its ASGI server is being stopped with SIGTERM", name)
+        signal.raise_signal(signal.SIGTERM)
 
 
 class TrioThread:
