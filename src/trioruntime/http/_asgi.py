@@ -69,6 +69,10 @@ def route_path(scope: Scope) -> str:
     return path.removeprefix(scope.get("root_path", ""))
 
 
+def is_event_stream(content_type: bytes) -> bool:
+    return content_type.lower().startswith(b"text/event-stream")
+
+
 class ReceiveBuffer:
     """Events from the client that the app has not received yet. It is false when empty.
 
@@ -108,11 +112,13 @@ class ResponseProgress:
         status: The response's status, or 0 until it has begun.
         finished: Whether the app has sent all that the client expects. That can be so before the
             app's last event, because a client may leave once it has the declared length.
+        has_events: Whether it consists of server-sent events, and declares no length.
     """
 
     def __init__(self, scope: Scope) -> None:
         self.status = 0
         self.finished = False
+        self.has_events = False
         # The response to HEAD has no body. Any other is unlimited until it declares a length.
         self._bytes_left: float = 0 if scope.get("method") == "HEAD" else math.inf
         self._has_trailers = False
@@ -140,5 +146,8 @@ class ResponseProgress:
         for name, value in event["headers"]:
             if name.lower() == b"content-length" and value.isdigit():
                 self._bytes_left = min(self._bytes_left, int(value))
+            elif name.lower() == b"content-type":
+                self.has_events = is_event_stream(value)
+        self.has_events = self.has_events and self._bytes_left == math.inf
         has_body = self._bytes_left != 0 and self.status not in STATUSES_WITHOUT_BODY
         self.finished = not has_body and not self._has_trailers

@@ -11,6 +11,7 @@ import contextvars
 import math
 import socket
 import ssl
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -115,6 +116,11 @@ class Connection:
             if isinstance(request, AnycornRequest):
                 self._nursery.start_soon(request.close_websocket)
 
+    def end_event_streams(self) -> None:
+        for request in self._open_requests:
+            if request.is_event_stream:
+                self._nursery.start_soon(request.end_event_stream)
+
     def request_began(self, request: AsgiRequest) -> None:
         self._unanswered += 1
         self._open_requests.add(request)
@@ -147,9 +153,18 @@ class Connection:
             self._start_reading()
 
     def _start_reading(self) -> None:
-        self._nursery.start_soon(self._read, name=f"{self._state.server.name} request")
+        self._start_request_task(self._read)
 
-    async def _read(self) -> None:
+    def _start_request_task(self, async_fn: Callable[..., Awaitable[None]], *args: object) -> None:
+        """Run *async_fn* in a new task. Its last argument is a cancel scope around the call."""
+
+        async def run() -> None:
+            with trio.CancelScope() as task_scope:
+                await async_fn(*args, task_scope)
+
+        self._nursery.start_soon(run, name=f"{self._state.server.name} request")
+
+    async def _read(self, task_scope: trio.CancelScope) -> None:
         """Read and run requests, until the input ends or another task has taken over."""
         task = trio.lowlevel.current_task()
         while not self._closing:
@@ -169,7 +184,7 @@ class Connection:
             if request.needs_reader:
                 self._catch_up_soon()
             try:
-                await request.run(app)
+                await request.run(app, task_scope)
             finally:
                 is_still_reader = self._inline_request is request
                 if is_still_reader:
@@ -273,8 +288,7 @@ class Connection:
             request.set_refusal(400)
         elif (length := headers.get(b"content-length", b"")).isdigit():
             request.check_body_size(int(length))
-        app = self._choose_app()
-        self._nursery.start_soon(request.run, app, name=f"{self._state.server.name} request")
+        self._start_request_task(request.run, self._choose_app())
         return request
 
     def _choose_app(self) -> AsgiApp:

@@ -31,6 +31,9 @@ logger = get_logger("trioruntime")
 # This lets a short response end normally, and still stops an endless one.
 MAX_SENDS_AFTER_DISCONNECT = 100
 
+# How many seconds an app has to receive its disconnect, once the drain has ended its event stream.
+DISCONNECT_TIMEOUT = 1
+
 # The exceptions which mean only that the client has gone: ours, and Starlette's two. They are
 # matched by name because Starlette need not be installed.
 DISCONNECT_ERROR_NAMES = ("ClientGone", "ClientDisconnect", "WebSocketDisconnect")
@@ -45,10 +48,11 @@ class ClientGone(OSError):
 
 
 class Progress(Protocol):
-    """How far a response has got. `ResponseProgress` describes the two attributes."""
+    """How far a response has got. `ResponseProgress` describes the attributes."""
 
     status: int
     finished: bool
+    has_events: bool
 
 
 class RequestOwner(Protocol):
@@ -87,7 +91,7 @@ class AsgiRequest(abc.ABC):
         "_buffer",
         "_changed",
         "_disconnect",
-        "_has_run",
+        "_has_events",
         "_is_answered",
         "_is_cut_off",
         "_owner",
@@ -95,6 +99,7 @@ class AsgiRequest(abc.ABC):
         "_scope",
         "_sends_after_disconnect",
         "_state",
+        "_task_scope",
         "_upload_abandoned",
         "abandoned",
         "more_body",
@@ -124,7 +129,10 @@ class AsgiRequest(abc.ABC):
         self._upload_abandoned = False
         # Whether the server has taken the response over, so that what the app sends is dropped.
         self._is_cut_off = False
-        self._has_run = False
+        # This becomes true only once the head of such a response has been sent.
+        self._has_events = False
+        # This is None until `run` is called.
+        self._task_scope: trio.CancelScope | None = None
         self._body_bytes = 0
         self._is_answered = False
         self._sends_after_disconnect = 0
@@ -139,10 +147,14 @@ class AsgiRequest(abc.ABC):
             add_root_path(scope, state.root_path)
         owner.request_began(self)
 
-    async def run(self, app: AsgiApp) -> None:
-        """Run *app* and observe the outcome. The app's failure is logged, and is not raised."""
+    async def run(self, app: AsgiApp, task_scope: trio.CancelScope) -> None:
+        """Run *app* and observe the outcome. The app's failure is logged, and is not raised.
+
+        *task_scope* must be around this call. It is cancelled only after `end_event_stream`, when
+        the connection carries no further request, so several requests can share the cost of one.
+        """
         state = self._state
-        self._has_run = True
+        self._task_scope = task_scope
         began = state.request_began()
         if self._scope["type"] == "http":
             app = CommitGate(app).call
@@ -214,6 +226,24 @@ class AsgiRequest(abc.ABC):
         """Wait until the app has received all that was queued, or the request has ended."""
         await self._changed.wait_until(lambda: self._disconnect or not self._buffer)
 
+    @property
+    def is_event_stream(self) -> bool:
+        """Whether it is sending server-sent events to a client that can ask for them again.
+
+        The events that answer any method but GET are the result of work, which would be lost.
+        """
+        return self._has_events and self._scope["method"] == "GET"
+
+    async def end_event_stream(self) -> None:
+        """End the response, and give the app a disconnect. Cancel one that does not receive it."""
+        if self._disconnect or self._is_cut_off or self._progress.finished:
+            return
+        assert self._task_scope is not None
+        self._is_cut_off = True
+        self._task_scope.relative_deadline = DISCONNECT_TIMEOUT
+        await self._send({"type": "http.response.body"})
+        self.disconnect()
+
     def disconnect(self) -> None:
         """End the request, because its response is over or its client has gone."""
         self._end({"type": self._scope["type"] + ".disconnect"})
@@ -238,10 +268,11 @@ class AsgiRequest(abc.ABC):
             await self._check_send_after_end()
             return
         await self._send(event)
+        self._has_events = self._progress.has_events
 
     async def _cut_off_upload(self) -> None:
         """Send the refusal, unless the app has begun its response, and give it a disconnect."""
-        if not self._has_run:
+        if self._task_scope is None:
             return  # `run` will send the refusal.
         self._is_cut_off = True
         if not self._progress.status:
@@ -329,6 +360,9 @@ class AsgiRequest(abc.ABC):
         self._changed.notify()
         if self._buffer:
             return self._buffer.take()
+        if self._is_cut_off and self._task_scope is not None:
+            # The app knows that the response is over, and may still have a background task to run.
+            self._task_scope.deadline = math.inf
         return dict(self._disconnect or {})
 
     async def _check_send_after_end(self) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import os
 import re
 import ssl
 from collections.abc import AsyncIterator, Iterable, Sequence
@@ -29,6 +30,11 @@ logger = get_logger("trioruntime")
 # A client cannot connect to a wildcard address, so `url` gives the loopback address instead.
 LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
+# The default `drain_delay` on Kubernetes, which goes on sending traffic to a pod after SIGTERM. It
+# is this many seconds, but no more than this share of the drain.
+KUBERNETES_DRAIN_DELAY = 5
+KUBERNETES_DRAIN_SHARE = 0.25
+
 ROOT_PATH_PATTERN = re.compile(r"(/[^/\s?#%]+)*")
 ROOT_PATH_RULE = "empty, or a path such as '/api' with no '/' at its end and no percent-encoding"
 
@@ -43,7 +49,8 @@ class HttpServer(Component):
         port: With 0, any free one; `port` and `url` then say which.
         cancel_on_disconnect: Whether a request is cancelled when its client leaves.
         drain_delay: The first seconds of the drain, in which it still accepts though readiness
-            fails, so that a load balancer has time to notice.
+            fails, so that a load balancer has time to notice. By default there are a few on
+            Kubernetes, and none elsewhere.
         health: Whether to answer /healthz and /readyz; by default, only if there is no app.
         ssl_context: For TLS. Its ALPN protocols are set to HTTP/2 and HTTP/1.1.
         keep_alive_timeout: How long an idle connection stays. Keep it above the load balancer's.
@@ -68,7 +75,7 @@ class HttpServer(Component):
         host: str = "127.0.0.1",
         port: int = 8000,
         cancel_on_disconnect: bool = False,
-        drain_delay: float = 0,
+        drain_delay: float | None = None,
         health: bool | None = None,
         ssl_context: ssl.SSLContext | None = None,
         keep_alive_timeout: float = 75,
@@ -94,7 +101,9 @@ class HttpServer(Component):
         self._cancel_on_disconnect = validator.instance(
             "cancel_on_disconnect", cancel_on_disconnect, bool
         )
-        self._drain_delay = validator.between("drain_delay", drain_delay, 0)
+        if drain_delay is not None:
+            validator.between("drain_delay", drain_delay, 0)
+        self._drain_delay = drain_delay
         if health is None:
             health = asgi_app is None
         self._answers_probes = validator.instance("health", health, bool)
@@ -190,15 +199,19 @@ class HttpServer(Component):
         assert self._server_state is not None
         if self._asgi_app is None:
             await stopping.wait()
-            await trio.sleep(self._drain_delay)
+            # This server accepts until it closes, so it has no need of a delay by default.
+            await trio.sleep(self._drain_delay or 0)
             return
-        # The connections run in this nursery, so `work` returns when the last one has closed.
-        async with trio.open_nursery() as nursery:
-            self._start_accepting(nursery)
-            await stopping.wait()
-            await trio.sleep(self._drain_delay)
-            close_listeners(self._listeners)
-            self._server_state.drain()
+        async with trio.open_nursery() as background:
+            # The connections run in this nursery, so `work` returns when the last one has closed.
+            async with trio.open_nursery() as connections:
+                self._start_accepting(connections)
+                await stopping.wait()
+                await trio.sleep(self._choose_drain_delay())
+                close_listeners(self._listeners)
+                self._server_state.drain()
+                background.start_soon(self._server_state.end_event_streams)
+            background.cancel_scope.cancel()
 
     def statistics(self) -> Statistics:
         """`active_jobs` counts requests and WebSockets."""
@@ -211,6 +224,13 @@ class HttpServer(Component):
             allowed = f"less than the shutdown_timeout of {self.shutdown_timeout:g} s"
             allowed += " (which a grace_period sets, if it is not given)"
             self._validator.refuse("drain_delay", allowed, self._drain_delay)
+
+    def _choose_drain_delay(self) -> float:
+        if self._drain_delay is not None:
+            return self._drain_delay
+        if not os.environ.get("KUBERNETES_SERVICE_HOST"):
+            return 0
+        return min(KUBERNETES_DRAIN_DELAY, self.shutdown_timeout * KUBERNETES_DRAIN_SHARE)
 
     def _with_probes(self, app: AsgiApp) -> AsgiApp:
         # `self.app` is the App that this component belongs to, if any.

@@ -23,12 +23,18 @@ _STOPPING = State.STOPPING
 # The statuses of a request whose body, target or headers are over a limit.
 OVERSIZED_STATUSES = (413, 414, 431)
 
+# How many seconds an event stream has to end by itself, once the server has stopped accepting.
+EVENT_STREAM_TIME = 2
+
 
 class Drainable(Protocol):
     """A connection, as far as the server needs to know one."""
 
     def drain(self) -> None:
         """Arrange to close once idle. The connection must stay tracked until this returns."""
+
+    def end_event_streams(self) -> None:
+        """Arrange to end the event streams that are open."""
 
 
 class ServerState:
@@ -124,3 +130,10 @@ class ServerState:
         self.draining = True
         for connection in self._connections:
             connection.drain()
+
+    async def end_event_streams(self) -> None:
+        """End event streams until cancelled. A request may begin one at any time in the drain."""
+        while True:
+            await trio.sleep(EVENT_STREAM_TIME)
+            for connection in self._connections:
+                connection.end_event_streams()

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from email.utils import formatdate
 from http import HTTPStatus
 
-from .._asgi import STATUSES_WITHOUT_BODY
+from .._asgi import STATUSES_WITHOUT_BODY, is_event_stream
 
 CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 LAST_CHUNK = b"0\r\n\r\n"
@@ -35,6 +35,7 @@ class ResponseEncoder:
         status: The response's status, or 0 until it has begun.
         finished: Whether the client has been given all that it expects.
         ended: Whether the app has sent its last event, which may come later than that.
+        has_events: Whether it consists of server-sent events, and declares no length.
         keep_alive: Whether the connection may carry another request after this one.
     """
 
@@ -44,6 +45,7 @@ class ResponseEncoder:
         "_has_body",
         "ended",
         "finished",
+        "has_events",
         "keep_alive",
         "status",
     )
@@ -52,6 +54,7 @@ class ResponseEncoder:
         self.status = 0
         self.finished = False
         self.ended = False
+        self.has_events = False
         self.keep_alive = keep_alive
         self._has_body = method != "HEAD"
         self._can_chunk = version == "1.1"
@@ -70,7 +73,7 @@ class ResponseEncoder:
         lines = [status_line]
         length: int | None = None
         keep_alive = self.keep_alive and not is_last
-        has_date = asks_for_chunks = False
+        has_date = asks_for_chunks = has_events = False
         for raw_name, raw_value in headers:
             name, lower_name = _checked_name(bytes(raw_name))
             value = bytes(raw_value).strip()
@@ -88,6 +91,8 @@ class ResponseEncoder:
                     if not keep_alive:
                         continue
                 has_date = has_date or lower_name == b"date"
+            elif lower_name == b"content-type":
+                has_events = is_event_stream(value)
             if FORBIDDEN_IN_VALUE.search(value):
                 raise InvalidResponse(f"the header {name.decode()} holds a line break or a NUL")
             lines.append(b"%b: %b" % (name, value))
@@ -101,6 +106,7 @@ class ResponseEncoder:
         elif self._has_body and self._can_chunk:
             lines.append(b"transfer-encoding: chunked")
         self.finished = not self._has_body or self._bytes_left == 0
+        self.has_events = has_events and self._bytes_left is None
         if not has_date:
             lines.append(_date_line(int(time.time())))
         lines.append(b"\r\n" if keep_alive else b"connection: close\r\n\r\n")
