@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import subprocess
 import sys
 import threading
@@ -162,6 +163,17 @@ async def test_retries_share_an_idempotency_token(server, aws):
     first, second = server.requests
     assert b"ClientToken" in first.body
     assert first.body == second.body
+
+
+async def test_each_json_call_gets_one_idempotency_token_unless_it_has_its_own(server, aws):
+    server.will(reply(b"", 500), *[reply(b"{}")] * 4)
+    await aws.call("ecs", "RunTask", taskDefinition="report")
+    await aws.call("ecs", "RunTask", taskDefinition="report")
+    await aws.call("ecs", "RunTask", taskDefinition="report", clientToken="mine")
+    await aws.call("ecs", "ListTasks")
+    first, retry, second, own, plain = (json.loads(each.body) for each in server.requests)
+    assert first["clientToken"] == retry["clientToken"] != second["clientToken"]
+    assert (own["clientToken"], plain) == ("mine", {})
 
 
 async def test_an_error_inside_a_200_is_an_error(server, once):

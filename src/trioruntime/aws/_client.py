@@ -233,7 +233,7 @@ class AwsClient:
                     if client is None:
                         client = await self._services.set_up(service, region)
                     max_attempts = self._attempts or client.service.attempts or DEFAULT_ATTEMPTS
-                    # Retries send the same call, since botocore may have put a new idempotency
+                    # Retries send the same call, since the codec may have put a new idempotency
                     # token in it.
                     if call is None:
                         call = await client.codec.encode(operation, params)

@@ -124,6 +124,7 @@ class Environment:
             region=signing.get("signingRegion") or signing_region(client),
             endpoint=_parse_endpoint(url),
             operations=_plain_operations(model),
+            token_parameters=_token_parameters(model) if metadata.protocol == "json" else {},
             attempts=retries.get("total_max_attempts"),
         )
         if metadata.protocol == "json":
@@ -246,6 +247,12 @@ def _plain_operations(model: ServiceModel) -> frozenset[str]:
     return frozenset(
         op.name for op in operations if not (op.has_event_stream_output or op.endpoint)
     )
+
+
+def _token_parameters(model: ServiceModel) -> dict[str, tuple[str, ...]]:
+    """Return the names of the idempotency tokens, for each operation that has any."""
+    operations = map(model.operation_model, model.operation_names)
+    return {op.name: tuple(op.idempotent_members) for op in operations if op.idempotent_members}
 
 
 def _typical_operation(model: ServiceModel) -> OperationModel:

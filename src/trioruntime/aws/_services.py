@@ -1,6 +1,7 @@
 """Describes a service: its endpoint, its operations and the headers of its requests."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Self
 
 import httpx
@@ -103,6 +104,7 @@ class Service:
 
     Attributes:
         operations: The operations that may be called, or `None` to let the server check them.
+        token_parameters: The names of the idempotency tokens, for each operation that has any.
         attempts: How often botocore's settings say to try a call, if the user has set that.
     """
 
@@ -111,6 +113,7 @@ class Service:
     region: str
     endpoint: Endpoint
     operations: frozenset[str] | None = None
+    token_parameters: Mapping[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
     attempts: int | None = None
 
     def headers(self, operation: str) -> dict[str, str]:

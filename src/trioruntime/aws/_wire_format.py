@@ -2,6 +2,7 @@
 
 import functools
 import re
+import uuid
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -79,6 +80,9 @@ class JsonCodec:
         self._signers: dict[str, Signer] = {}
 
     async def encode(self, operation: str, params: dict[str, object]) -> "JsonCall":
+        for name in self.service.token_parameters.get(operation, ()):
+            if params.get(name) is None:
+                params = {**params, name: str(uuid.uuid4())}
         return JsonCall(self, operation, encode_params(params))
 
     def signer(self, operation: str, keys: AccessKeys, second: int) -> Signer:
