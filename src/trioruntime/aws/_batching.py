@@ -252,7 +252,7 @@ class BatchSender:
             if attempts > 0:
                 await trio.sleep(RETRY_BACKOFF.delay(attempts))
             attempts += 1
-            batch = await self._attempt(batch, began, is_last=attempts == MAX_ATTEMPTS)
+            batch = await self._attempt(batch, began, is_last=attempts >= MAX_ATTEMPTS)
 
     def _drop_after_failures(self, batch: list[PendingMessage]) -> list[PendingMessage]:
         """Fail the messages that follow a failure in their group, and return the others."""
@@ -274,6 +274,7 @@ class BatchSender:
         seconds = trio.current_time() - began
         sent_count = 0
         to_retry: list[PendingMessage] = []
+        too_large: list[PendingMessage] = []
         # If a later message of a group was sent, a retry of an earlier one would arrive behind it
         # and break FIFO order. Going through the batch backwards finds the later one first.
         groups_sent_later: set[str] = set()
@@ -283,21 +284,40 @@ class BatchSender:
                 if message.group:
                     groups_sent_later.add(message.group)
                 self._finish(message, result.message_id)
-            elif is_last or message.group in groups_sent_later:
+            elif message.group in groups_sent_later:
                 self._fail([message], result, seconds)
-            elif _is_retryable_entry(result):
+            elif _is_retryable_entry(result) and not is_last:
                 to_retry.insert(0, message)
-            elif message.remove_optional is not None and result.matches(*MESSAGE_FAULTS):
-                message.shrink()
+            elif message.can_shrink and result.matches(*MESSAGE_FAULTS):
+                # A message shrinks at most twice, so these tries need no other limit.
                 to_retry.insert(0, message)
+                too_large.append(message)
             else:
                 self._fail([message], result, seconds)
         if sent_count:
             self._observe(Stage.SEND, Outcome.SUCCESS, seconds=seconds, count=sent_count)
+        for message in too_large:
+            if error := await self._shrink(message):
+                to_retry.remove(message)
+                self._fail([message], error, trio.current_time() - began)
         if to_retry:
             # An earlier message of the same group may just have failed for good.
             to_retry = self._drop_after_failures(to_retry)
         return to_retry
+
+    async def _shrink(self, message: PendingMessage) -> AwsError | None:
+        """Make a refused *message* smaller for another try, or return why that failed."""
+        if message.remove_optional is not None:
+            message.shrink()
+        elif message.fallback is not None:
+            try:
+                entry, size = await message.fallback()
+            except AwsError as error:
+                # The traceback's frames hold the payload, which a result would keep in memory.
+                return copy.copy(error)
+            self._pending_bytes += size - message.size
+            message.set_uploaded(entry, size)
+        return None
 
     def _fail(self, messages: list[PendingMessage], error: AwsError, seconds: float = 0) -> None:
         for message in messages:

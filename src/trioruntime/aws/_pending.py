@@ -64,6 +64,7 @@ class PendingMessage:
         upload: What must succeed before it can be sent. Until then *entry* is empty, and *size*
             is that of the payload in memory.
         remove_optional: Takes out of *entry* what it can do without, if it has any such part.
+        fallback: Gives a smaller entry, for a message that the service refuses even so.
     """
 
     entry: Entry
@@ -74,11 +75,16 @@ class PendingMessage:
     result: str | Exception = ""
     upload: Upload | None = None
     remove_optional: Callable[[Entry], None] | None = None
+    fallback: Upload | None = None
 
     @property
     def follows_failure(self) -> bool:
         """Whether an earlier message of the same group and request has failed."""
         return self.request.failed_before(self.group, self.position)
+
+    @property
+    def can_shrink(self) -> bool:
+        return self.remove_optional is not None or self.fallback is not None
 
     def refuse(self, error: Exception) -> None:
         """Give *error* to a message that was never accepted, so its request does not count it."""
@@ -88,7 +94,7 @@ class PendingMessage:
         """Make the message ready to send as *entry*, and let go of its payload."""
         self.entry = entry
         self.size = size
-        self.upload = None
+        self.upload = self.fallback = None
 
     def shrink(self) -> None:
         """Remove what is optional, for one more try of a message that the service has refused."""
@@ -102,7 +108,7 @@ class PendingMessage:
         # A long `send_many` keeps this object until it ends. The body no longer counts towards
         # `MAX_PENDING_BYTES`, so it is dropped now.
         self.entry = {}
-        self.upload = None
+        self.upload = self.fallback = None
         self.request.finish_one()
 
 

@@ -316,14 +316,26 @@ class BasePublisher(AwsComponent, abc.ABC):
         limits = self._limits
         # A standard queue or topic takes a group too, but does not keep it in order.
         group = message.group if limits.fifo else None
+        store = fallback = None
         if limits.payloads is not None and limits.goes_to_s3(size, message.attributes):
             entry, store = {}, partial(self._upload, limits.payloads, message)
         else:
-            entry, store = self._entry(message), None
+            entry = self._entry(message)
+            if limits.payloads is not None and limits.may_need_s3(size, message.attributes):
+                # The entry shares the attributes, from which `remove_stamp` takes the event ID.
+                whole = msgspec.structs.replace(message, attributes=dict(message.attributes))
+                fallback = partial(self._upload, limits.payloads, whole)
         # The event ID must not be what takes the message over the limit.
         remove_optional = remove_stamp if message.stamped and limits.may_refuse(size) else None
         return PendingMessage(
-            entry, size, group, request, position, upload=store, remove_optional=remove_optional
+            entry,
+            size,
+            group,
+            request,
+            position,
+            upload=store,
+            remove_optional=remove_optional,
+            fallback=fallback,
         )
 
     async def _upload(self, payloads: S3Payloads, message: Encoded) -> tuple[Entry, int]:

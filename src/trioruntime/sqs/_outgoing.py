@@ -233,6 +233,12 @@ class SendLimits:
         """Say whether a message of *size* bytes may be over a limit that could not be read."""
         return not self.is_confirmed and size > LOWEST_MAX_BYTES
 
+    def may_need_s3(self, size: int, attributes: Mapping[str, Attribute]) -> bool:
+        """Say whether the body is uploaded after all, if the destination refuses the message."""
+        if self.payloads is None or not self.may_refuse(size):
+            return False
+        return size - attributes_size(attributes) <= self.payloads.max_bytes
+
     def goes_to_s3(self, size: int, attributes: Mapping[str, Attribute]) -> bool:
         """Say whether the body is uploaded, for a message of *size* bytes with its *attributes*."""
         if self.payloads is None:
