@@ -41,6 +41,8 @@ def all_that_a_handler_sees(caplog):
         ("https://token@git.example/a", "https://***@git.example/a"),
         ("postgresql://u:p/s?s@w#d@db/shop", "postgresql://***@db/shop"),
         ("https://u:it's@h/?a=it's&b=2 failed", "https://***@h/?*** failed"),
+        ("smtp://ada@example.com:p/w@mail", "smtp://***@mail"),
+        (f"https://u:{'long/' * 1000}@h", "https://***@h"),
         ("https://h?key", "https://h?***"),
         ("https://h/back#access_token=abc", "https://h/back#***"),
         ("with url: /v1?key=abc (Caused by", "with url: /v1?*** (Caused by"),

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 BLANK = "***"
 
-# What comes before a URL's "@". The user is included, because some services put a token there. The
-# first branch is for a password with an unescaped "/", and it passes over a host with a port.
-CREDENTIALS = re.compile(r"""://(?:[^\s/:@\["]*:(?!\d+[/?#"',])[^\s]{0,2048}|[^\s/"]*)@""")
+# What follows a URL's "://", up to its "@". The user is included, because some services put a token
+# there. The first branch is for a password with an unescaped "/", and passes over a host's port.
+CREDENTIALS = re.compile(r"""\A(?:[^\s/:\["]*:(?!\d+[/?#"',])\S*|[^\s/"]*)@""")
 
 WORD = re.compile(r'[^\s"]+')
 QUERY_START = re.compile(r"[?#]")
@@ -21,7 +21,9 @@ CLOSING_PUNCTUATION = "')]}>,.;:\\"
 def blank_secrets(text: str) -> str:
     """Return *text* without the user, the password, the query or the fragment of any URL."""
     if "@" in text:
-        text = CREDENTIALS.sub(f"://{BLANK}@", text)
+        # Each part is searched alone, so that the time stays linear for text from outside.
+        start, *parts = text.split("://")
+        text = "://".join([start, *(CREDENTIALS.sub(f"{BLANK}@", part) for part in parts)])
     if "?" in text or "#" in text:
         text = WORD.sub(_blank_query, text)
     return text
