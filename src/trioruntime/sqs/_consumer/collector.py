@@ -6,6 +6,7 @@ then survive into the oldest generation, which causes full collections that find
 """
 
 import gc
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,18 +17,47 @@ OBJECTS_PER_HANDLER = 40
 MAX_THRESHOLD = 100_000
 
 
+class GcThreshold:
+    """The collector's first threshold, which every consumer of the process shares.
+
+    Consumers start and stop in any order, and on any thread that runs Trio.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._needs: list[int] = []
+        self._programs_own = 0
+        self._last_set: int | None = None
+
+    def add(self, needed: int) -> None:
+        with self._lock:
+            if not self._needs or gc.get_threshold()[0] != self._last_set:
+                self._programs_own = gc.get_threshold()[0]
+            self._needs.append(needed)
+            self._apply()
+
+    def remove(self, needed: int) -> None:
+        with self._lock:
+            self._needs.remove(needed)
+            # A value that the program has set in the meantime stays.
+            if gc.get_threshold()[0] == self._last_set:
+                self._apply()
+
+    def _apply(self) -> None:
+        is_off = self._programs_own == 0
+        self._last_set = 0 if is_off else max([self._programs_own, *self._needs])
+        gc.set_threshold(self._last_set)
+
+
+_threshold = GcThreshold()
+
+
 @contextmanager
 def raised_gc_threshold(concurrency: int) -> Iterator[None]:
     """Raise the first threshold to fit *concurrency* handlers, unless it is higher or 0 (off)."""
-    before = gc.get_threshold()[0]
     needed = min(concurrency * OBJECTS_PER_HANDLER, MAX_THRESHOLD)
-    if not 0 < before < needed:
-        yield
-        return
-    gc.set_threshold(needed)
+    _threshold.add(needed)
     try:
         yield
     finally:
-        # A value that the program or another consumer has set in the meantime stays.
-        if gc.get_threshold()[0] == needed:
-            gc.set_threshold(before)
+        _threshold.remove(needed)
