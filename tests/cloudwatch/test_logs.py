@@ -209,7 +209,7 @@ async def test_boto3_reads_back_from_moto_the_users_line_and_none_of_botocores(m
     assert any(record.name.startswith("botocore") for record in caplog.records)
     with contextlib.closing(boto3.client("logs", endpoint_url=moto_url)) as client:
         reply = client.get_log_events(logGroupName="/shop/orders", logStreamName="replica-1")
-    started, own = (event["message"] for event in reply["events"])
+    _plan, started, own = (event["message"] for event in reply["events"])
     assert (started.startswith("logs started"), own) == (True, "상자 1")
 
 

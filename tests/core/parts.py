@@ -6,6 +6,9 @@ import trio
 
 from trioruntime import Backoff, Component, Supervision
 
+# The seconds to drain that the default grace period leaves.
+DEFAULT_DRAIN = 28.75 * 2 / 3
+
 NO_RESTARTS = Supervision(restarts=0)
 OPTIONAL = Supervision(restarts=0, critical=False)
 

@@ -65,7 +65,7 @@ def counts_threads(stall_after=5):
     return App(Job(count, stop_app=True), stall_after=stall_after)
 
 
-def without_watchdog():
+def without_stall_reports():
     return counts_threads(None)
 
 

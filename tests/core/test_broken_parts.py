@@ -135,14 +135,14 @@ async def test_each_hook_can_read_its_deadline(autojump_clock):
         async def settle(self):
             seen["settle"] = current_deadline()
 
-    await serve_for(1, App(Reader(), Part("slow", closing=3), close_timeout=4))
+    await serve_for(1, App(Reader(), Part("slow", closing=3), shutdown_timeout=15, close_timeout=4))
     assert seen == {"open": 30, "work": math.inf, "drain": 16, "settle": 7, "close": 7}
     assert current_deadline() == math.inf
 
 
 async def test_a_close_that_ends_late_is_no_success(autojump_clock, caplog):
     seen = []
-    await serve_for(1, Part("db", closing=deaf_for(6), observers=[seen.append]))
+    await serve_for(1, Part("db", closing=deaf_for(6), close_timeout=5, observers=[seen.append]))
     assert seen[-1].outcome == "timeout"
     assert "took longer to close" in caplog.text
 

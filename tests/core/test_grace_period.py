@@ -7,10 +7,10 @@ import time
 import pytest
 import trio
 
-from tests.core.parts import Part, deaf_for, serve_for
+from tests.core.parts import DEFAULT_DRAIN, Part, deaf_for, serve_for
 from trioruntime import App, ConfigError, Job, ShutdownError, ShutdownStuck
 from trioruntime._core.component import lifecycle_of
-from trioruntime._core.stop_schedule import StopSchedule
+from trioruntime._core.stop_plan import StopPlan
 
 ROUNDING = 1e-9
 
@@ -102,7 +102,7 @@ async def test_the_variable_is_not_for_an_app_that_a_component_runs(monkeypatch)
     inner = App()
     outer = Job(serve_for, 0, inner)
     await outer.serve()
-    assert (outer.shutdown_timeout, inner.shutdown_timeout) == (pytest.approx(105), 15)
+    assert (outer.shutdown_timeout, inner.shutdown_timeout) == pytest.approx((105, DEFAULT_DRAIN))
 
 
 @pytest.mark.parametrize("text", ["30s", "nan", "inf", "1", "-5"])
@@ -156,14 +156,14 @@ def test_any_stop_ends_in_time_and_leaves_every_hook_some_time():
     for seed in range(500):
         rng = random.Random(seed)
         root = lifecycle_of(random_tree(rng))
-        grace_period = rng.choice([2, 5, 30, 120, rng.uniform(2, 1000)])
+        grace_period = rng.choice([None, 2, 5, 30, 120, rng.uniform(2, 1000)])
         try:
-            schedule = StopSchedule(root, grace_period)
+            plan = StopPlan(root, grace_period)
         except ConfigError:
-            assert any(node.given for node in root.downward()), seed
+            assert grace_period and any(node.given for node in root.downward()), seed
             continue
         planned += 1
-        root.replace_defaults(schedule.defaults())
+        root.replace_defaults(plan.defaults())
         nodes = list(in_order_of_closing(root))
 
         def spend(now, limits, rng=rng, seed=seed):
@@ -174,28 +174,28 @@ def test_any_stop_ends_in_time_and_leaves_every_hook_some_time():
             stuck_at = max(limit.stuck_at for limit in limits)
             return rng.choice([now, rng.uniform(now, deadline), deadline, stuck_at, stuck_at])
 
-        schedule.begin(100)
-        drains = [schedule.drain(node, 100) for node in nodes]
+        plan.begin(100)
+        drains = [plan.drain(node, 100) for node in nodes]
         for node, limit in zip(nodes, drains, strict=True):
             assert limit.deadline - 100 == pytest.approx(node.component.shutdown_timeout), seed
         now = spend(100, drains)
-        settles = [schedule.settle(node, now) for node in nodes]
+        settles = [plan.settle(node, now) for node in nodes]
         for node, limit in zip(nodes, settles, strict=True):
             assert limit.deadline - now >= node.given.get("close_timeout", 0) - ROUNDING, seed
         now = spend(now, settles)
         for node in nodes:
-            now = spend(now, [schedule.close(node, now, float("inf"))])
-        assert now <= 100 + grace_period - 1 + ROUNDING, seed
+            now = spend(now, [plan.close(node, now, float("inf"))])
+        assert now <= 100 + (grace_period or plan.grace_period) - 1 + ROUNDING, seed
     assert planned > 300
 
 
 @pytest.mark.parametrize("late", [20, 25, 28.7, 29, 40])
 def test_a_late_stop_shares_out_what_is_left(late):
     root = lifecycle_of(App(Flushing("logs"), Part("db"), Part("worker")))
-    schedule = StopSchedule(root, 30)
-    schedule.begin(0)
-    now = schedule.settle(root, late).stuck_at
+    plan = StopPlan(root, 30)
+    plan.begin(0)
+    now = plan.settle(root, late).stuck_at
     assert now > late or late >= 29
     for node in in_order_of_closing(root):
-        now = schedule.close(node, now, float("inf")).stuck_at
+        now = plan.close(node, now, float("inf")).stuck_at
     assert now <= max(late, 29) + ROUNDING

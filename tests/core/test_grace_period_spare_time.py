@@ -17,7 +17,7 @@ async def cleans_up_for(seconds):
 
 
 @pytest.mark.parametrize("grace_period", [None, 10, 30])
-async def test_a_job_has_as_long_to_end_as_without_one(grace_period, autojump_clock):
+async def test_a_job_has_five_seconds_to_end(grace_period, autojump_clock):
     async with App(Job(cleans_up_for, 4), grace_period=grace_period).running():
         await trio.sleep(1)
     assert trio.current_time() == 5

@@ -126,7 +126,7 @@ async def test_the_life_of_a_component_is_observed(autojump_clock):
     [
         ({"opening": OSError()}, ("start", "failure", 0)),
         ({"opening": 99}, ("start", "timeout", 30)),
-        ({"draining": 99}, ("shutdown", "timeout", 15)),
+        ({"draining": 99, "shutdown_timeout": 15}, ("shutdown", "timeout", 15)),
         ({"closing": OSError()}, ("shutdown", "failure", 0)),
         ({"draining": 99, "shutdown_timeout": 60}, ("shutdown", "cancelled", 39)),
     ],
@@ -172,7 +172,9 @@ async def test_an_observer_that_raises_is_logged_and_changes_nothing(autojump_cl
 async def test_start_and_stop_each_log_one_line_for_each_component(autojump_clock, caplog):
     caplog.set_level(logging.INFO, "trioruntime")
     await serve_for(1, App(Part("db", opening=1, closing=0.5), Part("api", draining=2)))
-    assert caplog.messages == [
+    plan, *lines = caplog.messages
+    assert plan.startswith("app stops within 29 s")
+    assert lines == [
         *("db started in 1.000 s", "api started in 0.000 s", "app started in 1.000 s"),
         *("api stopped in 2.000 s", "db stopped in 2.500 s", "app stopped in 2.500 s"),
     ]

@@ -51,12 +51,10 @@ def test_each_stall_is_logged_once_with_its_line_component_and_message():
     assert log.count("by resize (message m-17), at ") == 2
 
 
-@pytest.mark.parametrize(
-    ("factory", "watched"), [("counts_threads", True), ("without_watchdog", False)]
-)
-def test_none_turns_the_watchdog_off(factory, watched):
+@pytest.mark.parametrize("factory", ["counts_threads", "without_stall_reports"])
+def test_the_watchdog_waits_for_signals_even_if_it_reports_no_stalls(factory):
     with run(factory) as process:
-        assert ("watchdog" in read_until(process, "MainThread")) == watched
+        assert "watchdog" in read_until(process, "MainThread")
 
 
 async def test_an_embedded_app_starts_no_thread():

@@ -17,7 +17,7 @@ from trioruntime.sqs import BatchConsumer, Consumer, Message
 from trioruntime.sqs._consumer import convert, payloads
 from trioruntime.testing import Observations
 
-CLOSE_TIMEOUT = 5
+DEFAULT_GRACE_PERIOD = 30
 MOST_STEPS = 200_000
 HURRY = 0.1
 TIME_TO_EMPTY = 900
@@ -391,9 +391,7 @@ class World:
         accounted = self.earned | self.dead_bodies() | {message.body for message in left}
         self.expect(all(item.body in accounted for item in self.sent), "no message is lost")
         self.expect(not self.app.statistics().restarts, "no consumer crashes")
-        drained = max(self.drain_ends(consumer.shutdown_timeout) for consumer in consumers)
-        grace_period = self.scenario.grace_period
-        bound = self.ended_at + grace_period - 1 if grace_period else drained + CLOSE_TIMEOUT
+        bound = self.ended_at + (self.scenario.grace_period or DEFAULT_GRACE_PERIOD) - 1
         self.expect(trio.current_time() <= bound + 1e-6, "the stop fits its bound")
         if not self.is_calm:
             return

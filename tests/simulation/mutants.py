@@ -370,7 +370,7 @@ MUTANTS = [
     ),
     Mutant(
         "there is no time to drain",
-        "_core/stop_schedule.py",
+        "_core/stop_plan.py",
         "node.component.shutdown_timeout if node.component.drains else 0",
         "0",
     ),

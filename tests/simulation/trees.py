@@ -26,7 +26,6 @@ PHASES = ("open", "work", "check", "settle", "background", "close")
 TIMEOUTS = ("start_timeout", "shutdown_timeout", "close_timeout")
 # Round numbers, so that things often fall due at the same instant.
 SECONDS = (0, 0, 0.25, 0.5, 1, 1, 2, 4, 8)
-MIN_CLOSE_TIME = 0.25
 ROUNDING = 1e-6
 
 
@@ -227,7 +226,7 @@ class World:
         if since > place:
             return False
         # At the end of a grace period's phase, code is given up on sooner.
-        if self.grace_period and self.first(self.root, "stopping") < place:
+        if self.first(self.root, "stopping") < place:
             return True
         return self.trace[place][0] - self.trace[since][0] >= part.close_timeout - ROUNDING
 
@@ -297,6 +296,7 @@ class World:
 def refuses_before_opening(world):
     given = [each for options in world.given.values() for each in options]
     assert {"shutdown_timeout", "close_timeout"} & set(given), "defaults did not shrink to fit"
+    assert world.grace_period, "a tree with no grace period was refused"
     assert f"grace_period={world.grace_period}" in str(world.error)
     assert not any(world.every(part, "open begins") for part in world.parts)
 
@@ -380,31 +380,18 @@ def ends_cleanly(world):
 
 
 def stops_in_time(world):
-    """Hold the stop to its grace period, or else to the sum of its timeouts."""
-
-    def patience(*phases):
-        return max((part.close_timeout for part in world.parts if part.defies(*phases)), default=0)
-
-    began = world.stop_time[world.root]
-    drain = max((each.shutdown_timeout for each in world.parts), default=0)
-    drained = max(began, min(began + drain, world.drain_by)) + patience("open", "work", "check")
-    settle = max((each.close_timeout for each in world.parts), default=0) + patience("settle")
-    bound = drained + settle + time_to_close(world, world.root)
-    if world.grace_period:
-        bound = began + world.grace_period - 1
+    bound = world.stop_time[world.root] + (world.grace_period or longest_default(world)) - 1
     assert world.stopped_time <= bound + ROUNDING, f"stopped at {world.stopped_time}, not {bound}"
-    if not patience(*PHASES):
+    if not any(part.defies(*PHASES) for part in world.parts):
         assert world.served_until == world.stopped_time, "serve went on after the stop"
 
 
-def time_to_close(world, component):
-    parts = [each for each in tree(component) if isinstance(each, Part)]
-    stuck = sum(part.close_timeout for part in parts if part.defies("close", "background"))
-    if not isinstance(component, App):
-        return len(parts) * component.close_timeout + stuck
-    one_by_one = sum(time_to_close(world, member) for member in component.components)
-    shared = world.given[component.name].get("close_timeout", math.inf)
-    return min(one_by_one, shared + MIN_CLOSE_TIME * len(parts) + stuck)
+def longest_default(world):
+    """Return the most that the default grace period may grow to, for the given timeouts."""
+    drain = max(options.get("shutdown_timeout", 0) for options in world.given.values())
+    closes = [options.get("close_timeout", 0) for options in world.given.values()]
+    # A `close_timeout` is for cancelled work to end, for settling and for closing.
+    return 30 + max(0, drain - 19) + 2 * max(closes) + sum(closes)
 
 
 PROMISES = (

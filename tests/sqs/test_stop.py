@@ -274,7 +274,7 @@ async def test_an_error_during_a_handlers_cleanup_fails_only_its_message(queue, 
             await trio.sleep_forever()
 
     fill(queue, "a")
-    async with Consumer("orders", handler, retry=100).running():
+    async with Consumer("orders", handler, retry=100, shutdown_timeout=15).running():
         await trio.sleep(1)
     await queue.wait_for(visible=1, timeout=101)
     assert trio.current_time() == pytest.approx(116, abs=0.5)

@@ -127,7 +127,8 @@ async def test_a_stuck_threads_message_is_never_released(
         (30, {}, 5),
         (30, {"wait_time": 20}, 18),
         (5, {"finish_polls": False}, 5),
-        (None, {"wait_time": 20}, 20),
+        (None, {"wait_time": 20}, 18),
+        (None, {"wait_time": 20, "shutdown_timeout": 25}, 20),
     ],
 )
 async def test_polls_are_shortened_to_fit_the_drain(

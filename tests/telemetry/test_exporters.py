@@ -58,7 +58,7 @@ def busy_app(local_aws, exporter):
     logs = CloudWatchLogs("group", "stream", flush_interval=100)
     for line in "", "waits":
         logs.append(line)
-    return App(exporter, logs, App(Consumer("orders", Handler()), Job(flaky)))
+    return App(exporter, logs, App(Consumer("orders", Handler()), Job(flaky)), shutdown_timeout=15)
 
 
 async def test_prometheus_gives_stages_levels_restarts_and_shutdown_time(local_aws, autojump_clock):

@@ -30,6 +30,7 @@ class App(Component):
         grace_period: The seconds that the platform allows between SIGTERM and SIGKILL. The stop
             ends a second before that, and the drain gets all the time that settling and closing
             do not need. It belongs to the outermost App. `TRIORUNTIME_GRACE_PERIOD` overrides it.
+            The default is 30, or more if the timeouts that were given need more.
         stall_after: The seconds for which Trio's thread may be blocked before the line that blocks
             it is logged, or `None` for never. This applies only where the App takes the signals.
     """

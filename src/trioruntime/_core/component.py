@@ -56,9 +56,10 @@ class Component:
     Args:
         name: The label for logs, metrics and health. It must not vary with the data.
         start_timeout: Seconds for `open` to reach its `yield`; 30 by default.
-        shutdown_timeout: Seconds for `work` to drain before it is cancelled; 15 by default,
-            or all that the App's `grace_period` leaves.
-        close_timeout: Seconds for `settle`, and again for closing; 5 by default.
+        shutdown_timeout: Seconds for `work` to drain before it is cancelled. By default it is all
+            that the grace period leaves, which is 19 of 30 seconds.
+        close_timeout: Seconds for `settle`, and again for closing. By default they share what the
+            drain leaves of the grace period.
         supervision: What happens when `work` raises.
         readiness: Whether this component's health counts towards its App's.
         observers: Callables that receive each `Observation`.
@@ -69,7 +70,7 @@ class Component:
         backend: For subclasses: the constant `backend` tag of their observations.
         drains: For subclasses: if false, `work` is cancelled as soon as the stop begins.
         flush_timeout: For subclasses: seconds for a last flush, which add to `close_timeout`.
-            Set on the class, it is a default, which shrinks to fit a `grace_period`.
+            Set on the class, it is a default, which shrinks to fit the grace period.
         app_observers: For subclasses: observers to add to the App that this component joins.
     """
 
@@ -260,9 +261,10 @@ class Component:
         """Raise if the component is not fit for work."""
 
     def check_timeouts(self) -> None:
-        """Raise `ConfigError` if a setting does not fit the timeouts that a `grace_period` leaves.
+        """Raise `ConfigError` if a setting does not fit the timeouts that the grace period leaves.
 
-        This is called only under a grace period, before anything opens.
+        This is called before anything opens. If no grace period was given, the error is only
+        logged, as a warning.
         """
 
     def describe_work(self) -> Iterable[str]:
@@ -329,11 +331,6 @@ def members_of(component: Component) -> tuple[Component, ...]:
 def lifecycle_of(component: Component) -> Lifecycle:
     """Return the lifecycle of *component*, for the command line, the fixtures and the bridge."""
     return component._lifecycle
-
-
-def has_grace_period(component: Component) -> bool:
-    """Say whether *component* would run under a grace period, as the whole program."""
-    return bool(grace_period_from_environment() or component._run_options().grace_period)
 
 
 def is_initialized(component: Component) -> bool:

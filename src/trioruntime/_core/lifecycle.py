@@ -198,10 +198,10 @@ class Lifecycle(TreeNode):
             if not self._checking.running:
                 self._checking = HookRun(self._checking.doing)
             self._checking.limit(now)
-            self._working.limit(*self._runner.schedule.drain(self, now))
+            self._working.limit(*self._runner.plan.drain(self, now))
         # This component may have begun to stop alone, before the stop of the whole tree began.
         for run in (self._opening, self._checking, self._working):
-            run.limit(*self._runner.schedule.drain_end())
+            run.limit(*self._runner.plan.drain_end())
         if self.stop_reason is None or reason is StopReason.CANCELLED:
             self.stop_reason = reason
         if timeout is not None:
@@ -212,7 +212,7 @@ class Lifecycle(TreeNode):
             await run.wait()
 
     def begin_settling(self) -> None:
-        self._settling.limit(*self._runner.schedule.settle(self, trio.current_time()))
+        self._settling.limit(*self._runner.plan.settle(self, trio.current_time()))
         if self._is_open and not self._settling.begun:
             self._begin(self._settling, self.component.settle)
 
@@ -221,7 +221,9 @@ class Lifecycle(TreeNode):
 
     async def close(self, limit: Limit) -> None:
         """Close the component within its own `close_timeout`, and within *limit*."""
-        self._closing.limit(*limit)
+        # A component that is stuck in its opening may close long after *limit* has passed.
+        if self._closing.begun:
+            self._closing.limit(*limit)
         self._may_close.set()
         await self._closing.wait()
         if self.state is not State.STOPPED:
@@ -286,7 +288,7 @@ class Lifecycle(TreeNode):
 
     def _start_watcher(self, run: HookRun) -> None:
         task = trio.lowlevel.current_task()
-        timeout = self._runner.schedule.unwind_timeout(self)
+        timeout = self._runner.plan.unwind_timeout(self)
         self._runner.spawn(run.watch, self.component.name, task, timeout)
 
     async def _hold_open(self) -> None:
@@ -318,7 +320,10 @@ class Lifecycle(TreeNode):
             await self._may_close.wait()
         finally:
             self._is_open = False
-            self._closing.limit(self._runner.schedule.own_close_deadline(self, trio.current_time()))
+            plan, now = self._runner.plan, trio.current_time()
+            self._closing.limit(plan.own_close_deadline(self, now))
+            if self.state is State.STOPPED:
+                self._closing.limit(plan.late_close_deadline(self, now))
             # Only a nursery inside `open` can cancel the wait, and it does when a task has raised.
             if not self._may_close.is_set():
                 self._crashed = True

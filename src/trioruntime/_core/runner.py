@@ -20,13 +20,14 @@ import trio
 from .errors import (
     ComponentError,
     ComponentFailed,
+    ConfigError,
     ShutdownStuck,
     StartError,
     StartTimeout,
     describe_error,
     flatten_group,
 )
-from .hooks import check_attributes, observe_safely
+from .hooks import Hooks, check_attributes, observe_safely
 from .lifecycle import Lifecycle
 from .logs import logger
 from .observations import Outcome, Stage
@@ -34,9 +35,9 @@ from .run_options import RunOptions
 from .signals import handling_signals
 from .states import State, StopReason
 from .status_report import describe_tree
+from .stop_plan import StopPlan
 from .stop_report import component_error
 from .stop_request import StopRequest
-from .stop_schedule import StopSchedule
 from .threads import call_in_trio
 from .watchdog import open_watchdog
 
@@ -48,14 +49,13 @@ async def open_runner(root: Lifecycle, options: RunOptions) -> AsyncIterator[Non
     """Start *root* beside the block, stop it after the block, and raise how that went."""
     for lifecycle in root.downward():
         check_attributes(lifecycle.component)
-    schedule = StopSchedule(root, options.grace_period)
-    root.replace_defaults(schedule.defaults())
-    if options.grace_period is not None:
-        for lifecycle in root.downward():
-            lifecycle.component.check_timeouts()
+    plan = StopPlan(root, options.grace_period)
+    root.replace_defaults(plan.defaults())
+    for lifecycle in root.downward():
+        _check_timeouts(lifecycle.component, options)
     escaped: BaseException | None = None
     async with trio.open_nursery() as nursery:
-        runner = Runner(root, nursery, options, schedule)
+        runner = Runner(root, nursery, options, plan)
         runner.spawn(runner.run)
         # What leaves the block is held back and raised below, or the nursery would group it.
         try:
@@ -79,6 +79,16 @@ async def open_runner(root: Lifecycle, options: RunOptions) -> AsyncIterator[Non
         raise failure
 
 
+def _check_timeouts(component: Hooks, options: RunOptions) -> None:
+    try:
+        component.check_timeouts()
+    except ConfigError as error:
+        if options.grace_period is not None:
+            raise
+        # The default is a guess at what the platform allows, which is no ground for a refusal.
+        logger.warning("%s does not fit the default grace period: %s", component.name, error)
+
+
 def _is_cancellation(error: BaseException) -> bool:
     return any(isinstance(leaf, trio.Cancelled) for leaf in flatten_group(error))
 
@@ -96,9 +106,9 @@ class Runner:
     """
 
     def __init__(
-        self, root: Lifecycle, nursery: trio.Nursery, options: RunOptions, schedule: StopSchedule
+        self, root: Lifecycle, nursery: trio.Nursery, options: RunOptions, plan: StopPlan
     ) -> None:
-        self.schedule = schedule
+        self.plan = plan
         self._options = options
         self._token = trio.lowlevel.current_trio_token()
         self.request = StopRequest()
@@ -115,7 +125,7 @@ class Runner:
     @property
     def exit_deadline(self) -> float:
         """When the process must have ended, by `time.monotonic`. Any thread may read it."""
-        return self.schedule.exit_deadline(self.request.made_at)
+        return self.plan.exit_deadline(self.request.made_at)
 
     @property
     def stuck(self) -> bool:
@@ -148,8 +158,7 @@ class Runner:
 
     async def run(self) -> None:
         """Open everything, begin the work, and wait for the stop to end."""
-        if plan := self.schedule.describe():
-            logger.info("%s %s", self._root.component.name, plan)
+        logger.info("%s %s", self._root.component.name, self.plan.describe())
         async with AsyncExitStack() as stack:
             if self._options.signals:
                 await self._take_signals(stack)
@@ -171,7 +180,7 @@ class Runner:
         """Begin to stop a component and all that is in it, or hurry a stop that has begun."""
         is_first_request = lifecycle.state in (State.STARTING, State.RUNNING)
         if lifecycle is self._root:
-            self.schedule.begin(trio.current_time() - self.request.begin())
+            self.plan.begin(trio.current_time() - self.request.begin())
         # The caller may be a callback from another thread, where an error would crash Trio.
         try:
             for each in _live(lifecycle):
@@ -220,8 +229,7 @@ class Runner:
     async def _take_signals(self, stack: AsyncExitStack) -> None:
         stop = partial(self.stop, self._root, StopReason.REQUESTED)
         await stack.enter_async_context(handling_signals(stop, partial(describe_tree, self._root)))
-        if self._options.stall_after is not None or self._options.grace_period is not None:
-            stack.enter_context(open_watchdog(self._options.stall_after, self.request))
+        stack.enter_context(open_watchdog(self._options.stall_after, self.request))
 
     def _abandon(self, cause: BaseException) -> None:
         """End the run at once, because one of the runtime's own tasks has raised *cause*.
@@ -280,7 +288,7 @@ class Runner:
         """Close a component's members in reverse, and then the component."""
         if not lifecycle.has_started:
             return
-        deadline = self.schedule.shared_close_deadline(lifecycle, trio.current_time(), deadline)
+        deadline = self.plan.shared_close_deadline(lifecycle, trio.current_time(), deadline)
         for member in reversed(lifecycle.members):
             await self._close(member, deadline)
-        await lifecycle.close(self.schedule.close(lifecycle, trio.current_time(), deadline))
+        await lifecycle.close(self.plan.close(lifecycle, trio.current_time(), deadline))

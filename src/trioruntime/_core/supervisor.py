@@ -5,8 +5,8 @@ from typing import Protocol, TypeVar, TypeVarTuple
 
 from .errors import ComponentError
 from .states import StopReason
+from .stop_plan import StopPlan
 from .stop_request import StopRequest
-from .stop_schedule import StopSchedule
 
 ArgsT = TypeVarTuple("ArgsT")
 NodeT = TypeVar("NodeT", contravariant=True)
@@ -16,7 +16,7 @@ class Supervisor(Protocol[NodeT]):
     """The part of `Runner` that a lifecycle uses. Its methods are described there."""
 
     @property
-    def schedule(self) -> StopSchedule: ...
+    def plan(self) -> StopPlan: ...
 
     @property
     def request(self) -> StopRequest: ...

@@ -9,6 +9,7 @@ from .logs import logger, should_log
 from .observations import Observation, Observer
 from .supervision import Supervision
 
+# The plan of the stop replaces the last two when the tree starts.
 DEFAULT_TIMEOUTS = {"start_timeout": 30.0, "shutdown_timeout": 15.0, "close_timeout": 5.0}
 DEFAULTS = {**DEFAULT_TIMEOUTS, "supervision": Supervision()}
 

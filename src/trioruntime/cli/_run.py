@@ -37,7 +37,7 @@ LOG_LEVELS = ["debug", "info", "warning", "error"]
     type=click.FloatRange(min=MIN_GRACE_PERIOD),
     metavar="SECONDS",
     help="What the platform allows between SIGTERM and SIGKILL. The process ends a second before "
-    f"that. It overrides {GRACE_PERIOD_VARIABLE} and the App's grace_period.",
+    f"that. It overrides {GRACE_PERIOD_VARIABLE} and the App's grace_period. The default is 30.",
 )
 @click.option("--local", is_flag=True, help="Use an embedded AWS that makes queues on demand.")
 @click.option(

@@ -1,12 +1,11 @@
 """Serves a component as the whole program, and turns the way it ends into an exit status."""
 
 from collections.abc import Iterable
-from contextlib import nullcontext
 
 import trio
 
 from .. import Component, ComponentError, ComponentFailed, ConfigError, ShutdownStuck, StartError
-from .._core.component import has_grace_period, lifecycle_of
+from .._core.component import lifecycle_of
 from .._core.stacks import format_stacks
 from ..lowlevel import get_logger
 from ._exit import exit_stuck, exiting_by
@@ -30,9 +29,7 @@ def serve(root: Component) -> int:
     """Return the exit status, or end the process if code is stuck. The runtime logs the errors."""
     lifecycle = lifecycle_of(root)
     try:
-        with (
-            exiting_by(lambda: lifecycle.exit_deadline) if has_grace_period(root) else nullcontext()
-        ):
+        with exiting_by(lambda: lifecycle.exit_deadline):
             trio.run(_serve_watched, root)
     except ConfigError as error:
         logger.error("%s", error)

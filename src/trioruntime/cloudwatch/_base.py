@@ -37,13 +37,6 @@ SETTINGS_TIMEOUT = 10
 TIME_AFTER_FLUSH = 0.1
 
 
-class _Default(int):
-    """A default that can be told by identity from the same number given by the user."""
-
-
-DEFAULT_FLUSH_TIMEOUT = _Default(5)
-
-
 async def check_settings(aws: AwsClient, service: str) -> None:
     """Raise `AwsError` if the settings can never reach *service*. Nothing is sent to AWS."""
     try:
@@ -109,7 +102,7 @@ class BufferedComponent(AwsComponent, abc.ABC, Generic[T]):
     A subclass creates `_buffer` in its `__init__`, and implements `_prepare` and `_put`.
     """
 
-    flush_timeout = float(DEFAULT_FLUSH_TIMEOUT)
+    flush_timeout = 5.0
     _buffer: Buffer[T]
 
     def __init__(
@@ -117,15 +110,15 @@ class BufferedComponent(AwsComponent, abc.ABC, Generic[T]):
         *,
         aws: AwsClient | None,
         flush_interval: float,
-        shutdown_flush_timeout: float,
+        shutdown_flush_timeout: float | None,
         shutdown_policy: str,
         shutdown_observers: Iterable[ShutdownObserver],
         **options: Unpack[ComponentOptions],
     ) -> None:
         super().__init__(aws=aws, **options)
         validator = Validator(self)
-        # A grace period reserves the instance's timeout in full, and shrinks the class's to fit.
-        if shutdown_flush_timeout is not DEFAULT_FLUSH_TIMEOUT:
+        # The stop reserves the instance's timeout in full, and shrinks the class's to fit.
+        if shutdown_flush_timeout is not None:
             self.flush_timeout = validator.positive(
                 "shutdown_flush_timeout", shutdown_flush_timeout
             )
@@ -201,7 +194,7 @@ class BufferedComponent(AwsComponent, abc.ABC, Generic[T]):
         """Return when the last flush must end, so that the close itself is never cancelled."""
         now = trio.current_time()
         left = max(0, current_deadline() - now)
-        # Without a grace period this comes out of `close_timeout`, and the flush keeps its time.
+        # This comes out of the time for closing, so the flush keeps its own time if it can.
         kept = min(TIME_AFTER_FLUSH, self.close_timeout / 2, left / 4)
         return now + min(self.flush_timeout, left - kept)
 

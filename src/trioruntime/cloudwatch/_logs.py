@@ -12,7 +12,6 @@ from .. import ComponentOptions
 from ..aws import AwsClient, AwsError
 from ..lowlevel import Validator, current_component, get_logger, should_log
 from ._base import (
-    DEFAULT_FLUSH_TIMEOUT,
     BufferedComponent,
     ShutdownObserver,
     ShutdownPolicy,
@@ -51,7 +50,7 @@ class CloudWatchLogs(BufferedComponent[LogEvent]):
         flush_interval: The seconds between flushes. A full batch goes sooner.
         max_buffer_bytes: Past this, the oldest lines are dropped and counted.
         shutdown_flush_timeout: The seconds for the last flush, on top of `close_timeout`.
-            The default is 5, or less if the App's `grace_period` leaves less.
+            The default is 5, or less if the grace period leaves less.
         shutdown_policy: Whether it is an error if that runs out.
         shutdown_observers: Callables that are given the `ShutdownObservation`.
         capture: A level, such as `logging.INFO`. While this component is open, it ships every
@@ -71,7 +70,7 @@ class CloudWatchLogs(BufferedComponent[LogEvent]):
         create: bool = True,
         flush_interval: float = 5,
         max_buffer_bytes: int = 16 * 2**20,
-        shutdown_flush_timeout: float = DEFAULT_FLUSH_TIMEOUT,
+        shutdown_flush_timeout: float | None = None,
         shutdown_policy: ShutdownPolicy | str = ShutdownPolicy.WARN_AND_CONTINUE,
         shutdown_observers: Iterable[ShutdownObserver] = (),
         capture: int | str | None = None,

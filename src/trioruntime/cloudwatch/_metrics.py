@@ -9,7 +9,6 @@ from .. import ComponentOptions, Observation, Stage
 from ..aws import AwsClient
 from ..lowlevel import Validator
 from ._base import (
-    DEFAULT_FLUSH_TIMEOUT,
     BufferedComponent,
     ShutdownObserver,
     ShutdownPolicy,
@@ -51,7 +50,7 @@ class CloudWatchMetrics(BufferedComponent[Datum]):
         aws: AwsClient | None = None,
         flush_interval: float = 60,
         max_series: int = 5000,
-        shutdown_flush_timeout: float = DEFAULT_FLUSH_TIMEOUT,
+        shutdown_flush_timeout: float | None = None,
         shutdown_policy: ShutdownPolicy | str = ShutdownPolicy.WARN_AND_CONTINUE,
         shutdown_observers: Iterable[ShutdownObserver] = (),
         **options: Unpack[ComponentOptions],

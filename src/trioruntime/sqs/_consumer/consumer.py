@@ -12,7 +12,7 @@ from typing import Any, Unpack
 import trio
 
 from ... import Component, ConfigError, State, Statistics
-from ..._core.component import has_grace_period, lifecycle_of, members_of
+from ..._core.component import lifecycle_of, members_of
 from ..._core.handler_threads import HandlerThreads
 from ...aws import AwsComponent, AwsError
 from ...lowlevel import Validator, current_deadline, get_logger
@@ -226,7 +226,7 @@ class Consumer(AwsComponent):
         """Keep the stop from aborting a poll, which could leave messages hidden."""
         drain = self.shutdown_timeout
         fitting = self._options.with_polls_within(drain)
-        if has_grace_period(_root_of(self)) and fitting is not self._options:
+        if fitting is not self._options:
             self._options = fitting
             text = "%s: wait_time is shortened to %d s, because the drain has only %.1f s"
             logger.info(text, self.name, self._options.wait_time, drain)

@@ -55,7 +55,7 @@ class ConsumerOptions(ComponentOptions, total=False):
         concurrency: How many handlers may run at once. The default is 10, or all of *capacity*.
         prefetch: How many more messages may be received, to wait for a free handler.
         wait_time: The length of a long poll, and so the most that one delays a graceful stop.
-            It is 5 seconds by default, and under a grace period it is shortened to fit the drain.
+            It is 5 seconds by default, and it is shortened to fit the drain.
         finish_polls: Whether a graceful stop lets open polls end, as it does by default. SQS can
             give a message to an aborted poll, which hides it for a whole visibility timeout.
         visibility_timeout: The seconds for which a receive or a heartbeat hides a message; by

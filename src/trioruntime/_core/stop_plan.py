@@ -1,12 +1,12 @@
 """All the arithmetic of a stop: when each hook is cancelled, and when it is given up as stuck.
 
-Without a grace period, each phase takes the component's own timeout. With one, the stop of the
-whole tree has this plan, counted from the request:
+The stop of the whole tree divides a grace period in this way, counted from the request:
 
     | drain                        | unwind | settle | close and flush | margin |
 
 Everything after the drain is reserved first, and the drain gets the rest. The plan only fixes the
 latest end of each phase, so the time that a phase leaves unused goes to the later ones.
+A member that stops alone is outside the plan, and takes its own timeouts.
 """
 
 import math
@@ -14,6 +14,9 @@ import math
 from .errors import ConfigError
 from .hook_run import Limit
 from .tree import DEFAULT_TIMEOUTS, TreeNode
+
+# The grace period if none is given, which is also the default of Kubernetes and ECS.
+DEFAULT_GRACE_PERIOD = 30.0
 
 # The seconds between the end of the stop and the platform's SIGKILL.
 MARGIN = 1.0
@@ -38,44 +41,74 @@ MAX_RESERVE_SHARE = 1 / 3
 MIN_RESERVE = 0.75
 
 
-class StopSchedule:
+class StopPlan:
     """The limits of the hooks of one tree. It does no I/O, and is told the time.
+
+    If *grace_period* is `None`, it is 30 seconds, or as much more as the given timeouts need.
 
     Raises:
         ConfigError: The timeouts that the user gave do not fit into *grace_period*.
     """
 
     def __init__(self, root: TreeNode, grace_period: float | None) -> None:
-        self.grace_period = grace_period
-        self._plan = None if grace_period is None else _Plan(root, grace_period)
-        # When the stop of the whole tree must have ended. It is finite only once that stop has
-        # begun under a grace period. Until then, a member that stops alone takes its timeouts.
-        self.end = math.inf
+        # The time of the request to stop the whole tree. It is infinite until there is one.
+        self._requested_at = math.inf
+        self._total = (grace_period or DEFAULT_GRACE_PERIOD) - MARGIN - SLACK
+        nodes = _in_order_of_closing(root)
+        reserve = min(MAX_RESERVE, self._total * MAX_RESERVE_SHARE)
+        if grace_period is not None:
+            reserve = _fit_reserve(root, grace_period, reserve)
+        default_flushes = sum(_flush(node, given=False) for node in nodes)
+        scale = reserve / (UNWIND + SETTLE + CLOSE + LATE_UNWIND + default_flushes)
+
+        self._unwind = self._default_close_timeout = UNWIND * scale
+        self._late_unwind = LATE_UNWIND * scale / (len(nodes) + 1)
+        self._settle = max(_longest(root, "close_timeout"), SETTLE * scale) + self._late_unwind
+        self._own: dict[TreeNode, float] = {}
+        self._later: dict[TreeNode, float] = {}
+        # Only Apps close after this one, and they hold nothing of their own.
+        self._last_to_close = next(node for node in root.downward() if not node.members)
+        self._closing = self._share_out_closing(nodes, scale)
+        least_drain = 0.0
+        if grace_period is None:
+            # No limit is known, so the plan grows and no given timeout is cut short. That includes
+            # the `close_timeout` for which cancelled work may run on.
+            self._unwind = max(self._unwind, _longest(root, "close_timeout"))
+            least_drain = max(_least_drain(node) for node in nodes)
+        reserved = self._unwind + self._settle + self._closing
+        self._drain = max(least_drain, self._total - reserved)
+        self._total = max(self._total, least_drain + reserved)
+        self._longest_drain = min(self._drain, root.given.get("shutdown_timeout", math.inf))
+
+    @property
+    def grace_period(self) -> float:
+        return self._total + SLACK + MARGIN
 
     def defaults(self) -> dict[str, float]:
-        """Return the timeouts of the components that were given none, where the plan sets them.
+        """Return the timeouts of the components that were given none.
 
         Components bound their cleanup after a cancellation by `close_timeout`, so that has to be
-        the time for which the plan waits for cancelled work.
+        within the time for which the plan waits for cancelled work.
         """
-        if self._plan is None:
-            return {}
-        return {"shutdown_timeout": self._plan.drain, "close_timeout": self._plan.unwind}
+        return {"shutdown_timeout": self._drain, "close_timeout": self._default_close_timeout}
 
     def describe(self) -> str:
-        """Return the plan as one line, or an empty string if there is none."""
-        return "" if self._plan is None else self._plan.describe()
+        """Return the plan as one line."""
+        return (
+            f"stops within {round(self.grace_period - MARGIN, 1):g} s of a request, for a grace "
+            f"period of {round(self.grace_period, 1):g} s: up to {self._longest_drain:.1f} s to "
+            f"drain, then at least {self._unwind:.1f} s for cancelled work to end, "
+            f"{self._settle:.1f} s to settle and {self._closing:.1f} s to close"
+        )
 
     def begin(self, requested_at: float) -> None:
         """Note that the stop of the whole tree was asked for. Only the first request counts."""
-        if self._plan is not None and self.end == math.inf:
-            self.end = requested_at + self._plan.total
+        if not self._has_begun:
+            self._requested_at = requested_at
 
     def exit_deadline(self, requested_at: float | None) -> float:
         """Return when everything must have ended, on the clock of *requested_at*."""
-        if self.grace_period is None or requested_at is None:
-            return math.inf
-        return requested_at + self.grace_period - MARGIN
+        return math.inf if requested_at is None else requested_at + self.grace_period - MARGIN
 
     def drain(self, node: TreeNode, now: float) -> Limit:
         """Return the limit of the work of *node*, whose stop begins *now*."""
@@ -84,21 +117,19 @@ class StopSchedule:
 
     def drain_end(self) -> Limit:
         """Return the limit of all that runs before settling, in any component."""
-        if self._plan is None:
-            return Limit(math.inf)
-        deadline = self.end - self._plan.total + self._plan.drain
-        return Limit(deadline, deadline + self._plan.unwind)
+        deadline = self._requested_at + self._drain
+        return Limit(deadline, deadline + self._unwind)
 
     def settle(self, node: TreeNode, now: float) -> Limit:
         """Return the limit of the settling of *node*, which begins *now*."""
         deadline = now + self._close_timeout(node)
-        if self._plan is None or self.end == math.inf:
+        if not self._has_begun:
             return Limit(deadline)
         # If Trio's thread was blocked, less than the planned time is left, and both phases shrink.
-        left = max(0, self.end - now)
-        shrink = min(1, left / (self._plan.settle + self._plan.closing))
-        stuck_at = now + left - self._plan.closing * shrink
-        return Limit(min(deadline, stuck_at - self._plan.late_unwind * shrink), stuck_at)
+        left = self._left(now)
+        shrink = min(1, left / (self._settle + self._closing))
+        stuck_at = now + left - self._closing * shrink
+        return Limit(min(deadline, stuck_at - self._late_unwind * shrink), stuck_at)
 
     def shared_close_deadline(self, node: TreeNode, now: float, outer: float) -> float:
         """Return when the members of *node* must have closed, if they begin to *now*."""
@@ -110,99 +141,101 @@ class StopSchedule:
     def close(self, node: TreeNode, now: float, shared_deadline: float) -> Limit:
         """Return the limit of the closing of *node*, whose turn comes *now*."""
         deadline = max(shared_deadline, now + MIN_CLOSE_TIME) + node.component.flush_timeout
-        if self._plan is None or self.end == math.inf:
+        if not self._has_begun:
             return Limit(deadline)
-        planned = self._plan.close(node, left=max(0, self.end - now))
+        planned = self._time_to_close(node, self._left(now))
         return Limit(min(deadline, now + planned.deadline), now + planned.stuck_at)
 
     def own_close_deadline(self, node: TreeNode, now: float) -> float:
         """Return the deadline that its own timeouts give *node*, which begins to close *now*."""
         return now + node.component.flush_timeout + self._close_timeout(node)
 
+    def late_close_deadline(self, node: TreeNode, now: float) -> float:
+        """Return the deadline of *node* if it opened only after the stop had passed it by."""
+        return now + node.component.flush_timeout + self.unwind_timeout(node)
+
     def unwind_timeout(self, node: TreeNode) -> float:
         """Return how long a cancelled hook of *node* may run on, if its `Limit` allows that.
 
         The plan's figure is only the least that is reserved. A hook that is cancelled early, as
-        a `Job` is, has no less time than it would have without a grace period.
+        a `Job` is, has at least the 5 seconds of a member that stops alone.
         """
-        if self._plan is None or node.is_given("close_timeout"):
+        if node.is_given("close_timeout"):
             return node.component.close_timeout
         return max(node.component.close_timeout, DEFAULT_TIMEOUTS["close_timeout"])
 
+    @property
+    def _has_begun(self) -> bool:
+        return self._requested_at < math.inf
+
+    def _left(self, now: float) -> float:
+        return max(0, self._requested_at + self._total - now)
+
     def _close_timeout(self, node: TreeNode) -> float:
         """Return the most that *node* may take to settle or close, whatever time is left."""
-        if self.end < math.inf and not node.is_given("close_timeout"):
+        if self._has_begun and not node.is_given("close_timeout"):
             return math.inf
         return self.unwind_timeout(node)
 
-
-class _Plan:
-    """How a grace period is shared out. Every figure is in seconds."""
-
-    def __init__(self, root: TreeNode, grace_period: float) -> None:
-        self._grace_period = grace_period
-        self.total = grace_period - MARGIN - SLACK
-        nodes = list(_in_order_of_closing(root))
-
-        given_drain = max(node.given.get("shutdown_timeout", 0) for node in nodes)
-        given_settle = max(node.given.get("close_timeout", 0) for node in nodes)
+    def _share_out_closing(self, nodes: list[TreeNode], scale: float) -> float:
+        """Reserve time for each of *nodes* to close, and return the time for the whole phase."""
         given_closes = {node: _given_close(node) for node in nodes}
-        given_flushes = {node: _flush(node, given=True) for node in nodes}
-        given = {
-            "draining (shutdown_timeout)": given_drain,
-            "settling (close_timeout)": given_settle,
-            "closing (close_timeout)": sum(given_closes.values()),
-            "last flushes": sum(given_flushes.values()),
-        }
-        default_flushes = {node: _flush(node, given=False) for node in nodes}
-        wanted = UNWIND + SETTLE + CLOSE + LATE_UNWIND + sum(default_flushes.values())
-        reserve = min(MAX_RESERVE, self.total * MAX_RESERVE_SHARE)
-        least = min(MIN_RESERVE, reserve)
-        left = self.total - sum(given.values())
-        if left < least:
-            raise _does_not_fit(root, grace_period, given, least)
-        # A drain that was given no timeout keeps at least half of what the given timeouts leave.
-        scale = min(reserve, left if given_drain else left / 2) / wanted
-
-        self.unwind = UNWIND * scale
-        self.late_unwind = LATE_UNWIND * scale / (len(nodes) + 1)
-        self.settle = max(given_settle, SETTLE * scale) + self.late_unwind
         # Each component is sure of a small share of the default time for closing. At least half
         # of that time is left in common, because most components close at once.
         share = min(MIN_CLOSE_TIME, CLOSE * scale / 2 / len(nodes))
         common = max(0, CLOSE * scale - share * len(nodes) - sum(given_closes.values()))
-        self._own: dict[TreeNode, float] = {}
-        self._later: dict[TreeNode, float] = {}
         later = 0.0
         for node in reversed(nodes):
-            flush = given_flushes[node] + default_flushes[node] * scale
-            self._own[node] = share + given_closes[node] + flush + self.late_unwind
+            flush = _flush(node, given=True) + _flush(node, given=False) * scale
+            self._own[node] = share + given_closes[node] + flush + self._late_unwind
             self._later[node] = later
             later += self._own[node]
-        self.closing = later + common
-        self.drain = self.total - self.unwind - self.settle - self.closing
-        self._longest_drain = min(self.drain, root.given.get("shutdown_timeout", math.inf))
+        return later + common
 
-    def close(self, node: TreeNode, left: float) -> Limit:
+    def _time_to_close(self, node: TreeNode, left: float) -> Limit:
         """Return the limit of the closing of *node* as seconds from now, with *left* to go."""
         own = self._own[node]
         later = self._later[node]
         if left < own + later:
             # This happens only after Trio's thread was blocked. Everything shrinks alike.
             shrink = left / (own + later)
-            return Limit((own - self.late_unwind) * shrink, own * shrink)
+            return Limit((own - self._late_unwind) * shrink, own * shrink)
         # One component that hangs must not leave those after it only their smallest shares.
         spare = left - own - later
-        kept = 0 if node.is_given("close_timeout") else min(spare / 2, CLOSE)
-        return Limit(left - later - kept - self.late_unwind, left - later - kept / 2)
+        may_use_all = node.is_given("close_timeout") or node is self._last_to_close
+        kept = 0 if may_use_all else min(spare / 2, CLOSE)
+        return Limit(left - later - kept - self._late_unwind, left - later - kept / 2)
 
-    def describe(self) -> str:
-        return (
-            f"stops within {self.total + SLACK:g} s of a request, for a grace period of "
-            f"{self._grace_period:g} s: up to {self._longest_drain:.1f} s to drain, then at least "
-            f"{self.unwind:.1f} s for cancelled work to end, {self.settle:.1f} s to settle and "
-            f"{self.closing:.1f} s to close"
-        )
+
+def _fit_reserve(root: TreeNode, grace_period: float, reserve: float) -> float:
+    """Return how much of *reserve* the given timeouts leave to the phases after the drain."""
+    nodes = _in_order_of_closing(root)
+    given_drain = _longest(root, "shutdown_timeout")
+    given = {
+        "draining (shutdown_timeout)": given_drain,
+        "settling (close_timeout)": _longest(root, "close_timeout"),
+        "closing (close_timeout)": sum(_given_close(node) for node in nodes),
+        "last flushes": sum(_flush(node, given=True) for node in nodes),
+    }
+    least = min(MIN_RESERVE, reserve)
+    left = grace_period - MARGIN - SLACK - sum(given.values())
+    if left < least:
+        raise _does_not_fit(root, grace_period, given, least)
+    # A drain that was given no timeout keeps at least half of what the given timeouts leave.
+    return min(reserve, left if given_drain else left / 2)
+
+
+def _longest(root: TreeNode, option: str) -> float:
+    """Return the largest value that was given for *option* anywhere in the tree, or else 0."""
+    return float(max(node.given.get(option, 0) for node in root.downward()))
+
+
+def _least_drain(node: TreeNode) -> float:
+    """Return the drain that *node* keeps, however long the other given timeouts are."""
+    if node.is_given("shutdown_timeout"):
+        return node.component.shutdown_timeout
+    # An App has no work of its own.
+    return 0 if node.members else DEFAULT_TIMEOUTS["shutdown_timeout"]
 
 
 def _in_order_of_closing(node: TreeNode) -> list[TreeNode]:
