@@ -17,8 +17,13 @@ Chunks = list[bytes]
 def encode(value: object, *, is_error: bool = False) -> Chunks:
     """Return what to send for *value*, or raise what pickling it raises."""
     chunks: Chunks = []
-    # A mutable buffer is copied, so that a later change to it is not sent.
-    pickle.dump(value, SimpleNamespace(write=lambda chunk: chunks.append(bytes(chunk))))
+
+    def write(chunk: bytes | bytearray | pickle.PickleBuffer) -> None:
+        # Any other buffer is copied, so that a later change to it is not sent. The pickle needs
+        # its bytes in the order of memory, which `bytes(chunk)` would not keep for every array.
+        chunks.append(chunk if type(chunk) is bytes else pickle.PickleBuffer(chunk).raw().tobytes())
+
+    pickle.dump(value, SimpleNamespace(write=write))
     header = HEADER.pack(is_error, sum(map(len, chunks)))
     # The first chunk is small, so most messages take one write.
     return [header + chunks[0], *chunks[1:]]
