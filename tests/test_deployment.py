@@ -137,7 +137,13 @@ async def test_the_service_ships_an_order_and_stops_cleanly(manifest, postgres, 
             await client.post(f"{api}/orders", json={"id": "a1", "sku": "tea"})
             await queue.wait_for(acked=1)
             assert (await client.get(f"{api}/orders/a1")).json()["shipped"]
-        process.terminate()
+            process.terminate()
+            if manifest == "pod":
+                # Kubernetes still sends requests after the pod has stopped being ready.
+                while (await client.get(f"{probes}/readyz")).status_code == 200:
+                    pass
+                async with httpx.AsyncClient(trust_env=False, timeout=20) as late:
+                    assert (await late.get(f"{api}/orders/a1")).status_code == 200
         assert await process.wait() == 0
 
 

@@ -67,7 +67,6 @@ def create_app() -> App:
             name="api",
             host=host,
             port=int(environ.get("HTTP_PORT", 8000)),
-            drain_delay=float(environ.get("DRAIN_DELAY", 0)),
         ),
         name="orders",
         grace_period=30,  # What the platform allows between SIGTERM and SIGKILL.
