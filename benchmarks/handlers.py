@@ -53,7 +53,7 @@ def find_interpreter(candidates: Sequence[str]) -> tuple[str, str] | None:
 
 def shared_python(base: str, version: str) -> Path:
     """Return the interpreter of an environment that holds both this checkout and the peer."""
-    arguments = ["--constraint", "constraints.txt", "--editable", ".[asyncio]", *PINS]
+    arguments = ["--constraint", "constraints.txt", "--editable", ".", *PINS]
     built_from = "\n".join([version, *PINS, (ROOT / "constraints.txt").read_text()])
     return build_environment(VENV, base, arguments, built_from)
 
