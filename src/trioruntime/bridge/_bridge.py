@@ -22,6 +22,7 @@ from ._call import BridgedCall
 from ._children import Children, package_of
 from ._loops import LoopKind, check_trio_loop, host_loop, open_loop
 from ._resource import open_asyncio_resource
+from ._stalls import StallCheck
 from ._task import LoopHandle
 from ._tracking import start_tracking, stop_tracking
 
@@ -67,6 +68,7 @@ class AsyncioBridge(Component):
         async with open_loop(self._kind) as loop, trio.open_nursery() as self._nursery:
             loop.children.set_service_package(self._service_package)
             loop.call_soon(functools.partial(start_tracking, loop.asyncio_loop))
+            self._stalls = StallCheck(loop)
             self._loop = loop
             try:
                 yield
@@ -98,6 +100,10 @@ class AsyncioBridge(Component):
                     await children.wait_for_own()
         finally:
             self._warn("the stop has no more time for", children, only_own=True)
+
+    async def check(self) -> None:
+        """Raise if the loop has been blocked since an earlier check, five seconds ago or more."""
+        self._stalls.check()
 
     @watched
     async def run(self, asyncio_fn: Callable[[*ArgsT], Awaitable[T]], *args: *ArgsT) -> T:
