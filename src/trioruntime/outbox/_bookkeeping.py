@@ -10,6 +10,7 @@ from datetime import datetime
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Table, exists, func, select
+from sqlalchemy.dialects import postgresql, sqlite
 
 from ._clock import as_time
 
@@ -34,7 +35,14 @@ class StoredValue:
     def write(self, connection: Connection, value: str, time: ColumnElement[Any]) -> None:
         """Replace the value. The caller must hold a lock that keeps other writers out."""
         connection.execute(self._table.delete().where(self._is_own))
-        connection.execute(self._table.insert().values(name=self.row_name(value), last_at=time))
+        self.add(connection, value, time)
+
+    def add(self, connection: Connection, value: str, time: ColumnElement[Any]) -> None:
+        """Store a value where there is none. The caller must hold a lock, as for `write`."""
+        insert = sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert
+        row = insert(self._table).values(name=self.row_name(value), last_at=time)
+        # In a snapshot, a row may be there and not be seen.
+        connection.execute(row.on_conflict_do_nothing())
 
     def touch(self, connection: Connection, value: str, time: ColumnElement[Any]) -> None:
         """Store *time*, if the value is *value*."""

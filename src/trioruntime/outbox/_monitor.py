@@ -20,6 +20,9 @@ QUIET_PERIOD = 60.0
 # The relay is unhealthy once its transactions, or the sends of a row, have failed for this long.
 MAX_FAILING = 30.0
 
+# Another replica may know a destination that this one does not, and would have sent a row by now.
+STRANDED_AFTER = 60.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class OutboxStatistics(Statistics):
@@ -99,6 +102,16 @@ class Monitor:
         self._survey = survey
         self._oldest_due_age = max(survey.oldest_due, oldest_head, *survey.oldest_failing.values())
         self._component.observe(Stage.HEARTBEAT, Outcome.SUCCESS, seconds=self._oldest_due_age)
+
+    def found_stranded(self, ages: dict[str, float]) -> None:
+        """Warn of each unknown destination in *ages* whose rows no other relay seems to send."""
+        for destination, age in ages.items():
+            if age >= STRANDED_AFTER:
+                text = (
+                    "%s has no publisher named %r, and a row for it has been due for %.0f s; "
+                    "give an outbox a publisher with that name="
+                )
+                logger.warning(text, self._component.name, destination, age)
 
     def check(self) -> None:
         """Raise if something has been failing for `MAX_FAILING` seconds. A backlog is no fault."""

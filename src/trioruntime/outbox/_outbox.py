@@ -10,7 +10,7 @@ from typing import Unpack
 from uuid import UUID, uuid4
 
 import trio
-from sqlalchemy import MetaData
+from sqlalchemy import Connection, MetaData
 
 from .. import Component, ComponentOptions, ConfigError
 from .._core.validation import is_number
@@ -24,11 +24,12 @@ from ..sqs._content import AttributeValue
 from ..sqs._event_ids import EVENT_ID_ATTRIBUTE
 from ..sqs._outgoing import Encoded
 from ._clock import EPOCH
+from ._destinations import DestinationWriter, NameReservation, StagedMessages
+from ._location import TableLocation
 from ._monitor import OutboxStatistics
 from ._relay import Relay
 from ._rows import row_values
-from ._staging import StagedRows, TableWriter
-from ._tables import check_dialect, outbox_table, require_tables, schedules_table
+from ._tables import check_dialect, outbox_table, read_committed, require_tables, schedules_table
 
 # PostgreSQL cuts a name at 63 bytes, and the schedules' table and its key add 15 to this one.
 TABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,47}")
@@ -67,7 +68,8 @@ class Outbox(Component):
     Args:
         db: A database on PostgreSQL or SQLite.
         publishers: Where messages may go. A row stores its publisher's `name`, so keep the names
-            the same from release to release. Rows for any other name stay in the table.
+            the same from release to release. Rows for any other name stay in the table, and a
+            warning names it.
         metadata: Gets the tables, so that your migrations create them.
         table: The table's name. Schedules use a second table, whose name adds `_schedules`.
         create: Whether to make missing tables at the start. Otherwise they fail the start.
@@ -109,8 +111,16 @@ class Outbox(Component):
         validator.instance("metadata", metadata, MetaData)
         self._table = outbox_table(metadata, table)
         self._schedules_table = schedules_table(metadata, table)
-        self._relay = Relay(self, db, self._table, self._publishers, self._poll_interval)
-        self._writer = TableWriter(self._table, on_commit=self._relay.wake)
+        self._schedules_location = TableLocation(self._schedules_table)
+        location = self._location = TableLocation(self._table)
+        self._relay = Relay(self, db, self._table, location, self._publishers, self._poll_interval)
+        self._reservations = {
+            name: NameReservation(
+                self._subject, publisher, self._schedules_table, self._schedules_location
+            )
+            for name, publisher in self._publishers.items()
+        }
+        self._writer = DestinationWriter(self._table, location, self._reservations, self._relay)
 
     def add(
         self,
@@ -158,10 +168,10 @@ class Outbox(Component):
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
-        tables = [self._table, self._schedules_table]
-        await self._db._run_blocking(
-            lambda connection: require_tables(connection, self._subject, tables, self._create)
-        )
+        await self._db._run_blocking(self._find_tables)
+        await self._db._run_blocking(self._reserve_names)
+        for reservation in self._reservations.values():
+            reservation.committed()
         async with self._relay.open():
             yield
 
@@ -204,7 +214,19 @@ class Outbox(Component):
         )
         core = running_transaction(f"{self.name}.add", self._db, transaction)
         check_dialect(self._subject, core.connection.dialect.name)
-        core.commit_hook(StagedRows).add(self._subject, self._writer, values)
+        core.commit_hook(StagedMessages).add(self._subject, self._writer, values)
+
+    def _find_tables(self, connection: Connection) -> None:
+        tables = [self._table, self._schedules_table]
+        require_tables(connection, self._subject, tables, self._create)
+        self._location.learn(connection)
+        self._schedules_location.learn(connection)
+
+    def _reserve_names(self, connection: Connection) -> None:
+        read_committed(connection)
+        has_written = False
+        for reservation in self._reservations.values():
+            has_written |= reservation.make(connection, has_written=has_written)
 
     def _destination_of(self, publisher: BasePublisher) -> str:
         """Return the name that rows store for *publisher*, or raise `ConfigError`."""

@@ -30,6 +30,7 @@ from ..lowlevel import current_deadline, get_logger
 from ..sqs._base_publisher import BasePublisher
 from ._claims import LEASE, RENEW_INTERVAL, Batch, Claim, Demand
 from ._feed import Feed
+from ._location import TableLocation
 from ._monitor import Monitor, OutboxStatistics
 from ._sending import Sender
 from ._store import Store, Survey
@@ -46,6 +47,9 @@ OTHER_KIND_INTERVAL = 60.0
 
 # The least time between two surveys of the table.
 MIN_SURVEY_INTERVAL = 1.0
+
+# The seconds between looks for the rows of destinations that this relay does not know.
+STRANDED_INTERVAL = 600.0
 
 # At the stop, sends begin during this share of the time for settling, and for no more seconds than
 # this.
@@ -75,24 +79,28 @@ class Sending:
 class Exchange:
     """What one transaction is to do, and what it has found.
 
-    The transaction fills in *claims* and *survey*, so they are known even if its commit fails.
+    The transaction fills in *claims*, *survey* and *stranded*, so they are known even if its commit
+    fails. It looks for stranded rows only if it is given *known_destinations*.
     """
 
     to_settle: dict[Batch, Feed]
     to_renew: Sequence[Batch] = ()
     demands: dict[Feed, Demand] = field(default_factory=dict)
     to_survey: Sequence[str] = ()
+    known_destinations: Sequence[str] = ()
     claims: dict[Feed, Claim] = field(default_factory=dict)
     survey: Survey | None = None
+    stranded: dict[str, float] | None = None
 
     def execute(self, store: Store, connection: Connection) -> None:
-        store.begin(connection)
         for batch in self.to_settle:
             store.settle(connection, batch)
         for batch in self.to_renew:
             store.renew(connection, batch)
         if self.to_survey:
             self.survey = store.survey(connection, self.to_survey)
+        if self.known_destinations:
+            self.stranded = store.stranded(connection, self.known_destinations)
         for feed, demand in self.demands.items():
             self.claims[feed] = store.claim(connection, demand)
 
@@ -112,25 +120,28 @@ class Relay:
         component: Component,
         db: BaseDatabase,
         table: Table,
+        location: TableLocation,
         publishers_by_name: Mapping[str, BasePublisher],
         poll_interval: float,
     ) -> None:
         self._component = component
         self._db = db
         self._table = table
+        self._location = location
         self._store: Store | None = None
         self._monitor = Monitor(component)
         self._senders = {name: Sender(each) for name, each in publishers_by_name.items()}
-        self._main_feeds = [
-            Feed(name, ordered=each._fifo, poll_interval=poll_interval)
+        self._main_feeds = {
+            name: Feed(name, ordered=each._fifo, poll_interval=poll_interval)
             for name, each in publishers_by_name.items()
-        ]
-        self._feeds = self._main_feeds + [
+        }
+        self._feeds = list(self._main_feeds.values()) + [
             Feed(name, ordered=not each._fifo, poll_interval=OTHER_KIND_INTERVAL)
             for name, each in publishers_by_name.items()
         ]
         self._survey_interval = max(poll_interval, MIN_SURVEY_INTERVAL)
         self._survey_at = -math.inf
+        self._stranded_at = -math.inf
         self._nursery: trio.Nursery | None = None
         # Invariant: each batch of each feed is in exactly one of these two.
         self._sending: dict[Batch, Sending] = {}
@@ -141,10 +152,12 @@ class Relay:
         # no checkpoint in between, so it misses no change.
         self._waiting = trio.CancelScope()
 
+    def expect_rows(self, destination: str) -> None:
+        """Have the next `wake` look for new rows of *destination*."""
+        self._main_feeds[destination].wake()
+
     def wake(self) -> None:
-        """Look for new rows at once."""
-        for feed in self._main_feeds:
-            feed.wake()
+        """Look at once for the rows that are expected."""
         self._waiting.cancel()
 
     @asynccontextmanager
@@ -217,7 +230,8 @@ class Relay:
 
     async def _send_last_rows(self) -> None:
         """Relay until nothing is left to do at once. A failed transaction ends the claiming."""
-        self.wake()
+        for feed in self._main_feeds.values():
+            feed.wake()
         self._paused_until = -math.inf
         while self._claimed_rows() or self._feeds_to_claim(trio.current_time()):
             await self._step()
@@ -264,6 +278,7 @@ class Relay:
             to_renew=list(renewals),
             demands={feed: feed.begin_claim(now) for feed in self._feeds_to_claim(now)},
             to_survey=list(self._senders) if self._survey_at <= now else (),
+            known_destinations=list(self._senders) if self._stranded_at <= now else (),
         )
         if not await self._transact(exchange):
             return
@@ -276,6 +291,9 @@ class Relay:
                 batch = feed.hold(claim)
                 self._sending[batch] = Sending(began)
                 self._nursery.start_soon(self._send, feed, batch)
+        if exchange.stranded is not None:
+            self._stranded_at = now + STRANDED_INTERVAL
+            self._monitor.found_stranded(exchange.stranded)
         if exchange.survey is not None:
             self._survey_at = now + self._survey_interval
             oldest_head = max((feed.oldest_head(now) for feed in self._feeds), default=0)
@@ -318,7 +336,9 @@ class Relay:
         """Run the statements of *exchange*. This may be in another thread."""
         if self._store is None:
             self._store = Store(self._table, connection.dialect)
-        exchange.execute(self._store, connection)
+        self._store.begin(connection)
+        with self._location.pinned(connection):
+            exchange.execute(self._store, connection)
 
     async def _send(self, feed: Feed, batch: Batch) -> None:
         began = trio.current_time()

@@ -30,7 +30,6 @@ from ._cron import Cron
 from ._failure_streak import FailureStreak, transact_in_time
 from ._outbox import Outbox, _encode
 from ._schedule_store import ScheduleState, ScheduleStore
-from ._tables import require_tables
 
 logger = get_logger("trioruntime")
 
@@ -128,19 +127,16 @@ class Schedule(Component):
         except InvalidMessage as error:
             raise ConfigError(f"{self._subject}: its message cannot be sent: {error}") from None
         self._db = outbox._db
-        self._table = outbox._schedules_table
-        self._store = ScheduleStore(self._table, self.name, self._cron.text)
+        self._store = ScheduleStore(
+            outbox._schedules_table, outbox._schedules_location, self.name, self._cron.text
+        )
         # While another expression is in force: its last confirmation, and when that was first read.
         self._standby: tuple[datetime, float] | None = None
         self._failures = FailureStreak(self.name, "fire its ticks")
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
-        await self._db._run_blocking(
-            lambda connection: require_tables(
-                connection, self._subject, [self._table], self._outbox._create
-            )
-        )
+        await self._db._run_blocking(self._outbox._find_tables)
         state = await self._db._run_blocking(self._store.read)
         if state is None or state.expression != self._cron.text:
             await self._db._run_blocking(self._store.take_over)

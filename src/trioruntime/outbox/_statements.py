@@ -33,6 +33,9 @@ from ._clock import current_time, plus_seconds, transaction_time
 # The count of parked rows stops here, because counting reads each one.
 MAX_PARKED_COUNT = 1000
 
+# No index has the rows of lanes in order of age, so their age is taken from this many of them.
+LANE_SAMPLE = 1000
+
 # An update takes a parameter with a column's name as that column's new value, so these differ.
 DESTINATION = bindparam("to", type_=Text)
 TOKEN = bindparam("token", type_=Uuid)
@@ -52,6 +55,8 @@ class Statements:
         lease_heads: Leases and returns the given rows that are due, and that nobody has locked.
         lease_followers: Leases and returns the given rows.
         ages: The ages of a destination's oldest due row without a lane, and oldest failing row.
+        destination_walks: For rows without a lane and with one, the next destination after the
+            given one, and the age of a destination's oldest due row.
     """
 
     def __init__(self, table: Table, dialect: Dialect) -> None:
@@ -95,6 +100,13 @@ class Statements:
         )
 
         self.ages = self._ages()
+        self.destination_walks = [
+            (
+                self._next_destination(columns.lane.is_(None)),
+                self._due(self._age(columns.due_at)).limit(ONE),
+            ),
+            (self._next_destination(columns.lane.is_not(None)), self._age_in_lanes()),
+        ]
         parked = select(ONE).where(columns.due_at.is_(None)).limit(MAX_PARKED_COUNT)
         self.parked_count = select(func.count()).select_from(parked.subquery())
 
@@ -180,6 +192,26 @@ class Statements:
         )
         due = self._due(self._age(columns.due_at))
         return select(due.limit(ONE).scalar_subquery(), failing.limit(ONE).scalar_subquery())
+
+    def _next_destination(self, kind: ColumnElement[bool]) -> AnySelect:
+        destination = self._table.c.destination
+        return (
+            select(destination)
+            .where(kind, destination > DESTINATION)
+            .order_by(destination)
+            .limit(ONE)
+        )
+
+    def _age_in_lanes(self) -> AnySelect:
+        columns = self._table.c
+        sample = (
+            select(columns.created_at)
+            .where(columns.destination == DESTINATION, columns.lane.is_not(None))
+            .order_by(columns.lane, columns.id)
+            .limit(LANE_SAMPLE)
+            .subquery()
+        )
+        return select(self._age(func.min(sample.c.created_at)))
 
     def _summary(self, rows: FromClause) -> list[ColumnElement[Any]]:
         is_due = (rows.c.due_at <= self._now).label("is_due")

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from sqlalchemy import Connection, Dialect, Table
@@ -28,6 +28,9 @@ SETTINGS = f"""SELECT set_config('enable_seqscan', 'off', true),
     set_config('enable_bitmapscan', 'off', true),
     set_config('jit', 'off', true),
     set_config('idle_in_transaction_session_timeout', '{LEASE:.0f}s', true)"""
+
+# The most destinations that one look for stranded rows visits, for each kind of row.
+MAX_DESTINATIONS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +101,18 @@ class Store:
             oldest_failing={name: age for name, (_, age) in ages.items() if age is not None},
             parked=connection.execute(self._sql.parked_count).scalar_one(),
         )
+
+    def stranded(self, connection: Connection, known: Collection[str]) -> dict[str, float]:
+        """Return for how many seconds a row has been due, for each destination not in *known*."""
+        ages: dict[str, float] = {}
+        for next_destination, age_of in self._sql.destination_walks:
+            name: str | None = ""
+            for _ in range(MAX_DESTINATIONS):
+                if (name := connection.scalar(next_destination, {"to": name})) is None:
+                    break
+                if name not in known and (age := connection.scalar(age_of, {"to": name})):
+                    ages[name] = max(age, ages.get(name, 0))
+        return ages
 
     def _claim_unordered(self, connection: Connection, demand: Demand) -> Claim:
         lease, leased_at = uuid.uuid4(), time.monotonic()

@@ -134,7 +134,10 @@ def read_committed(connection: Connection) -> None:
 
 
 def take_turns(connection: Connection, purpose: str) -> None:
-    """Wait until no other transaction is at *purpose*. This one must have written nothing."""
+    """Wait until no other transaction is at *purpose*.
+
+    On SQLite, this one must have written nothing.
+    """
     if connection.dialect.name == "postgresql":
         connection.execute(select(func.pg_advisory_xact_lock(lane_of("", purpose))))
         return

@@ -1,0 +1,123 @@
+"""Keeps rows from going astray: to another table, or to another destination."""
+
+from collections.abc import Mapping
+
+from sqlalchemy import Connection, Table, func, select
+
+from .. import ConfigError
+from ..sqs._base_publisher import BasePublisher
+from ._bookkeeping import StoredValue
+from ._clock import current_time
+from ._location import TableLocation
+from ._relay import Relay
+from ._rows import RowValues
+from ._staging import StagedRows, TableWriter
+from ._tables import take_turns
+
+
+class NameReservation:
+    """Keeps the default name of *publisher* for its kind of destination, in *table*.
+
+    A queue and a topic that are both called `orders` give their publishers one name, and a relay
+    sends every row of that name. A name that the user chose is not reserved, since choosing one is
+    how rows are moved to another destination.
+    """
+
+    def __init__(
+        self, subject: str, publisher: BasePublisher, table: Table, location: TableLocation
+    ) -> None:
+        self._is_settled = publisher.name != publisher.default_name
+        self._subject = subject
+        self._name = publisher.name
+        self._kind = publisher._limits.kind
+        self._table = table
+        self._location = location
+        self._stored = StoredValue(table, "destination", self._name)
+
+    def make(self, connection: Connection, *, has_written: bool) -> bool:
+        """Reserve the name, and say whether that took the write lock.
+
+        Raises:
+            ConfigError: The other kind of destination has the name.
+        """
+        if self._is_settled:
+            return False
+        with self._location.pinned(connection):
+            if not self._may_write(connection) or self._is_reserved(connection):
+                return False
+            # On SQLite, a transaction that has written has the one write lock.
+            if not (has_written and connection.dialect.name == "sqlite"):
+                take_turns(connection, "reserve a name")
+            if not self._is_reserved(connection):
+                self._stored.add(connection, self._kind, current_time(connection.dialect))
+        return True
+
+    def committed(self) -> None:
+        """Note that a transaction which called `make` has committed."""
+        self._is_settled = True
+
+    def _may_write(self, connection: Connection) -> bool:
+        """A service that has no schedule may have been granted nothing on the schedules' table."""
+        if connection.dialect.name != "postgresql":
+            return True
+        if (schema := self._location.schema(connection)) is None:
+            return False
+        quote = connection.dialect.identifier_preparer.quote
+        table = func.to_regclass(f"{quote(schema)}.{quote(self._table.name)}")
+        privileges = [func.has_table_privilege(table, each) for each in ("SELECT", "INSERT")]
+        return all(connection.execute(select(*privileges)).one())
+
+    def _is_reserved(self, connection: Connection) -> bool:
+        if (found := self._stored.read(connection)) is None:
+            return False
+        kind, _ = found
+        if kind != self._kind:
+            raise ConfigError(
+                f"{self._subject}: rows for {self._name!r} in its table go to a {kind}, but its "
+                f"publisher of that name is for a {self._kind}; give the publisher another name=, "
+                f"or the outbox another table=. If the {kind} is out of use, delete the row "
+                f"{self._stored.row_name(kind)!r} from {self._table.fullname}"
+            )
+        return True
+
+
+class DestinationWriter(TableWriter):
+    """Inserts rows into the table that *relay* reads, and tells it which destinations have some.
+
+    Args:
+        reservations: That of each destination.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        location: TableLocation,
+        reservations: Mapping[str, NameReservation],
+        relay: Relay,
+    ) -> None:
+        super().__init__(table, on_commit=relay.wake)
+        self._location = location
+        self._reservations = reservations
+        self._relay = relay
+
+    def insert(self, connection: Connection, rows: list[RowValues]) -> None:
+        with self._location.pinned(connection):
+            super().insert(connection, rows)
+        # A process may add messages and never start its outbox.
+        for destination in {row["destination"] for row in rows}:
+            self._reservations[destination].make(connection, has_written=True)
+
+    def committed(self, destination: str) -> None:
+        """Note that rows for *destination* have been committed. `on_commit` follows."""
+        self._reservations[destination].committed()
+        self._relay.expect_rows(destination)
+
+
+class StagedMessages(StagedRows):
+    """Staged rows, whose writers learn after the commit which destinations they were for."""
+
+    def after_commit(self) -> None:
+        for writer, destination in {(row.writer, row.values["destination"]) for row in self._rows}:
+            assert isinstance(writer, DestinationWriter), "`Outbox` has no other kind"
+            writer.committed(destination)
+        super().after_commit()
