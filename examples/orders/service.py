@@ -69,7 +69,6 @@ def create_app() -> App:
             port=int(environ.get("HTTP_PORT", 8000)),
         ),
         name="orders",
-        grace_period=30,  # What the platform allows between SIGTERM and SIGKILL.
     )
 
 
