@@ -34,8 +34,10 @@ class StoredValue:
 
     def write(self, connection: Connection, value: str, time: ColumnElement[Any]) -> None:
         """Replace the value. The caller must hold a lock that keeps other writers out."""
-        connection.execute(self._table.delete().where(self._is_own))
-        self.add(connection, value, time)
+        # A role that runs schedules may have been granted no DELETE.
+        update = self._table.update().where(self._is_own)
+        if not connection.execute(update.values(name=self.row_name(value), last_at=time)).rowcount:
+            self.add(connection, value, time)
 
     def add(self, connection: Connection, value: str, time: ColumnElement[Any]) -> None:
         """Store a value where there is none. The caller must hold a lock, as for `write`."""
