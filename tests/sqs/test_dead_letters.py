@@ -138,3 +138,18 @@ async def test_settings_that_cannot_work_are_told_early(local_aws, dead, autojum
         await Consumer("orders", fail, dead_letter=DeadLetter("missing")).serve()
     with pytest.raises(ConfigError, match="another queue"):
         Consumer("orders", fail, dead_letter=DeadLetter(queue.arn))
+
+
+async def test_a_reason_that_the_handler_words_holds_no_secret_of_a_url(
+    queue, dead, autojump_clock
+):
+    async def handler(message):
+        message.reject("403 from https://ada:hunter2@carrier.example/book?token=s3cret")
+
+    fill(queue, "a")
+    async with Consumer("orders", handler, dead_letter=DeadLetter("dead")).running():
+        await queue.wait_for(acked=1)
+    reason = json.loads(dead.messages()[0].attributes[NOTE])["reason"]
+    assert reason.startswith("403 from https://")
+    assert "hunter2" not in reason
+    assert "s3cret" not in reason

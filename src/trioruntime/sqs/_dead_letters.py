@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from .._core.redaction import blank_secrets
 from ..aws import AwsError
 from ..aws._errors import NO_QUEUE
 from ..lowlevel import Validator, get_logger
@@ -91,7 +92,7 @@ class Forwarder:
         """Return the copy of *received* for the queue that `find_target` has returned."""
         note = {
             # SQS would refuse the whole copy for one forbidden character in the reason.
-            "reason": FORBIDDEN_CHARACTER.sub("?", reason[:MAX_REASON_LENGTH]),
+            "reason": FORBIDDEN_CHARACTER.sub("?", blank_secrets(reason)[:MAX_REASON_LENGTH]),
             **self._origin,
             "message_id": received.first_id,
             "receive_count": receive_count,
