@@ -14,11 +14,10 @@ from ._core.errors import (
     StartError,
     StartTimeout,
 )
-from ._core.health import Health, Statistics, Status
 from ._core.jobs import Job, Periodic
 from ._core.observations import Observation, Observer, Outcome, Stage
 from ._core.resource import Resource
-from ._core.states import State, StopReason
+from ._core.states import Health, State, Statistics, Status, StopReason
 from ._core.supervision import Backoff, Supervision
 
 __all__ = [

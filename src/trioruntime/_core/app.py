@@ -7,10 +7,9 @@ from typing import Any, TypeVar, Unpack
 
 from .component import Component, ComponentOptions, is_initialized, members_of
 from .errors import ConfigError, LifecycleError
-from .health import Statistics
 from .resource import ContextManagerResource
-from .run_options import DEFAULT_STALL_AFTER, MIN_GRACE_PERIOD, RunOptions
-from .states import State
+from .runner import DEFAULT_STALL_AFTER, MIN_GRACE_PERIOD, RunOptions
+from .states import State, Statistics
 from .tree import DEFAULT_TIMEOUTS
 from .validation import Validator
 

@@ -13,14 +13,12 @@ import trio
 
 from .context import running_components
 from .errors import LifecycleError, StartError
-from .health import Health, Statistics, Status
 from .hooks import observe_safely
 from .lifecycle import Lifecycle
 from .observations import OUTCOMES, STAGES, Observation, Observer, Outcome, Stage
-from .run_options import RunOptions, grace_period_from_environment
-from .runner import open_runner
+from .runner import RunOptions, grace_period_from_environment, open_runner
 from .signals import in_main_task, in_main_thread
-from .states import State, StopReason
+from .states import Health, State, Statistics, Status, StopReason
 from .supervision import Supervision
 from .validation import MAX_NAME, NAME_RULE, Validator, is_name
 

@@ -9,10 +9,10 @@ import trio
 
 from .component import Component, ComponentOptions
 from .errors import NotAsync, add_bridge_hint
-from .health import Statistics
 from .logs import logger
 from .observations import Outcome, Stage
 from .resource import name_of
+from .states import Statistics
 from .validation import Validator
 
 ArgsT = TypeVarTuple("ArgsT")

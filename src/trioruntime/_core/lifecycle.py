@@ -18,13 +18,12 @@ from .errors import (
     StartTimeout,
     describe_error,
 )
-from .health import Status
 from .hook_run import HookRun, Limit
 from .hooks import Hooks, backend_error, observe_safely
 from .logs import logger, should_log
 from .observations import Observer, Outcome, Stage
 from .restarts import Restarter
-from .states import NEXT_STATES, State, StopReason
+from .states import NEXT_STATES, State, Status, StopReason
 from .stop_report import component_error
 from .supervisor import Supervisor
 from .tree import TreeNode

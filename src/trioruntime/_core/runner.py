@@ -10,8 +10,10 @@ and every run has a deadline once the stop has begun. Those deadlines are what b
 
 import contextvars
 import math
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVarTuple
 
@@ -31,17 +33,47 @@ from .hooks import Hooks, check_attributes, observe_safely
 from .lifecycle import Lifecycle
 from .logs import logger
 from .observations import Outcome, Stage
-from .run_options import RunOptions
-from .signals import handling_signals
+from .signals import StopRequest, handling_signals
 from .states import State, StopReason
 from .status_report import describe_tree
 from .stop_plan import StopPlan
 from .stop_report import component_error
-from .stop_request import StopRequest
 from .threads import call_in_trio
+from .validation import Validator
 from .watchdog import open_watchdog
 
 ArgsT = TypeVarTuple("ArgsT")
+
+GRACE_PERIOD_VARIABLE = "TRIORUNTIME_GRACE_PERIOD"
+# One second of a grace period is left for the process to exit, and the stop needs one too.
+MIN_GRACE_PERIOD = 2
+DEFAULT_STALL_AFTER = 5.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """The options of `App` that are described there. Any other component has the defaults."""
+
+    signals: bool | None = None
+    grace_period: float | None = None
+    stall_after: float | None = DEFAULT_STALL_AFTER
+
+
+def grace_period_from_environment() -> float | None:
+    """Return the grace period that the operator set, if any.
+
+    Raises:
+        ConfigError: The variable is not a number of seconds that is allowed.
+    """
+    text = os.environ.get(GRACE_PERIOD_VARIABLE, "").strip()
+    if not text:
+        return None
+    validator = Validator("The environment")
+    try:
+        seconds = float(text)
+    except ValueError:
+        validator.refuse(GRACE_PERIOD_VARIABLE, "a number of seconds, such as 30", text)
+    return validator.between(GRACE_PERIOD_VARIABLE, seconds, MIN_GRACE_PERIOD)
 
 
 @asynccontextmanager

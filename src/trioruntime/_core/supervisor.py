@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar, TypeVarTuple
 
 from .errors import ComponentError
+from .signals import StopRequest
 from .states import StopReason
 from .stop_plan import StopPlan
-from .stop_request import StopRequest
 
 ArgsT = TypeVarTuple("ArgsT")
 NodeT = TypeVar("NodeT", contravariant=True)

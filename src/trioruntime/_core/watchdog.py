@@ -18,9 +18,8 @@ import trio
 
 from .context import current_message_id, running_components
 from .logs import logger
-from .signals import STOP_SIGNALS
+from .signals import STOP_SIGNALS, StopRequest
 from .stacks import walk_tasks
-from .stop_request import StopRequest
 from .threads import ForeignTask
 
 # Trio is checked this many times within `stall_after`, and at least every MAX_INTERVAL seconds.

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import click
 
-from .._core.run_options import GRACE_PERIOD_VARIABLE, MIN_GRACE_PERIOD
+from .._core.runner import GRACE_PERIOD_VARIABLE, MIN_GRACE_PERIOD
 from ._endpoint import environment, serving_in_thread
 from ._local import DEFAULT_PORT, LISTEN_PORTS
 from ._logs import logging_around_import
