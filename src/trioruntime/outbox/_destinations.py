@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from sqlalchemy import Connection, Table, func, select
+from sqlalchemy import Connection, Table, func, inspect, select
 
 from .. import ConfigError
 from ..sqs._base_publisher import BasePublisher
@@ -57,9 +57,9 @@ class NameReservation:
         self._is_settled = True
 
     def _may_write(self, connection: Connection) -> bool:
-        """A service that has no schedule may have been granted nothing on the schedules' table."""
+        """A service that has no schedule may lack the schedules' table, or any grant on it."""
         if connection.dialect.name != "postgresql":
-            return True
+            return inspect(connection).has_table(self._table.name, self._table.schema)
         if (schema := self._location.schema(connection)) is None:
             return False
         quote = connection.dialect.identifier_preparer.quote
