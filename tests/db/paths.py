@@ -27,6 +27,9 @@ class Target:
         deferred = " DEFERRABLE INITIALLY DEFERRED" * self.is_postgres
         self.sql(
             "DROP TABLE IF EXISTS orders",
+            # An earlier test on the same server may have left rows or reserved names.
+            "DROP TABLE IF EXISTS trioruntime_outbox",
+            "DROP TABLE IF EXISTS trioruntime_outbox_schedules",
             f"CREATE TABLE orders (id int PRIMARY KEY, sku text UNIQUE{deferred})",
         )
 
