@@ -86,9 +86,8 @@ class Scenario:
         if self.fifo and self.trouble == "stops":
             # No copy can save a receive, so it matters how many stops a message meets.
             self.shutdown_timeout = 15
-            if self.by_policy:
-                self.limit = max(self.limit, 3)
-            self.stops = self.stops[: max(1, self.limit - 2)]
+            if not (self.by_policy and self.limit <= 2):
+                self.stops = self.stops[: max(1, self.limit - 2)]
 
 
 def number_of(body):
