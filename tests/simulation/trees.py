@@ -329,6 +329,8 @@ def drains_and_settles(world):
         deadline = min(world.stop_time[part] + part.shutdown_timeout, world.drain_by)
         for place in world.every(part, "work is cancelled"):
             assert world.trace[place][0] >= deadline - ROUNDING, f"{part.name} had no whole drain"
+            is_late = world.trace[place][0] > world.drain_by + ROUNDING
+            assert part.defies("work") or not is_late, f"{part.name}'s drain was not shortened"
         assert len(world.every(part, "settle begins")) == 1, f"{part.name} did not settle once"
 
 
