@@ -27,6 +27,7 @@ nav:
       - health.md
   - Operate:
       - deployment.md
+      - permissions.md
       - aws.md
       - metrics.md
       - cloudwatch.md

@@ -28,7 +28,8 @@ IMAGE_COMMAND = json.loads(re.search(r"^CMD (.*)", DOCKERFILE, re.M)[1])
 IMAGE_VARIABLES = dict(
     each.split("=") for each in shlex.split(re.search(r"^ENV (.*)", DOCKERFILE, re.M)[1])
 )
-TASK, POLICY = map(json.loads, blocks(PAGE, "json"))
+[TASK] = map(json.loads, blocks(PAGE, "json"))
+[POLICY] = map(json.loads, blocks("docs/permissions.md", "json"))
 POD, _, SCALED_JOB = (each for block in blocks(PAGE, "yaml") for each in yaml.safe_load_all(block))
 PODS = {"pod": POD["spec"], "job": SCALED_JOB["spec"]["jobTargetRef"]["template"]["spec"]}
 
