@@ -3,7 +3,7 @@
 from ._core.component import current_component
 from ._core.context import current_deadline
 from ._core.errors import describe_error, flatten_group, split_failure
-from ._core.logs import get_logger, should_log
+from ._core.logs import RepeatedFault, get_logger, should_log
 from ._core.notifier import Notifier
 from ._core.observations import Observe
 from ._core.threads import call_in_trio
@@ -12,6 +12,7 @@ from ._core.validation import Validator
 __all__ = [
     "Notifier",
     "Observe",
+    "RepeatedFault",
     "Validator",
     "call_in_trio",
     "current_component",

@@ -2,12 +2,65 @@
 
 import contextlib
 import logging
+import math
 import sys
+import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import trio
+
 from .redaction import blank_secrets, without_secrets
+
+# A fault that stays away for longer than this many seconds is logged afresh when it returns.
+QUIET_PERIOD = 60.0
+
+
+class RepeatedFault:
+    """Logs the 1st, 2nd, 4th, 8th... occurrence of one fault, so that it cannot flood the log.
+
+    The count starts again once the fault has stayed away for a minute. A success does not reset
+    it, because a fault that comes and goes would then be logged every time.
+
+    Args:
+        logger: Where the records go. From the second one on, each ends with the count.
+        clock: Pass `time.monotonic` if the fault can occur outside Trio's thread.
+
+    Attributes:
+        count: How often the fault has occurred since it last stayed away for a minute.
+    """
+
+    def __init__(
+        self,
+        logger: logging.Logger | logging.LoggerAdapter[logging.Logger],
+        *,
+        clock: Callable[[], float] = trio.current_time,
+    ) -> None:
+        self._logger = logger
+        self._clock = clock
+        self._last_at = -math.inf
+        self.count = 0
+
+    def add(self) -> bool:
+        """Count an occurrence without logging it, and say whether it is one to report."""
+        now = self._clock()
+        self.count = 1 if now - self._last_at > QUIET_PERIOD else self.count + 1
+        self._last_at = now
+        return self.count.bit_count() == 1
+
+    def warning(self, text: str, *args: object) -> None:
+        """Count an occurrence, and log `text % args` as a warning if it is one to report."""
+        self._log(logging.WARNING, text, args, exc_info=False)
+
+    def error(self, text: str, *args: object, exc_info: bool = False) -> None:
+        """Do as `warning` does, as an error. *exc_info* adds the current exception's traceback."""
+        self._log(logging.ERROR, text, args, exc_info=exc_info)
+
+    def _log(self, level: int, text: str, args: tuple[object, ...], *, exc_info: bool) -> None:
+        if self.add():
+            repeats = f" ({self.count} times so far)" if self.count > 1 else ""
+            self._logger.log(level, text + repeats, *args, exc_info=exc_info, stacklevel=3)
 
 
 class GuardedLogger(logging.LoggerAdapter[logging.Logger]):
@@ -19,7 +72,7 @@ class GuardedLogger(logging.LoggerAdapter[logging.Logger]):
 
     def __init__(self, logger: logging.Logger) -> None:
         super().__init__(logger)
-        self._failures = 0
+        self._failures = RepeatedFault(logger, clock=time.monotonic)
 
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
         # The record must name the caller's line, and not this one.
@@ -29,8 +82,7 @@ class GuardedLogger(logging.LoggerAdapter[logging.Logger]):
                 kwargs["exc_info"] = _blanked_exc_info(kwargs.get("exc_info"))
                 self.logger.log(level, *_blanked_message(msg, args), **kwargs)
         except Exception:
-            self._failures += 1
-            if should_log(self._failures):
+            if self._failures.add():
                 self._report_failure()
 
     def _report_failure(self) -> None:
