@@ -6,8 +6,8 @@ import signal
 import click
 import trio
 
+from trioruntime._messaging.pointer import Pointer, encode_pointer
 from trioruntime.local import LocalAws
-from trioruntime.s3._pointer import Pointer, encode_pointer
 
 from .harness import REPLY_TIMEOUT, Program, child_environment, markdown_table, run_child, verdict
 from .workload import BUCKET, QUEUE, Workload, order_body

@@ -7,12 +7,12 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 from trioruntime import LifecycleError
-from trioruntime.aws._batching import (
+from trioruntime._messaging.batching import (
     MAX_PENDING_BYTES,
     MAX_PENDING_MESSAGES,
     BatchSender,
 )
-from trioruntime.aws._pending import PendingMessage, SendRequest
+from trioruntime._messaging.pending import PendingMessage, SendRequest
 
 
 class Service:

@@ -10,6 +10,7 @@ import trio
 
 from tests.cli.test_operator_commands import add_letters, redrive_in_process
 from tests.cli.test_queue_commands import aws, bodies, note
+from trioruntime._messaging.wire import Attribute, Received, SystemAttributes
 from trioruntime.aws import AwsClient
 from trioruntime.cli import _redrive, _scan
 from trioruntime.cli._peek import show_messages, show_summary
@@ -18,7 +19,6 @@ from trioruntime.local import Fault, LocalAws
 from trioruntime.lowlevel import flatten_group
 from trioruntime.sqs import Consumer, DeadLetter, Message
 from trioruntime.sqs._queue import Address
-from trioruntime.sqs._wire import Attribute, Received, SystemAttributes
 
 __all__ = ["aws"]
 

@@ -9,8 +9,8 @@ import time
 import pytest
 import trio
 
-from trioruntime._core import gil
-from trioruntime._core.handler_threads import HandlerThreads
+from trioruntime.sqs._consumer import gil
+from trioruntime.sqs._consumer.threads import HandlerThreads
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux can measure the GIL")
 

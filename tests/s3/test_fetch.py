@@ -3,10 +3,10 @@ from contextlib import suppress
 import pytest
 import trio
 
+from trioruntime._messaging.pointer import Pointer
+from trioruntime._messaging.transfer import PayloadRefused, fetch
 from trioruntime.aws import AwsClient
 from trioruntime.s3 import S3Payloads
-from trioruntime.s3._pointer import Pointer
-from trioruntime.s3._transfer import PayloadRefused, fetch
 
 
 async def test_an_object_of_unstated_length_is_refused_as_it_arrives(nursery):

@@ -4,9 +4,9 @@ import json
 import pytest
 
 from trioruntime import ConfigError
+from trioruntime._messaging.payloads import may_read
+from trioruntime._messaging.pointer import Pointer, encode_pointer, parse_pointer
 from trioruntime.s3 import S3Payloads
-from trioruntime.s3._payloads import may_read
-from trioruntime.s3._pointer import Pointer, encode_pointer, parse_pointer
 
 NEW_CLASS = "software.amazon.payloadoffloading.PayloadS3Pointer"
 OLD_CLASS = "com.amazon.sqs.javamessaging.MessageS3Pointer"

@@ -1,11 +1,11 @@
 import pytest
 import trio
 
+from trioruntime._messaging.pointer import Pointer
+from trioruntime._messaging.transfer import PayloadRefused, fetch, upload
 from trioruntime.aws import AwsClient, AwsError
 from trioruntime.local import Fault
 from trioruntime.s3 import S3Payloads
-from trioruntime.s3._pointer import Pointer
-from trioruntime.s3._transfer import PayloadRefused, fetch, upload
 
 PAYLOADS = S3Payloads("payloads")
 

@@ -25,7 +25,9 @@ class Mutant(NamedTuple):
     def simulation(self):
         if self.is_about_blame:
             return "blame"
-        of_consumers = self.file.startswith(("sqs/", "aws/", "_core/capacity", "_core/errors"))
+        of_consumers = self.file.startswith(
+            ("sqs/", "_messaging/", "aws/", "_core/capacity", "_core/errors")
+        )
         return "consumers" if of_consumers else "trees"
 
 

@@ -5,9 +5,9 @@ import random
 from dataclasses import dataclass
 
 from trioruntime import Backoff, Capacity
+from trioruntime._messaging.pointer import Pointer, encode_pointer
 from trioruntime.local import Fault
 from trioruntime.s3 import S3Payloads
-from trioruntime.s3._pointer import Pointer, encode_pointer
 from trioruntime.sqs import DeadLetter
 
 OPERATIONS = [

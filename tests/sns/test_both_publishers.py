@@ -12,14 +12,14 @@ from opentelemetry.sdk.trace import TracerProvider
 
 from tests.sqs.helpers import calls
 from trioruntime import ConfigError, LifecycleError, ShutdownError
+from trioruntime._messaging.batching import MAX_PENDING_BYTES, MAX_UPLOADS
+from trioruntime._messaging.outgoing import Encoded
+from trioruntime._messaging.publisher import is_message_fault
+from trioruntime._messaging.wire import Attribute
 from trioruntime.aws import AwsError
-from trioruntime.aws._batching import MAX_PENDING_BYTES, MAX_UPLOADS
 from trioruntime.local import Fault
 from trioruntime.s3 import S3Payloads
 from trioruntime.sqs import InvalidMessage, Outgoing, PublishError
-from trioruntime.sqs._base_publisher import is_message_fault
-from trioruntime.sqs._outgoing import Encoded
-from trioruntime.sqs._wire import Attribute
 
 OVER_FIVE = S3Payloads("payloads", threshold=5)
 

@@ -100,7 +100,7 @@ async def test_a_secret_that_would_go_as_a_mask_is_refused_by_name(
 # A subclass of a secret changes how every later body of its process is checked.
 OWN_MASK = """
 import pydantic
-from trioruntime.sqs._outgoing import Outgoing, SendLimits
+from trioruntime._messaging.outgoing import Outgoing, SendLimits
 
 class Salary(pydantic.Secret[int]):
     def _display(self):

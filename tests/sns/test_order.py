@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.sqs.helpers import calls
 from trioruntime import ConfigError
-from trioruntime.aws._pending import PendingMessage, WaitingMessages
+from trioruntime._messaging.pending import PendingMessage, WaitingMessages
 from trioruntime.local import Fault
 from trioruntime.sqs import Outgoing, PublishError
 

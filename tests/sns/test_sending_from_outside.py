@@ -193,7 +193,7 @@ async def test_a_cancelled_asyncio_send_stops_waiting_for_room(
         tasks = [task for nursery in nurseries for task in nursery.child_tasks]
         return any(task.name == f"{publisher.name} send" for task in tasks)
 
-    monkeypatch.setattr("trioruntime.aws._batching.MAX_PENDING_MESSAGES", 1)
+    monkeypatch.setattr("trioruntime._messaging.batching.MAX_PENDING_MESSAGES", 1)
     publisher = events.publisher()
     local_aws.inject(events.operation, Fault.slow(1))
     async with App(bridge, publisher).running(), trio.open_nursery() as outer:

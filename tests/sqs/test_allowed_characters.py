@@ -1,7 +1,7 @@
 import pytest
 
+from trioruntime._messaging.outgoing import SendLimits
 from trioruntime.sqs import InvalidMessage, Outgoing
-from trioruntime.sqs._outgoing import SendLimits
 
 LIMITS = SendLimits(fifo=False)
 XML_RANGES = [(0x9, 0xA), (0xD, 0xD), (0x20, 0xD7FF), (0xE000, 0xFFFD), (0x10000, 0x10FFFF)]

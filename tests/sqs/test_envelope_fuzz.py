@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.sqs.test_bodies import Order
+from trioruntime._messaging.envelopes import NothingToHandle, unwrapper_for
+from trioruntime._messaging.wire import Received
 from trioruntime.sqs import DecodeError, EventBridge, Router, S3Event, Sns
-from trioruntime.sqs._handlers.envelopes import NothingToHandle, unwrapper_for
-from trioruntime.sqs._wire import Received
 
 SECRET = "hunter2"
 TIME = "2026-01-02T03:04:05.000Z"

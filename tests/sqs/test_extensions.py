@@ -5,11 +5,11 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trioruntime._messaging.message import DELETE, RELEASE
+from trioruntime._messaging.wire import Accepted, Received
 from trioruntime.aws import AwsError
 from trioruntime.sqs._consumer.extensions import Sender, due_extensions
 from trioruntime.sqs._consumer.leases import Lease
-from trioruntime.sqs._message import DELETE, RELEASE
-from trioruntime.sqs._wire import Accepted, Received
 
 TWELVE_HOURS = 43_200
 

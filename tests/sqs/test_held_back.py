@@ -12,9 +12,9 @@ import pytest
 import trio
 
 from tests.sqs.helpers import counts, fill
-from trioruntime._core.handler_threads import HandlerThreads
 from trioruntime.local import LocalAws
 from trioruntime.sqs import BatchConsumer, Consumer
+from trioruntime.sqs._consumer.threads import HandlerThreads
 
 SERVICE = """
 import os, time

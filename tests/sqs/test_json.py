@@ -19,6 +19,7 @@ from tests.sqs.test_bodies import Order, OrderDict, OrderModel, OrderStruct, rec
 from tests.sqs.test_envelope_fuzz import opener, received
 from tests.sqs.test_envelopes import in_sns
 from trioruntime import testing
+from trioruntime._messaging.outgoing import SendLimits
 from trioruntime.sqs import (
     DecodeError,
     EventBridge,
@@ -28,7 +29,6 @@ from trioruntime.sqs import (
     Router,
     Sns,
 )
-from trioruntime.sqs._outgoing import SendLimits
 
 NAN, INF = math.nan, math.inf
 

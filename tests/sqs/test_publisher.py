@@ -8,8 +8,8 @@ from trio.testing import wait_all_tasks_blocked
 from tests.sqs.helpers import calls
 from tests.sqs.test_bodies import Order, OrderModel
 from trioruntime import LifecycleError, ShutdownError
+from trioruntime._messaging.batching import MAX_PENDING_MESSAGES
 from trioruntime.aws import AwsError
-from trioruntime.aws._batching import MAX_PENDING_MESSAGES
 from trioruntime.local import Fault
 from trioruntime.sqs import InvalidMessage, Outgoing, Publisher, PublishError
 

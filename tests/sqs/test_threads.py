@@ -9,8 +9,8 @@ from trio.testing import wait_all_tasks_blocked, wait_all_threads_completed
 
 from tests.sqs.helpers import counts, fill, succeed
 from trioruntime._core.completion import was_cut_short
-from trioruntime._core.handler_threads import HandlerThreads
 from trioruntime.sqs import Consumer
+from trioruntime.sqs._consumer.threads import HandlerThreads
 
 # A thread that waits this long has been held up, and fails its test.
 PATIENCE = 30

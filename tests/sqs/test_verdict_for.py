@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
+from trioruntime._messaging.message import AS_CONFIGURED, DELETE, Action, Verdict
 from trioruntime.sqs._consumer.options import OnInterrupt
 from trioruntime.sqs._consumer.verdicts import Cause, Ending, Policy, verdict_for
-from trioruntime.sqs._message import AS_CONFIGURED, DELETE, Action, Verdict
 
 RETRY = Verdict(action=Action.RETRY, delay=5)
 DEFER = Verdict(action=Action.DEFER, delay=5)

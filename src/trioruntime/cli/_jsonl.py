@@ -7,9 +7,9 @@ from typing import IO, NoReturn
 
 import click
 
+from .._messaging.outgoing import SendLimits
+from .._messaging.wire import MAX_BYTES
 from ..sqs import InvalidMessage, Outgoing
-from ..sqs._outgoing import SendLimits
-from ..sqs._wire import MAX_BYTES
 
 BOM = "\ufeff"
 

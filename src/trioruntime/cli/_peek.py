@@ -5,8 +5,8 @@ from collections import Counter
 import click
 import trio
 
+from .._messaging.wire import NOTE
 from ..sqs._queue import Queue
-from ..sqs._wire import NOTE
 from ._progress import show_progress
 from ._reasons import summary_lines
 from ._scan import MOVED_BY_SQS, QueueScan, ScannedMessage, refuse_redrive_policy

@@ -9,8 +9,8 @@ from typing import NoReturn
 import click
 import trio
 
+from .._messaging.wire import MAX_BATCH
 from ..sqs._queue import Queue
-from ..sqs._wire import MAX_BATCH
 from ._progress import show_progress
 from ._reasons import matches
 from ._redrive_mover import Mover, Target, Targets, size_of

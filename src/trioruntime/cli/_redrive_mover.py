@@ -8,12 +8,12 @@ import click
 import trio
 
 from .. import ConfigError
+from .._messaging.content import attributes_size
+from .._messaging.outgoing import SendLimits
+from .._messaging.wire import MAX_BATCH
 from ..aws import AwsError
-from ..sqs._content import attributes_size
 from ..sqs._dead_letters import copy_of
-from ..sqs._outgoing import SendLimits
 from ..sqs._queue import Address, Queue
-from ..sqs._wire import MAX_BATCH
 from ._scan import QueueScan, ScannedMessage
 
 HOLD_RAN_OUT = "it could not be kept hidden until its turn"

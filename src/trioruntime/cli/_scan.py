@@ -9,9 +9,9 @@ from typing import TypeVar
 import click
 import trio
 
+from .._messaging.wire import MAX_BATCH, NOTE, Received, in_batches
 from ..sqs._dead_letters import MAX_REASON_LENGTH
 from ..sqs._queue import Queue
-from ..sqs._wire import MAX_BATCH, NOTE, Received, in_batches
 from ._progress import show_progress
 from ._text import messages
 

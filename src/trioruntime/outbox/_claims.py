@@ -8,8 +8,8 @@ from uuid import UUID
 from sqlalchemy import Row
 
 from .. import Backoff
+from .._messaging.publisher import is_message_fault
 from ..lowlevel import describe_error
-from ..sqs._base_publisher import is_message_fault
 
 # These three are seconds from the claim. No send begins after the first. A send that has begun is
 # awaited for as long as its client allows, and the lease is renewed at intervals of the second.

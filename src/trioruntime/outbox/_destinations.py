@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from sqlalchemy import Connection, Table, func, inspect, select
 
 from .. import ConfigError
-from ..sqs._base_publisher import BasePublisher
+from .._messaging.publisher import BasePublisher
 from ._bookkeeping import StoredValue
 from ._clock import current_time
 from ._location import TableLocation

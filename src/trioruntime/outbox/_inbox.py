@@ -14,10 +14,10 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from .. import Component, ComponentOptions, ConfigError, LifecycleError, Outcome, Stage
 from .._core.unawaited import call_watched, mark_async
+from .._messaging.scopes import mark_keyed_in_queue_scope
 from ..db import BlockingDatabase, Database, TransactionError
 from ..lowlevel import Validator, current_component
 from ..sqs import Consumer, Message
-from ..sqs._handlers.scopes import mark_keyed_in_queue_scope
 from ._clock import current_time, plus_seconds, transaction_time
 from ._failure_streak import FailureStreak, transact_in_time
 from ._keys import default_keys, storable

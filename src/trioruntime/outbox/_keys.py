@@ -4,8 +4,8 @@ import hashlib
 import re
 from typing import Any
 
+from .._messaging.event_ids import notification_in, sender_id_of
 from ..sqs import Message
-from ..sqs._event_ids import notification_in, sender_id_of
 
 DIGEST_PREFIX = "sha256:"
 

@@ -8,11 +8,11 @@ from typing import Any
 from sqlalchemy import Connection, Executable, orm
 
 from .._core.unawaited import raise_if_unfinished
+from .._messaging.message import DELETE
+from .._messaging.routes import argument_annotation, underlying_function
 from ..db import BlockingDatabase, Database, Session
 from ..lowlevel import Validator
 from ..sqs import Message
-from ..sqs._handlers.routes import argument_annotation, underlying_function
-from ..sqs._message import DELETE
 
 
 class Declined(Exception):

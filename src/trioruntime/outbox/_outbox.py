@@ -14,15 +14,15 @@ from sqlalchemy import Connection, MetaData
 
 from .. import Component, ComponentOptions, ConfigError
 from .._core.validation import is_number
+from .._messaging.content import AttributeValue
+from .._messaging.event_ids import EVENT_ID_ATTRIBUTE
+from .._messaging.outgoing import Encoded
+from .._messaging.publisher import BasePublisher
 from ..db import BlockingDatabase, Database
 from ..db._lookup import TransactionHandle, running_transaction
 from ..lowlevel import Validator
 from ..sns import TopicPublisher
 from ..sqs import InvalidMessage, Outgoing, Publisher
-from ..sqs._base_publisher import BasePublisher
-from ..sqs._content import AttributeValue
-from ..sqs._event_ids import EVENT_ID_ATTRIBUTE
-from ..sqs._outgoing import Encoded
 from ._clock import EPOCH
 from ._destinations import DestinationWriter, NameReservation, StagedMessages
 from ._location import TableLocation

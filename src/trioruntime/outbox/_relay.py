@@ -24,10 +24,10 @@ import trio
 from sqlalchemy import Connection, Table
 
 from .. import Backoff, Component, LifecycleError, Statistics
+from .._messaging.publisher import BasePublisher
 from ..db import TransactionError
 from ..db._base import BaseDatabase
 from ..lowlevel import current_deadline, get_logger
-from ..sqs._base_publisher import BasePublisher
 from ._claims import LEASE, RENEW_INTERVAL, Batch, Claim, Demand
 from ._feed import Feed
 from ._location import TableLocation

@@ -7,10 +7,10 @@ from uuid import UUID
 import msgspec
 from sqlalchemy import Dialect, Float, Insert, Row, Table, bindparam, func
 
-from ..sqs._content import InvalidMessage
-from ..sqs._event_ids import EVENT_ID_ATTRIBUTE
-from ..sqs._outgoing import Encoded
-from ..sqs._wire import Attribute
+from .._messaging.content import InvalidMessage
+from .._messaging.event_ids import EVENT_ID_ATTRIBUTE
+from .._messaging.outgoing import Encoded
+from .._messaging.wire import Attribute
 from ._clock import EPOCH, TIME_VALUE, current_time, plus_seconds
 from ._tables import lane_of
 

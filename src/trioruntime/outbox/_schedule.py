@@ -21,11 +21,11 @@ import trio
 from sqlalchemy import Connection
 
 from .. import Component, ComponentOptions, ConfigError, Outcome, Stage
+from .._messaging.content import AttributeValue
+from .._messaging.routes import underlying_function
 from ..lowlevel import Validator, get_logger
 from ..sns import TopicPublisher
 from ..sqs import InvalidMessage, Outgoing, Publisher
-from ..sqs._content import AttributeValue
-from ..sqs._handlers.routes import underlying_function
 from ._cron import Cron
 from ._failure_streak import FailureStreak, transact_in_time
 from ._outbox import Outbox, _encode

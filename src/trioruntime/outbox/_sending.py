@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import trio
 
 from .. import LifecycleError
-from ..aws._batching import MAX_CALLS
+from .._messaging.batching import MAX_CALLS
+from .._messaging.outgoing import Encoded
+from .._messaging.publisher import BasePublisher
+from .._messaging.wire import MAX_BATCH
 from ..sqs import InvalidMessage
-from ..sqs._base_publisher import BasePublisher
-from ..sqs._outgoing import Encoded
-from ..sqs._wire import MAX_BATCH
 from ._claims import SEND_WINDOW, Batch, StoredRow
 from ._rows import message_of
 

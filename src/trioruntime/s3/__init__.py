@@ -4,6 +4,6 @@
 in the format of AWS's extended clients. `_transfer` uploads and fetches the objects.
 """
 
-from ._payloads import S3Payloads
+from .._messaging.payloads import S3Payloads
 
 __all__ = ["S3Payloads"]

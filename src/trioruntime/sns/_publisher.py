@@ -5,11 +5,11 @@ from typing import Any, Unpack
 
 from .. import ComponentOptions
 from .._core.unawaited import call_watched, mark_async
+from .._messaging.content import AttributeValue
+from .._messaging.outgoing import Outgoing, SendLimits
+from .._messaging.publisher import BasePublisher, Destination
 from ..aws import AwsClient
 from ..s3 import S3Payloads
-from ..sqs._base_publisher import BasePublisher, Destination
-from ..sqs._content import AttributeValue
-from ..sqs._outgoing import Outgoing, SendLimits
 from ._topic import DEFAULT_MAX_BYTES, TopicAddress, topic_entry
 
 

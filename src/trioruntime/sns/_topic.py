@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from .. import ConfigError
+from .._messaging.outgoing import Encoded
+from .._messaging.wire import Accepted, Attribute, Entry
 from ..aws import AwsClient, AwsError
 from ..aws._errors import Code, is_throttle, reworded
-from ..sqs._outgoing import Encoded
 from ..sqs._queue import ENTRY_IDS, QUOTABLE_PATTERN, EntryResult
-from ..sqs._wire import Accepted, Attribute, Entry
 
 # The bytes in one message with its attributes, unless the topic sets `MaximumMessageSize`.
 DEFAULT_MAX_BYTES = 256 * 2**10

@@ -10,14 +10,10 @@ from typing import Any
 import msgspec
 
 from .._core.redaction import blank_secrets
-from ..aws import AwsError
-from ..aws._errors import NO_QUEUE
-from ..lowlevel import Validator, get_logger
-from ._content import FORBIDDEN_CHARACTER, attributes_size
-from ._event_ids import EVENT_ID_ATTRIBUTE, event_id_of, sender_id_of
-from ._outgoing import SendLimits
-from ._queue import Address, Queue
-from ._wire import (
+from .._messaging.content import FORBIDDEN_CHARACTER, attributes_size
+from .._messaging.event_ids import EVENT_ID_ATTRIBUTE, event_id_of, sender_id_of
+from .._messaging.outgoing import SendLimits
+from .._messaging.wire import (
     COPY_ATTRIBUTE,
     MAX_ATTRIBUTES,
     MAX_DELAY,
@@ -27,6 +23,10 @@ from ._wire import (
     Entry,
     Received,
 )
+from ..aws import AwsError
+from ..aws._errors import NO_QUEUE
+from ..lowlevel import Validator, get_logger
+from ._queue import Address, Queue
 
 logger = get_logger("trioruntime")
 

@@ -5,13 +5,13 @@ from typing import Any, Unpack
 
 from .. import ComponentOptions
 from .._core.unawaited import call_watched, mark_async
+from .._messaging.content import AttributeValue
+from .._messaging.outgoing import Outgoing, SendLimits, queue_entry
+from .._messaging.payloads import S3Payloads
+from .._messaging.publisher import BasePublisher, Destination
+from .._messaging.wire import MAX_BYTES
 from ..aws import AwsClient
-from ..s3 import S3Payloads
-from ._base_publisher import BasePublisher, Destination
-from ._content import AttributeValue
-from ._outgoing import Outgoing, SendLimits, queue_entry
 from ._queue import Address
-from ._wire import MAX_BYTES
 
 
 class Publisher(BasePublisher):

@@ -8,9 +8,7 @@ from typing import Self
 import trio
 
 from .. import ConfigError
-from ..aws import AwsClient, AwsError
-from ..aws._errors import NO_QUEUE, Code, is_throttle, reworded
-from ._wire import (
+from .._messaging.wire import (
     MAX_BATCH,
     Accepted,
     BatchReply,
@@ -20,6 +18,8 @@ from ._wire import (
     Received,
     ReceiveReply,
 )
+from ..aws import AwsClient, AwsError
+from ..aws._errors import NO_QUEUE, Code, is_throttle, reworded
 
 # SQS allows 80 characters in a name, and the suffix ".fifo" counts towards them.
 NAME_PATTERN = r"(?P<name>[\w-]{1,80}|[\w-]{1,75}\.fifo)"

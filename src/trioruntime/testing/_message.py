@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
+    from .._messaging.wire import Received
     from ..sqs import Message, Verdict
-    from ..sqs._wire import Received
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class FakeDelivery:
         return self.stopping
 
     def submit(self, verdict: Verdict, *, now: bool = False) -> None:
-        from ..sqs._message import standing_verdict
+        from .._messaging.message import standing_verdict
 
         self.given = standing_verdict(self.given, verdict)
 
@@ -54,10 +54,10 @@ def message(
     *raw* is needed only for a body that has no JSON form. *attempt* defaults to *receive_count*.
     """
     # Every run of pytest loads this module, so it imports nothing heavy until it is used.
+    from .._messaging.content import encode_attributes
+    from .._messaging.outgoing import encode_body
+    from .._messaging.wire import Received, SystemAttributes
     from ..sqs import Message
-    from ..sqs._content import encode_attributes
-    from ..sqs._outgoing import encode_body
-    from ..sqs._wire import Received, SystemAttributes
 
     system = SystemAttributes(
         approximate_receive_count=str(receive_count),

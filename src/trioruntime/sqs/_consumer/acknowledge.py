@@ -5,11 +5,11 @@ import math
 import trio
 
 from ... import Backoff, Outcome, Stage
+from ..._messaging.message import DELETE, Action
+from ..._messaging.wire import MAX_BATCH, in_batches
 from ...aws import AwsError
 from ...lowlevel import get_logger, should_log
-from .._message import DELETE, Action
 from .._queue import EntryResult
-from .._wire import MAX_BATCH, in_batches
 from .copies import Copier
 from .lease import Lease
 from .parts import ConsumerParts

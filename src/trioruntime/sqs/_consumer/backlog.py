@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from .._message import DELETE, Action, Verdict
+from ..._messaging.message import DELETE, Action, Verdict
 from .capacity import Slots
 from .failures import FailurePolicy
 from .lease import Lease

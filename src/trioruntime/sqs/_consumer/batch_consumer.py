@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Unpack
 
-from .._handlers.routes import Handler
+from ..._messaging.routes import Handler
 from .consumer import Consumer
 from .options import Batching, ConsumerOptions
 

@@ -11,17 +11,16 @@ import trio
 
 from ... import Outcome, Stage
 from ..._core.context import current_message_id
-from ..._core.handler_threads import HandlerThreads
 from ..._core.unawaited import (
     WatchedCall,
     raise_if_await_forgotten,
     raise_if_unfinished,
     unstarted_calls,
 )
+from ..._messaging.message import Message
+from ..._messaging.routes import Route
 from ...aws import AwsError
 from ...lowlevel import split_failure
-from .._handlers.routes import Route
-from .._message import Message
 from .backlog import Backlog
 from .content import Decoded, Deferred, Undecodable
 from .context import ConsumerContext
@@ -31,6 +30,7 @@ from .fifo_batch import FifoBatch, fifo_messages
 from .gates import Permit
 from .lease import Lease
 from .middleware import Chain
+from .threads import HandlerThreads
 from .verdicts import SUCCESS, Cause, Ending
 
 

@@ -13,11 +13,10 @@ import trio
 
 from ... import Component, ConfigError, State, Statistics
 from ..._core.component import lifecycle_of, members_of
-from ..._core.handler_threads import HandlerThreads
+from ..._messaging.decoders import Decoder
+from ..._messaging.routes import Handler, Route, Router, route_to
 from ...aws import AwsComponent, AwsError
 from ...lowlevel import Validator, current_deadline, get_logger
-from .._handlers.decoders import Decoder
-from .._handlers.routes import Handler, Route, Router, route_to
 from .._queue import Address
 from .acknowledge import Acknowledger
 from .capacity import Slots
@@ -32,6 +31,7 @@ from .options import OPTION_NAMES, ConsumerOptions, Options
 from .overdue import warn_of_overdue
 from .parts import ConsumerParts, create_parts
 from .poll import Poller
+from .threads import HandlerThreads
 
 logger = get_logger("trioruntime")
 

@@ -2,9 +2,9 @@
 
 import msgspec
 
-from .._handlers.envelopes import NothingToHandle
-from .._handlers.routes import Route, Router
-from .._wire import Received
+from ..._messaging.envelopes import NothingToHandle
+from ..._messaging.routes import Route, Router
+from ..._messaging.wire import Received
 
 
 class Decoded(msgspec.Struct):

@@ -5,7 +5,7 @@ from time import perf_counter
 import trio
 
 from ... import Outcome, Stage
-from .._handlers.routes import Route, Router
+from ..._messaging.routes import Route, Router
 from .content import Content, Decoded, Deferred, Undecodable, decode
 from .context import RECEIVES_PER_TURN, ConsumerContext
 from .lease import Lease

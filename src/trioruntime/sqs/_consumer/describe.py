@@ -6,10 +6,10 @@ from types import FrameType
 
 from trio.lowlevel import Task
 
-from ..._core.handler_threads import HandlerThreads
 from ..._core.stacks import LIBRARY_MODULES
 from ..._core.threads import ForeignTask, Stack
 from .lease import Lease
+from .threads import HandlerThreads
 
 # Frames of these modules are never named, since the user cannot change them.
 HIDDEN_MODULES = (*LIBRARY_MODULES, "trioruntime.", "asyncio.", "threading.")

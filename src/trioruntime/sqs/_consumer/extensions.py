@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 import trio
 
+from ..._messaging.message import Action
 from ...aws import AwsError
-from .._message import Action
 from .._queue import EntryResult, Queue
 from .lease import Lease
 

@@ -3,8 +3,8 @@
 import traceback
 from collections.abc import Callable, Sequence
 
+from ..._messaging.decoders import DecodeError
 from ...lowlevel import flatten_group, get_logger, should_log
-from .._handlers.decoders import DecodeError
 from .lease import Lease
 from .redaction import redacted_traceback
 

@@ -5,8 +5,16 @@ from typing import Any
 
 from ... import Backoff, Outcome, Stage
 from ..._core.errors import add_bridge_hint
+from ..._messaging.message import (
+    AS_CONFIGURED,
+    DELETE,
+    EXPIRE,
+    Action,
+    Message,
+    Verdict,
+    retry_after,
+)
 from ...lowlevel import Validator, describe_error
-from .._message import AS_CONFIGURED, DELETE, EXPIRE, Action, Message, Verdict, retry_after
 from .context import ConsumerContext
 from .failure_log import FailureLog
 from .lease import Lease

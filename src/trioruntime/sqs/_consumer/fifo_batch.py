@@ -7,7 +7,7 @@ its group will run again after it. A handler that went on to them now would use 
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
-from .._message import DELETE, Message
+from ..._messaging.message import DELETE, Message
 from .lease import Lease
 from .redaction import related_errors
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 import trio
 
 from ... import Outcome, Stage
+from ..._messaging.wire import in_batches
 from ...lowlevel import get_logger, should_log
-from .._wire import in_batches
 from .context import ConsumerContext
 from .extensions import Claim, Report, Sender, due_extensions, must_stay_hidden
 from .lease import Lease

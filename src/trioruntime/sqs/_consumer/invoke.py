@@ -5,10 +5,9 @@ from contextlib import ExitStack
 
 import trio
 
-from ..._core.handler_threads import HandlerThreads
 from ..._core.outages import unavailable_component
+from ..._messaging.message import Verdict
 from ...lowlevel import Notifier
-from .._message import Verdict
 from .backlog import Backlog
 from .call import Call, Caller
 from .capacity import Slots
@@ -20,6 +19,7 @@ from .parts import ConsumerParts
 from .quarantine import QuarantineGate
 from .redaction import related_errors
 from .sharing import STAND_BACK_TIME, Sharing
+from .threads import HandlerThreads
 from .verdicts import SUCCESS, Cause, Ending
 from .workers import Worker, WorkerPool
 

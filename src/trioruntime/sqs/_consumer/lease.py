@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 import trio
 
-from .._message import AS_CONFIGURED, DELETE, Action, Verdict, standing_verdict
-from .._wire import MAX_VISIBILITY, Received
+from ..._messaging.message import AS_CONFIGURED, DELETE, Action, Verdict, standing_verdict
+from ..._messaging.wire import MAX_VISIBILITY, Received
 from .content import Content, Decoded, Deferred, Undecodable
 from .lease_states import NEXT_STATES, HandlerState, VerdictState
 

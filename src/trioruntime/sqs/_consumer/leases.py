@@ -8,9 +8,9 @@ between the stages carry only references, so no message is forgotten when a stag
 from collections import Counter
 from collections.abc import Callable, Iterator
 
+from ..._messaging.message import DELETE, RELEASE, Verdict
+from ..._messaging.wire import Received
 from ...lowlevel import Notifier
-from .._message import DELETE, RELEASE, Verdict
-from .._wire import Received
 from .lease import HandlerLink, Lease
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from ..._core.completion import was_cut_short
 from ..._core.unawaited import raise_if_await_forgotten, raise_if_unfinished, watched
+from ..._messaging.message import DELETE, Message
+from ..._messaging.routes import Middleware
 from ...lowlevel import split_failure
-from .._handlers.routes import Middleware
-from .._message import DELETE, Message
 from .lease import Lease
 
 

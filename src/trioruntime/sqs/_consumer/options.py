@@ -14,14 +14,14 @@ from typing import Any, Self
 import trio
 
 from ... import Backoff, Capacity, Component, ComponentOptions
+from ..._messaging.decoders import Decoder
+from ..._messaging.message import Message
+from ..._messaging.payloads import S3Payloads
+from ..._messaging.routes import Middleware
+from ..._messaging.wire import MAX_VISIBILITY, MAX_WAIT
 from ...aws import AwsClient
 from ...lowlevel import Validator
-from ...s3 import S3Payloads
 from .._dead_letters import DeadLetter
-from .._handlers.decoders import Decoder
-from .._handlers.routes import Middleware
-from .._message import Message
-from .._wire import MAX_VISIBILITY, MAX_WAIT
 
 # The seconds of the drain that are left for the reply to a poll that began just before the stop.
 POLL_REPLY_MARGIN = 0.25

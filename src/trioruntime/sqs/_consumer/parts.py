@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import trio
 
 from ... import Component, ConfigError
+from ..._messaging.message import DELETE
+from ..._messaging.outgoing import SendLimits
 from ...aws import AwsClient
 from ...lowlevel import Notifier, Validator, call_in_trio, get_logger
 from .._dead_letters import Forwarder, plan_dead_letters
-from .._message import DELETE
-from .._outgoing import SendLimits
 from .._queue import Address
 from .capacity import PollStatus
 from .context import ConsumerContext, guard_observe

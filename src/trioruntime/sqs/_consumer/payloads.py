@@ -9,15 +9,21 @@ import json
 import msgspec
 import trio
 
+from ..._messaging.decoders import DecodeError
+from ..._messaging.envelopes import is_pointer_like, open_sns
+from ..._messaging.json import BOM
+from ..._messaging.payloads import S3Payloads
+from ..._messaging.pointer import (
+    BUCKET_FIELD,
+    Pointer,
+    parse_bare_pointer,
+    parse_pointer,
+    without_size,
+)
+from ..._messaging.routes import Route, Router
+from ..._messaging.transfer import PayloadRefused, fetch
+from ..._messaging.wire import Received
 from ...aws import AwsClient, AwsError
-from ...s3 import S3Payloads
-from ...s3._pointer import BUCKET_FIELD, Pointer, parse_bare_pointer, parse_pointer, without_size
-from ...s3._transfer import PayloadRefused, fetch
-from .._handlers.decoders import DecodeError
-from .._handlers.envelopes import is_pointer_like, open_sns
-from .._handlers.routes import Route, Router
-from .._json import BOM
-from .._wire import Received
 from .content import Decoded, Deferred, Undecodable, decode
 from .redaction import excerpt_of
 

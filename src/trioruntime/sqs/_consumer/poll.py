@@ -8,9 +8,9 @@ from typing import NamedTuple
 import trio
 
 from ... import Backoff, Outcome, Stage
+from ..._messaging.wire import MAX_BATCH
 from ...aws import AwsError
 from ...lowlevel import get_logger, should_log
-from .._wire import MAX_BATCH
 from .capacity import Slots
 from .context import RECEIVES_PER_TURN
 from .idle import IdleWatch

@@ -4,8 +4,8 @@ import traceback
 from collections.abc import Iterator
 
 from ..._core.redaction import blank_secrets
-from .._handlers.decoders import DecodeError
-from .._handlers.envelopes import Sns
+from ..._messaging.decoders import DecodeError
+from ..._messaging.envelopes import Sns
 from .content import Undecodable
 from .lease import Lease
 

@@ -12,10 +12,10 @@ from contextlib import contextmanager, suppress
 import trio
 
 from ..._core.component import lifecycle_of
+from ..._messaging.wire import in_batches
 from ...aws import AwsError
 from ...lowlevel import call_in_trio, current_component
 from .._queue import Queue
-from .._wire import in_batches
 from .context import ConsumerContext
 from .extensions import Report, Sender, due_extensions
 from .lease import Lease

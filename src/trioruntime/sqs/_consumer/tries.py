@@ -15,9 +15,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..._messaging.message import Action, Verdict
+from ..._messaging.wire import COPY_ATTRIBUTE, MAX_DELAY
 from .._dead_letters import DeadLetterPlan, has_room_for_mark
-from .._message import Action, Verdict
-from .._wire import COPY_ATTRIBUTE, MAX_DELAY
 from .context import ConsumerContext
 from .lease import MAX_STRIKES, Lease
 from .verdicts import Excused

@@ -7,7 +7,7 @@ its work is known to be done, and it is dead-lettered only for its own fault.
 import enum
 from dataclasses import dataclass
 
-from .._message import AS_CONFIGURED, DELETE, Action, Verdict
+from ..._messaging.message import AS_CONFIGURED, DELETE, Action, Verdict
 from .options import OnInterrupt
 
 

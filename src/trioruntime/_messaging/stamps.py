@@ -5,8 +5,8 @@ import os
 import uuid
 from collections.abc import Iterator
 
-from ._event_ids import EVENT_ID_ATTRIBUTE
-from ._wire import Entry
+from .event_ids import EVENT_ID_ATTRIBUTE
+from .wire import Entry
 
 # The bytes that AWS counts for the attribute: its name, its type, and an ID in the form of a UUID.
 STAMP_BYTES = len(EVENT_ID_ATTRIBUTE) + len("String") + 36

@@ -11,9 +11,9 @@ import msgspec
 
 from .._core.unawaited import raise_if_await_forgotten
 from ..lowlevel import Validator, get_logger
-from ..s3._pointer import without_size
-from ._event_ids import event_id_of
-from ._wire import MAX_DELAY, MAX_VISIBILITY, NOTE, Received
+from .event_ids import event_id_of
+from .pointer import without_size
+from .wire import MAX_DELAY, MAX_VISIBILITY, NOTE, Received
 
 logger = get_logger("trioruntime")
 

@@ -32,16 +32,16 @@ import sniffio
 import trio
 from trio.lowlevel import Abort, RaiseCancelT, Task
 
-from . import gil
-from .completion import record_completion
-from .threads import Stack, call_in_trio, thread_stack
-from .trio_threads import (
+from ..._core.completion import record_completion
+from ..._core.threads import Stack, call_in_trio, thread_stack
+from ..._core.trio_threads import (
     ThreadCancellation,
     attach_thread,
     counted_as_active,
     detach_thread,
     is_cancelled,
 )
+from . import gil
 
 Waiting = Callable[[], contextlib.AbstractContextManager[object]]
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import msgspec
 
-from .._json import BOM, decode_refused, replace_lone_surrogates
-from .._schemas import DECIMAL, Node, Schema
+from .json import BOM, decode_refused, replace_lone_surrogates
+from .schemas import DECIMAL, Node, Schema
 
 Decoder = Callable[[str], Any]
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import msgspec
 
-from .._json import json_decoder
-from .._schemas import Schema
 from .decoders import DecodeError, Decoder, type_name
+from .json import json_decoder
+from .schemas import Schema
 
 # The values of `Type` that mark a body as an SNS envelope.
 SNS_TYPES = ("Notification", "SubscriptionConfirmation", "UnsubscribeConfirmation")

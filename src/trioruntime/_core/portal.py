@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 import sniffio
 import trio
 
-from .. import LifecycleError
-from ..lowlevel import call_in_trio
+from .errors import LifecycleError
+from .threads import call_in_trio
 
 T = TypeVar("T")
 

@@ -16,12 +16,12 @@ from urllib.parse import unquote_plus
 
 import msgspec
 
-from ...s3._pointer import BUCKET_FIELD, MAX_POINTER_LENGTH, parse_bare_pointer
-from .._json import json_decoder, member_text
-from .._message import RESERVED_PREFIX
-from .._wire import Received, Shape
 from .decoders import DecodeError, Decoder, decoder_and_schema_for, decoder_for
+from .json import json_decoder, member_text
+from .message import RESERVED_PREFIX
+from .pointer import BUCKET_FIELD, MAX_POINTER_LENGTH, parse_bare_pointer
 from .unopened import SNS_TYPES, refusing_envelopes
+from .wire import Received, Shape
 
 T = TypeVar("T", covariant=True)
 

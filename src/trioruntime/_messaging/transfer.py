@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from ..aws import AwsClient, AwsError
 from ..aws._errors import Code, reworded
-from ._payloads import S3Payloads, may_read
-from ._pointer import SIZE_ATTRIBUTE, Pointer, encode_pointer, is_plain_key
+from .payloads import S3Payloads, may_read
+from .pointer import SIZE_ATTRIBUTE, Pointer, encode_pointer, is_plain_key
 
 # A transfer has the client's timeout, and one more second for each this many bytes.
 MIN_BYTES_PER_SECOND = 2**20

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from ._json import json_decoder
-from ._wire import Received, Shape
+from .json import json_decoder
+from .wire import Received, Shape
 
 # Publishers and the outbox send the ID in this attribute. An inbox stores its value.
 EVENT_ID_ATTRIBUTE = "trioruntime.event_id"

@@ -22,9 +22,9 @@ from typing import Protocol
 import trio
 
 from .. import Backoff, LifecycleError, Outcome, Stage
+from ..aws._errors import AwsError, Code
 from ..lowlevel import Notifier, Observe
-from ._errors import AwsError, Code
-from ._pending import Entry, PendingMessage, Upload, WaitingMessages
+from .pending import Entry, PendingMessage, Upload, WaitingMessages
 
 # How many batches one sender has in flight. Further messages wait, and so fill later batches.
 MAX_CALLS = 16

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 from ..lowlevel import describe_error
-from ._outgoing import Outgoing, as_outgoing
+from .outgoing import Outgoing, as_outgoing
 
 # The ID or the error of each message, in order.
 Results = list[str | Exception]

@@ -7,7 +7,7 @@ own, such as an order's ID, then "paid" and "shipped" for one order would count 
 from collections import Counter
 from collections.abc import Hashable, Iterable
 
-from ... import ConfigError
+from .. import ConfigError
 
 # This is an attribute of the handler, so that a decorator with `functools.wraps` keeps it.
 MARK = "_keyed_in_queue_scope"

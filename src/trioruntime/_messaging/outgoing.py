@@ -10,9 +10,7 @@ from typing import Literal, Self
 import msgspec
 
 from .._core.validation import is_number
-from ..s3 import S3Payloads
-from ..s3._pointer import SIZE_ATTRIBUTES
-from ._content import (
+from .content import (
     AttributeValue,
     InvalidMessage,
     attributes_size,
@@ -21,11 +19,13 @@ from ._content import (
     encode_attributes,
     exact_str,
 )
-from ._event_ids import EVENT_ID_ATTRIBUTE
-from ._json import encode_json
-from ._secrets import find_masked_secret
-from ._stamps import STAMP_BYTES
-from ._wire import MAX_ATTRIBUTES, MAX_BYTES, MAX_DELAY, Attribute, Entry
+from .event_ids import EVENT_ID_ATTRIBUTE
+from .json import encode_json
+from .payloads import S3Payloads
+from .pointer import SIZE_ATTRIBUTES
+from .secrets import find_masked_secret
+from .stamps import STAMP_BYTES
+from .wire import MAX_ATTRIBUTES, MAX_BYTES, MAX_DELAY, Attribute, Entry
 
 # SQS's rule for a group or a deduplication ID: printable ASCII, without spaces.
 IDENTIFIER = re.compile(r"[!-~]{1,128}")

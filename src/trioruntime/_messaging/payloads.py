@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from ..aws._s3 import UNSUPPORTED_BUCKET_SUFFIXES
 from ..lowlevel import Validator
-from ._pointer import Pointer, is_plain_key
+from .pointer import Pointer, is_plain_key
 
 # Old buckets may have capitals and underscores. What `AwsClient` would refuse does not match.
 BUCKET_NAME = re.compile(

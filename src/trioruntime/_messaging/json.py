@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from ._schemas import Schema
+from .schemas import Schema
 
 # Some producers begin a body with a byte order mark, which the JSON parsers refuse.
 BOM = "\ufeff"

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ._json import for_each_model, path_step
+from .json import for_each_model, path_step
 
 # What pydantic writes for a secret, unless a subclass of one of `SECRET_TYPES` chooses otherwise.
 MASK = "**********"

@@ -15,14 +15,14 @@ from typing import Any, Protocol
 
 import msgspec
 
-from ... import ConfigError
-from ...lowlevel import Validator
-from .._json import json_decoder
-from .._message import Message
-from .._wire import Received
+from .. import ConfigError
+from ..lowlevel import Validator
 from .decoders import DecodeError, Decoder, type_name
 from .envelopes import Sns, Unwrapper, open_sns, refuse_bare_pointer, refuse_pointer, unwrapper_for
+from .json import json_decoder
+from .message import Message
 from .scopes import refuse_shared_scope
+from .wire import Received
 
 Handler = Callable[[Any], Any]
 

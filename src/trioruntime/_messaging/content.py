@@ -6,8 +6,8 @@ from contextlib import suppress
 from decimal import Decimal
 
 from .._core.validation import is_number
-from ._json import encode_json
-from ._wire import MAX_ATTRIBUTES, MAX_BYTES, Attribute
+from .json import encode_json
+from .wire import MAX_ATTRIBUTES, MAX_BYTES, Attribute
 
 # Only a topic takes a list.
 AttributeValue = str | bytes | int | float | Decimal | Sequence[str | int | float | Decimal | None]

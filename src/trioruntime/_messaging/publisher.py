@@ -19,20 +19,20 @@ import sniffio
 import trio
 
 from .. import ComponentOptions, LifecycleError, Outcome, Stage, Statistics
+from .._core.portal import PortalCall
 from .._core.threads import is_on_event_loop
 from .._core.unawaited import call_watched, mark_async
 from ..aws import AwsClient, AwsComponent, AwsError
-from ..aws._batching import MESSAGE_FAULTS, BatchSender, SendBatch
-from ..aws._pending import PendingMessage, SendRequest
 from ..lowlevel import Validator, describe_error, get_logger, should_log
-from ..s3 import S3Payloads
-from ..s3._transfer import upload
-from ._content import InvalidMessage, encode_attributes
-from ._outgoing import Encoded, Outgoing, SendLimits, as_outgoing, without_wrapper
-from ._portal import PortalCall
-from ._send_results import Results, id_or_raise, ids_or_raise
-from ._stamps import new_event_id, remove_stamp
-from ._wire import MAX_BATCH, Entry
+from .batching import MESSAGE_FAULTS, BatchSender, SendBatch
+from .content import InvalidMessage, encode_attributes
+from .outgoing import Encoded, Outgoing, SendLimits, as_outgoing, without_wrapper
+from .payloads import S3Payloads
+from .pending import PendingMessage, SendRequest
+from .send_results import Results, id_or_raise, ids_or_raise
+from .stamps import new_event_id, remove_stamp
+from .transfer import upload
+from .wire import MAX_BATCH, Entry
 
 logger = get_logger("trioruntime")
 
