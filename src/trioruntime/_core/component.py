@@ -233,7 +233,14 @@ class Component:
         """Return a snapshot of what the component holds."""
         return Statistics(state=self.state, restarts=self._lifecycle.restarts)
 
-    def observe(self, stage: str, outcome: str, *, seconds: float = 0.0, count: int = 1) -> None:
+    @property
+    def is_observed(self) -> bool:
+        """Whether it has any observer. If not, the work of making a tag can be skipped."""
+        return bool(self._lifecycle.observers)
+
+    def observe(
+        self, stage: str, outcome: str, *, seconds: float = 0.0, count: int = 1, route: str = ""
+    ) -> None:
         """Tell the observers. *stage* must be a `Stage`, and *outcome* an `Outcome`."""
         # The tags are checked even with no observer, or a mistake would show only in production.
         known_stage = STAGES.get(stage) or Validator(self.name).choice("stage", stage, Stage)
@@ -242,7 +249,9 @@ class Component:
         )
         if self._lifecycle.observers:
             self._lifecycle.notify_observers(
-                Observation(self.name, self.backend, known_stage, known_outcome, seconds, count)
+                Observation(
+                    self.name, self.backend, known_stage, known_outcome, seconds, count, route
+                )
             )
 
     def open(self) -> AbstractAsyncContextManager[None]:

@@ -56,7 +56,10 @@ OUTCOMES: dict[str, Outcome] = {outcome.value: outcome for outcome in Outcome}
 
 @dataclass(slots=True)  # One is made for each message, and a frozen one costs six times as much.
 class Observation:
-    """One operation, which took *seconds* and covered *count* items, such as messages."""
+    """One operation, which took *seconds* and covered *count* items, such as messages.
+
+    *route* is the template of an HTTP request's route, such as `/orders/{id}`. Others have none.
+    """
 
     component: str
     backend: str
@@ -64,6 +67,7 @@ class Observation:
     outcome: Outcome
     seconds: float = 0.0
     count: int = 1
+    route: str = ""
 
 
 Observer = Callable[[Observation], object]

@@ -15,7 +15,7 @@ from ._base import (
     check_settings,
 )
 from ._metric_buffer import Datum, MetricBuffer
-from ._series import Series, series_of
+from ._series import MAX_DIMENSION_VALUE_LENGTH, Series, series_of
 
 # The namespaces that CloudWatch accepts. Those that begin with "AWS/" are reserved.
 NAMESPACE = re.compile(r"(?!:|AWS/| *$)[ -~]{1,255}")
@@ -100,6 +100,13 @@ class CloudWatchMetrics(BufferedComponent[Datum]):
             ("stage", observation.stage),
             ("outcome", observation.outcome),
         )
+        self._add_stage(observation, dimensions)
+        if observation.route:
+            # CloudWatch cannot add up across a dimension, so a request is in both series.
+            route = observation.route.encode("unicode_escape").decode()[:MAX_DIMENSION_VALUE_LENGTH]
+            self._add_stage(observation, (*dimensions, ("route", route)))
+
+    def _add_stage(self, observation: Observation, dimensions: tuple[tuple[str, str], ...]) -> None:
         self._add(series_of("Events", "Count", dimensions), observation.count)
         if observation.stage not in UNTIMED_STAGES:
             # Two significant digits are enough for a percentile. Rounding to them lets similar

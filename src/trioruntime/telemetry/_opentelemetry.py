@@ -79,6 +79,8 @@ class OpenTelemetryMetrics(Component):
             "stage": observation.stage.value,
             "outcome": observation.outcome.value,
         }
+        if observation.route:
+            tags["route"] = observation.route
         self._events.add(observation.count, tags)
         if observation.stage not in UNTIMED_STAGES:
             self._durations.record(observation.seconds, tags)

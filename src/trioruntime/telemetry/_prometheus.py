@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 
 # The labels of the stage metrics, in the order in which `_find_series` gives their values.
-LABELS = ("component", "backend", "stage", "outcome")
+LABELS = ("component", "backend", "stage", "outcome", "route")
 
 # The exporter that registered last in each registry. The key is the registry's `id` and the value
 # is a weak reference, so this keeps neither of them alive.
@@ -90,7 +90,7 @@ class PrometheusMetrics(Component):
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
         for metric in self._events, self._durations, self._shutdown:
-            yield from metric.collect()
+            yield from map(_without_empty_routes, metric.collect())
         for family_type, field in (
             (GaugeMetricFamily, "active_jobs"),
             (GaugeMetricFamily, "buffered_events"),
@@ -103,20 +103,26 @@ class PrometheusMetrics(Component):
             yield family
 
     def _find_series(
-        self, component: str, backend: str, stage: str, outcome: str
+        self, component: str, backend: str, stage: str, outcome: str, route: str
     ) -> tuple[Counter, Histogram | None]:
         """Return the counter for these labels, and the histogram if the stage has a duration."""
-        events = self._events.labels(component, backend, stage, outcome)
+        events = self._events.labels(component, backend, stage, outcome, route)
         if stage in UNTIMED_STAGES:
             return events, None
-        return events, self._durations.labels(component, backend, stage, outcome)
+        return events, self._durations.labels(component, backend, stage, outcome, route)
 
     def _record(self, observation: Observation) -> None:
-        events, durations = self._series(
-            observation.component, observation.backend, observation.stage, observation.outcome
-        )
+        tags = observation.component, observation.backend, observation.stage, observation.outcome
+        events, durations = self._series(*tags, observation.route)
         events.inc(observation.count)
         if durations is not None:
             durations.observe(observation.seconds)
         if observation.stage is Stage.SHUTDOWN:
             self._shutdown.labels(observation.component).set(observation.seconds)
+
+
+def _without_empty_routes(metric: Metric) -> Metric:
+    for sample in metric.samples:
+        if sample.labels.get("route") == "":
+            del sample.labels["route"]
+    return metric
