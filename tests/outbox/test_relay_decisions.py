@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from trioruntime.aws import AwsError
 from trioruntime.outbox._claims import Claim, choose_followers, error_text
 from trioruntime.outbox._feed import MAX_BATCHES, MAX_ROWS, PROBE_ROWS, Feed
-from trioruntime.outbox._monitor import FaultCounter
 
 ROW = SimpleNamespace(id=1, attempts=1)
 
@@ -69,11 +68,6 @@ def test_an_outage_pauses_a_feed_for_a_capped_time_that_no_wake_shortens():
     assert feed.begin_claim(5).max_rows == PROBE_ROWS
     assert end_batch("message-id") <= 0
     assert feed.begin_claim(5).max_rows == MAX_ROWS
-
-
-def test_a_fault_counts_afresh_only_after_a_quiet_minute():
-    counter = FaultCounter()
-    assert [counter.add(now) for now in (0, 50, 100, 161)] == [1, 2, 3, 1]
 
 
 def test_any_error_can_be_stored():

@@ -20,7 +20,7 @@ from .errors import (
 )
 from .hook_run import HookRun, Limit
 from .hooks import Hooks, backend_error, observe_safely
-from .logs import logger, should_log
+from .logs import RepeatedFault, logger
 from .observations import Observer, Outcome, Stage
 from .restarts import Restarter
 from .states import NEXT_STATES, State, Status, StopReason
@@ -74,7 +74,7 @@ class Lifecycle(TreeNode):
         self._is_open = False
         self._crashed = False  # A task in the background of `open` has raised.
         self._crash_was_fatal = False  # That crash stopped the whole run.
-        self._failed_checks = 0
+        self._failed_checks = RepeatedFault(logger)
         self._stop_began = 0.0
         self._start_ended = trio.Event()
         self._stopping = trio.Event()
@@ -333,11 +333,9 @@ class Lifecycle(TreeNode):
         try:
             await self.component.check()
         except Exception as error:
-            self._failed_checks += 1
-            if should_log(self._failed_checks):
-                logger.warning("%s is not healthy: %s", self.component.name, describe_error(error))
+            name = self.component.name
+            self._failed_checks.warning("%s is not healthy: %s", name, describe_error(error))
             raise
-        self._failed_checks = 0
 
     async def _work(self) -> None:
         if failure := await self._restarter.run(self._stopping):

@@ -1,11 +1,12 @@
 """A component's place among its Apps, and the settings and observers that it inherits there."""
 
 import inspect
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from .hooks import Hooks
-from .logs import logger, should_log
+from .logs import RepeatedFault, logger
 from .observations import Observation, Observer
 from .supervision import Supervision
 
@@ -41,7 +42,7 @@ class TreeNode:
         self.members: list[Self] = []
         self.observers: tuple[Observer, ...] = ()
         self._own_observers = observers
-        self._observer_errors = 0
+        self._observer_errors = RepeatedFault(logger, clock=time.monotonic)
         self._defaults = DEFAULTS
         self._gather_observers()
 
@@ -90,9 +91,8 @@ class TreeNode:
             try:
                 observer(observation)
             except Exception:
-                self._observer_errors += 1
-                if should_log(self._observer_errors):
-                    logger.exception("An observer of %s failed", self.component.name)
+                name = self.component.name
+                self._observer_errors.error("An observer of %s failed", name, exc_info=True)
 
     def _add_child(self, child: Self) -> None:
         self.members.append(child)

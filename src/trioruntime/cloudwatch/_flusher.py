@@ -10,7 +10,7 @@ import trio
 from .. import Backoff, Component, Outcome, Stage
 from ..aws import AwsError
 from ..aws._errors import Code
-from ..lowlevel import Notifier, call_in_trio, get_logger, should_log
+from ..lowlevel import Notifier, RepeatedFault, call_in_trio, get_logger
 from ._buffer import Buffer
 
 logger = get_logger("trioruntime")
@@ -100,10 +100,11 @@ class Flusher(Generic[T]):
         self._consecutive_failures = 0
         # This is half of a batch that was too large. It doubles with each batch that is accepted.
         self._max_items = UNLIMITED
-        self._splits = 0
-        # The buffer's count of dropped events when it was last read, and how often it has risen.
+        # The buffer's count of dropped events when it was last read.
         self._drops_seen = 0
-        self._drop_increases = 0
+        self._drops = RepeatedFault(logger)
+        self._failures = RepeatedFault(logger)
+        self._splits = RepeatedFault(logger)
 
     async def run(self) -> None:
         """Send until `close` is called, and then flush once more."""
@@ -221,10 +222,8 @@ class Flusher(Generic[T]):
         self.error = failure if was_put_back else None
         if failure:
             self._consecutive_failures += 1
-            if should_log(self._consecutive_failures):
-                logger.warning(
-                    "%s could not send %d events: %s", self._owner.name, batch.events, failure
-                )
+            text = "%s could not send %d events: %s"
+            self._failures.warning(text, self._owner.name, batch.events, failure)
         else:
             self._consecutive_failures = 0
             self._max_items = min(2 * self._max_items, UNLIMITED)
@@ -233,16 +232,11 @@ class Flusher(Generic[T]):
     def _halve_batches(self, refused_items: int, error: AwsError) -> None:
         self.error = None  # The smaller batches go at once, with no backoff.
         self._max_items = refused_items // 2
-        self._splits += 1
-        if should_log(self._splits):
-            logger.warning(
-                "%s is splitting a batch that was too large: %s", self._owner.name, error
-            )
+        text = "%s is splitting a batch that was too large: %s"
+        self._splits.warning(text, self._owner.name, error)
 
     def _report_drops(self) -> None:
         dropped = self._buffer.dropped
         if dropped > self._drops_seen:
             self._drops_seen = dropped
-            self._drop_increases += 1
-            if should_log(self._drop_increases):
-                logger.warning("%s has dropped %d events so far", self._owner.name, dropped)
+            self._drops.warning("%s has dropped %d events in all", self._owner.name, dropped)

@@ -3,14 +3,13 @@
 import logging
 import re
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import Unpack
 
 from .. import ComponentOptions
 from ..aws import AwsClient, AwsError
-from ..lowlevel import Validator, current_component, get_logger, should_log
+from ..lowlevel import RepeatedFault, Validator, current_component, get_logger
 from ._base import (
     BufferedComponent,
     ShutdownObserver,
@@ -96,8 +95,7 @@ class CloudWatchLogs(BufferedComponent[LogEvent]):
         self._buffer = LogBuffer(max_buffer_bytes)
         self._has_handler = False
         self._capture = None if capture is None else _checked_level(validator, capture)
-        # How many batches have had events rejected, for each reason.
-        self._rejections: Counter[str] = Counter()
+        self._rejections = {field: RepeatedFault(logger) for field in REJECTION_REASONS}
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
@@ -154,11 +152,8 @@ class CloudWatchLogs(BufferedComponent[LogEvent]):
     def _report_rejections(self, info: Mapping[str, int], events: int) -> None:
         for field, reason in REJECTION_REASONS.items():
             if field in info and (count := count_rejected({field: info[field]}, events)):
-                self._rejections[reason] += 1
-                if should_log(self._rejections[reason]):
-                    logger.warning(
-                        "%s: CloudWatch rejected %d events that are %s", self.name, count, reason
-                    )
+                text = "%s: CloudWatch rejected %d events that are %s"
+                self._rejections[field].warning(text, self.name, count, reason)
 
     async def _create_stream(self, aws: AwsClient) -> None:
         # The stream is tried first, so a role needs logs:CreateLogGroup only if the group is

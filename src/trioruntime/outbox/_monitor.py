@@ -1,6 +1,5 @@
 """What the relay reports: its log lines, its observations and its health."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,14 +7,11 @@ from dataclasses import dataclass
 import trio
 
 from .. import Component, Outcome, Stage, Statistics
-from ..lowlevel import describe_error, get_logger, should_log
+from ..lowlevel import RepeatedFault, describe_error, get_logger
 from ._claims import Batch
 from ._store import Survey
 
 logger = get_logger("trioruntime")
-
-# A fault that stays away for this many seconds is logged afresh when it returns.
-QUIET_PERIOD = 60.0
 
 # The relay is unhealthy once its transactions, or the sends of a row, have failed for this long.
 MAX_FAILING = 30.0
@@ -45,25 +41,12 @@ class RelayFailing(Exception):
     """The reason for which an outbox is not healthy."""
 
 
-class FaultCounter:
-    """Counts a fault that repeats. One success does not reset it, or flapping would flood a log."""
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._last_at = -math.inf
-
-    def add(self, now: float) -> int:
-        self._count = 1 if now - self._last_at > QUIET_PERIOD else self._count + 1
-        self._last_at = now
-        return self._count
-
-
 class Monitor:
     """Is told what the relay does, and reports it in the name of *component*."""
 
     def __init__(self, component: Component) -> None:
         self._component = component
-        self._faults: defaultdict[tuple[str, str], FaultCounter] = defaultdict(FaultCounter)
+        self._faults = defaultdict[tuple[str, str], RepeatedFault](lambda: RepeatedFault(logger))
         self._survey = Survey(oldest_due=0, oldest_failing={}, parked=0)
         self._oldest_due_age = 0.0
         # When the transactions began to fail, and the latest error. It is `None` while they work.
@@ -137,7 +120,4 @@ class Monitor:
         )
 
     def _warn(self, kind: str, destination: str, problem: str) -> None:
-        count = self._faults[kind, destination].add(trio.current_time())
-        if should_log(count):
-            repeats = f" ({count} times so far)" if count > 1 else ""
-            logger.warning("%s %s%s", self._component.name, problem, repeats)
+        self._faults[kind, destination].warning("%s %s", self._component.name, problem)
