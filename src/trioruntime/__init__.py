@@ -17,7 +17,7 @@ from ._core.errors import (
 from ._core.jobs import Job, Periodic
 from ._core.observations import Observation, Observer, Outcome, Stage
 from ._core.resource import Resource
-from ._core.states import Health, State, Statistics, Status, StopReason
+from ._core.states import Health, State, Statistics, Status, StopReason, gauge
 from ._core.supervision import Backoff, Supervision
 
 __all__ = [
@@ -48,4 +48,5 @@ __all__ = [
     "Status",
     "StopReason",
     "Supervision",
+    "gauge",
 ]

@@ -3,6 +3,7 @@
 from ._core.component import current_component
 from ._core.context import current_deadline
 from ._core.errors import describe_error, flatten_group, split_failure
+from ._core.gauges import Gauge, GaugeReader
 from ._core.logs import RepeatedFault, get_logger, should_log
 from ._core.notifier import Notifier
 from ._core.observations import Observe
@@ -10,6 +11,8 @@ from ._core.threads import call_in_trio
 from ._core.validation import Validator
 
 __all__ = [
+    "Gauge",
+    "GaugeReader",
     "Notifier",
     "Observe",
     "RepeatedFault",

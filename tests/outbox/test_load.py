@@ -35,7 +35,7 @@ async def test_publishers_that_got_no_message_cost_a_commit_nothing(target, loca
     async def statements_of_one_commit(count):
         def observe(observation):
             observed(observation)
-            if observation.stage == "heartbeat":
+            if observation.stage == "poll":
                 polled.set()
             if observation.stage == "poll" and observed.total("forward"):
                 settled.set()

@@ -227,9 +227,7 @@ async def test_the_age_counts_from_before_the_first_failure(
         await r.add("a", **options)
         # On a slow machine the row can be old before its first send, and that is only a backlog.
         await r.until(lambda: lines(caplog, "2 times so far"))
-        r.observed.clear()
-        await r.until(lambda: any(o.seconds > 0.3 for o in r.observed if o.stage == "heartbeat"))
-        assert r.outbox.statistics().oldest_due_age > 0.3
+        await r.until(lambda: r.outbox.statistics().oldest_due_age > 0.3)
         health = await r.app.health()
         assert "the oldest has been due for" in lines(caplog, "is not healthy")[0]
         assert (health.status, health.components["outbox"].status) == (Status.UP, Status.DOWN)
@@ -250,9 +248,10 @@ async def test_a_backlog_shows_its_age_and_leaves_the_replica_ready(target, loca
         age, work, *_ = r.outbox.describe_work()
         assert age.startswith("at the last poll, the oldest row had been due for 36")
         assert work == "sending 2 rows for shipments-publisher, of which 0 are sent"
-        tags = {"component": "outbox", "backend": "runtime", "stage": "heartbeat"}
-        name = "trioruntime_stage_duration_seconds_sum"
-        assert metrics.registry.get_sample_value(name, {**tags, "outcome": "success"}) >= 3600
+        sample, tags = metrics.registry.get_sample_value, {"component": "outbox"}
+        assert sample("trioruntime_oldest_due_age_seconds", tags) >= 3600
+        assert sample("trioruntime_parked", tags) == 0
+        assert not [each for each in r.observed if each.stage == "heartbeat"]
         assert (await r.app.health()).status is Status.UP
         held.released.set()
 

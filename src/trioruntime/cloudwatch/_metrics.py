@@ -1,13 +1,15 @@
-"""CloudWatch metrics: the user's own, and the runtime's stages."""
+"""CloudWatch metrics: the user's own, the components' gauges, and the runtime's stages."""
 
 import re
 import time
 from collections.abc import Iterable, Mapping
 from typing import Unpack
 
-from .. import ComponentOptions, Observation, Stage
+import trio
+
+from .. import ComponentOptions, Observation, Stage, Statistics
 from ..aws import AwsClient
-from ..lowlevel import Validator
+from ..lowlevel import GaugeReader, RepeatedFault, Validator, get_logger
 from ._base import (
     BufferedComponent,
     ShutdownObserver,
@@ -17,11 +19,16 @@ from ._base import (
 from ._metric_buffer import Datum, MetricBuffer
 from ._series import MAX_DIMENSION_VALUE_LENGTH, Series, series_of
 
+logger = get_logger("trioruntime")
+
 # The namespaces that CloudWatch accepts. Those that begin with "AWS/" are reserved.
 NAMESPACE = re.compile(r"(?!:|AWS/| *$)[ -~]{1,255}")
 
 # CloudWatch refuses a value that is further from zero than this.
 MAX_VALUE = 2.0**360
+
+# The seconds between two samples of the gauges.
+GAUGE_INTERVAL = 10
 
 # A caller may build an `Observation` whose stage is a plain `str`, which has no `timed`. Looking
 # the stage up in this set works for both.
@@ -32,6 +39,7 @@ class CloudWatchMetrics(BufferedComponent[Datum]):
     """Gathers samples by the minute, as values with counts, and sends them to *namespace*.
 
     It closes as `CloudWatchLogs` does, and takes the same options for that. An event is a sample.
+    It samples the gauges that the components of its App declare, every 10 seconds.
 
     Args:
         aws: A client to borrow. Without one, it makes and closes its own.
@@ -68,6 +76,22 @@ class CloudWatchMetrics(BufferedComponent[Datum]):
         self._namespace = validator.matching("namespace", namespace, NAMESPACE, rule)
         self._buffer = MetricBuffer(validator.whole("max_series", max_series, 1))
 
+    async def work(self, stopping: trio.Event) -> None:
+        reader, refusals = GaugeReader(self), RepeatedFault(logger)
+        while not stopping.is_set():
+            for gauge, values in reader.read().items():
+                # Every component has the fields of `Statistics` itself, and each series is billed.
+                if hasattr(Statistics, gauge.name):
+                    continue
+                name, unit = gauge.name.title().replace("_", ""), (gauge.unit or "count").title()
+                for owner, value in values.items():
+                    try:
+                        self.record(name, value, unit=unit, dimensions={"component": _ascii(owner)})
+                    except ValueError as error:
+                        refusals.error("%s cannot send a gauge: %s", self.name, error)
+            with trio.move_on_after(GAUGE_INTERVAL):
+                await stopping.wait()
+
     def record(
         self,
         name: str,
@@ -92,10 +116,8 @@ class CloudWatchMetrics(BufferedComponent[Datum]):
         # Stages that end after the close are ignored, so that they do not count as dropped.
         if observation.backend == self.backend or self._buffer.closed:
             return
-        # A component's name may hold any character, but a dimension must be ASCII.
-        component = observation.component.encode("ascii", "backslashreplace").decode()
         dimensions = (
-            ("component", component),
+            ("component", _ascii(observation.component)),
             ("backend", observation.backend),
             ("stage", observation.stage),
             ("outcome", observation.outcome),
@@ -127,3 +149,8 @@ class CloudWatchMetrics(BufferedComponent[Datum]):
         data = [datum.to_wire() for datum in items]
         await aws.call("cloudwatch", "PutMetricData", Namespace=self._namespace, MetricData=data)
         return 0  # PutMetricData accepts or refuses a batch as a whole.
+
+
+def _ascii(name: str) -> str:
+    """Return a component's *name*, which may hold any character, as the value of a dimension."""
+    return name.encode("ascii", "backslashreplace").decode()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import trio
 
-from .. import Component, Outcome, Stage, Statistics
+from .. import Component, Outcome, Stage, Statistics, gauge
 from ..lowlevel import RepeatedFault, describe_error, get_logger
 from ._claims import Batch
 from ._store import Survey
@@ -33,8 +33,8 @@ class OutboxStatistics(Statistics):
         parked: How many rows are parked. The count stops at 1,000.
     """
 
-    oldest_due_age: float = 0
-    parked: int = 0
+    oldest_due_age: float = gauge("seconds", description="The wait of the oldest row that is due")
+    parked: int = gauge(description="Items that are set aside until someone acts")
 
 
 class RelayFailing(Exception):
@@ -84,7 +84,6 @@ class Monitor:
     def surveyed(self, survey: Survey, oldest_head: float) -> None:
         self._survey = survey
         self._oldest_due_age = max(survey.oldest_due, oldest_head, *survey.oldest_failing.values())
-        self._component.observe(Stage.HEARTBEAT, Outcome.SUCCESS, seconds=self._oldest_due_age)
 
     def found_stranded(self, ages: dict[str, float]) -> None:
         """Warn of each unknown destination in *ages* whose rows no other relay seems to send."""

@@ -10,14 +10,17 @@ from weakref import WeakValueDictionary
 
 from .. import Component, ComponentOptions, Observation, Stage, State
 from .._core.extras import needing_extra
-from ..lowlevel import Validator
-from ._instruments import BUCKETS, DESCRIPTIONS, UNTIMED_STAGES, read_statistic
+from ..lowlevel import GaugeReader, Validator
+from ._instruments import BUCKETS, DESCRIPTIONS, UNTIMED_STAGES
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 
 # The labels of the stage metrics, in the order in which `_find_series` gives their values.
 LABELS = ("component", "backend", "stage", "outcome", "route")
+
+# The fields of `Statistics` that only rise.
+COUNTERS = ("dropped_events", "restarts")
 
 # The exporter that registered last in each registry. The key is the registry's `id` and the value
 # is a weak reference, so this keeps neither of them alive.
@@ -49,6 +52,7 @@ class PrometheusMetrics(Component):
         validator.instance("registry", self.registry, client.CollectorRegistry)
         self.asgi_app: Callable[..., Awaitable[None]] = client.make_asgi_app(self.registry)
         self.app_observers = (self._record,)
+        self._gauges = GaugeReader(self)
         # These metrics are not registered one by one. `open` registers this component as their
         # collector.
         self._events = client.Counter(
@@ -91,16 +95,16 @@ class PrometheusMetrics(Component):
 
         for metric in self._events, self._durations, self._shutdown:
             yield from map(_without_empty_routes, metric.collect())
-        for family_type, field in (
-            (GaugeMetricFamily, "active_jobs"),
-            (GaugeMetricFamily, "buffered_events"),
-            (CounterMetricFamily, "dropped_events"),
-            (CounterMetricFamily, "restarts"),
-        ):
-            family = family_type(f"trioruntime_{field}", DESCRIPTIONS[field], labels=["component"])
-            for component, value in read_statistic(self, field).items():
+        # The fields `size` in bytes and `size_bytes` have one name here, so they share a family.
+        families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
+        for gauge, values in self._gauges.read().items():
+            kind = CounterMetricFamily if gauge.name in COUNTERS else GaugeMetricFamily
+            name = f"trioruntime_{gauge.name}"
+            new = kind(name, gauge.description, labels=["component"], unit=gauge.unit or "")
+            family = families.setdefault(new.name, new)
+            for component, value in values.items():
                 family.add_metric([component], value)
-            yield family
+        yield from families.values()
 
     def _find_series(
         self, component: str, backend: str, stage: str, outcome: str, route: str
