@@ -11,7 +11,7 @@ import trio.testing
 from tests.http.clients import Http2, client_of, hang_up, read_to_end, read_until, request
 from trioruntime import ConfigError
 from trioruntime.cli._logs import JsonFormatter, LogContext
-from trioruntime.http import HttpServer, _connection, _limit
+from trioruntime.http import HttpServer, _admission, _connection
 
 CLOSE = "Connection: close"
 WEBSOCKET = (
@@ -205,13 +205,13 @@ async def test_past_max_connections_a_request_gets_503_but_a_probe_is_answered(s
 
 
 async def test_connections_past_the_limit_are_few_and_brief(shop, monkeypatch, mock_clock):
-    monkeypatch.setattr(_limit, "MAX_EXCESS_CONNECTIONS", 1)
+    monkeypatch.setattr(_admission, "MAX_EXCESS_CONNECTIONS", 1)
     async with HttpServer(shop.app(), port=0, max_connections=1).running() as server:
         held, silent, third = [
             await trio.open_tcp_stream("127.0.0.1", server.port) for _ in range(3)
         ]
         assert await read_to_end(third) == b""
-        mock_clock.jump(_limit.MAX_EXCESS_TIME)
+        mock_clock.jump(_admission.MAX_EXCESS_TIME)
         assert await read_to_end(silent) == b""
         await held.send_all(b"GET / HTTP/1.0\r\n\r\n")
         assert (await read_to_end(held)).endswith(b"hello")

@@ -18,20 +18,20 @@ from typing import Any
 import trio
 
 from ..lowlevel import Notifier, describe_error, get_logger
+from ._admission import MAX_EXCESS_TIME, ConnectionLimit
 from ._anycorn import AnycornRequest, HttpProtocol, ProtocolSettings, SendToProtocol
 from ._asgi import HOST, AsgiApp, Scope
-from ._closing import (
+from ._http1 import Http1Protocol, Http1Request, Upgrade
+from ._idle import IdleTimer
+from ._request import AsgiRequest
+from ._server_state import ServerState
+from ._transport import (
     CONNECTION_ERRORS,
     HTTP2_QUIET_TIME,
     UPLOAD_QUIET_TIME,
     linger,
     send_close_notify,
 )
-from ._http1 import Http1Protocol, Http1Request, Upgrade
-from ._idle import IdleTimer
-from ._limit import MAX_EXCESS_TIME, ConnectionLimit
-from ._request import AsgiRequest
-from ._server_state import ServerState
 from ._writer import Writer
 
 logger = get_logger("trioruntime")

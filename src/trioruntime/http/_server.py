@@ -14,10 +14,10 @@ import trio
 from .. import Component, ComponentOptions, LifecycleError, Statistics
 from .._core.extras import needing_extra
 from ..lowlevel import Validator, get_logger
+from ._admission import ConnectionLimit, reply_busy
 from ._asgi import AsgiApp, Receive, Scope, Send, reply, route_path
 from ._health import HealthRoutes
 from ._lifespan import lifespan
-from ._limit import ConnectionLimit, reply_busy
 from ._listeners import accept_connections, close_listeners, open_listeners
 from ._proxies import TrustedProxies
 from ._server_state import ServerState
