@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trioruntime.http import HttpServer
-from trioruntime.http._connection import Connection
+from trioruntime.http._transport import SocketTransport
 
 SEEDED = settings(max_examples=settings.default.max_examples * 3 // 2)
 
@@ -88,13 +88,13 @@ async def read_with_the_server(pieces, app_waits):
         await send({"type": "http.response.start", "status": 200})
         await send({"type": "http.response.body", "body": body})
 
-    async def receive_next_piece(connection):
+    async def receive_next_piece(transport):
         # A socket would join the pieces again.
         await trio.lowlevel.checkpoint()
         return next(unread, b"")
 
-    found, unread, original = [], iter(pieces), Connection._receive
-    Connection._receive = receive_next_piece
+    found, unread, original = [], iter(pieces), SocketTransport.receive
+    SocketTransport.receive = receive_next_piece
     try:
         async with (
             HttpServer(app, port=0).running() as server,
@@ -102,7 +102,7 @@ async def read_with_the_server(pieces, app_waits):
         ):
             return found, b"".join([data async for data in stream])
     finally:
-        Connection._receive = original
+        SocketTransport.receive = original
 
 
 def bodies_of_responses(data, methods):

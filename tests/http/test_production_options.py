@@ -11,7 +11,7 @@ import trio.testing
 from tests.http.clients import Http2, client_of, hang_up, read_to_end, read_until, request
 from trioruntime import ConfigError
 from trioruntime.cli._logs import JsonFormatter, LogContext
-from trioruntime.http import HttpServer, _admission, _connection
+from trioruntime.http import HttpServer, _admission, _transport
 
 CLOSE = "Connection: close"
 WEBSOCKET = (
@@ -167,7 +167,7 @@ def test_a_bad_option_is_named(shop, options):
 async def test_the_limit_on_headers_is_exact_however_they_arrive(
     shop, monkeypatch, caplog, read_size, excess, status
 ):
-    monkeypatch.setattr(_connection, "RECEIVE_SIZE", read_size)
+    monkeypatch.setattr(_transport, "RECEIVE_SIZE", read_size)
     others = len(f"GET / HTTP/1.1\r\nHost: test\r\n{CLOSE}\r\nCookie: \r\n\r\n")
     cookie = "Cookie: " + "x" * (20_000 + excess - others)
     async with HttpServer(shop.app(), port=0, max_header_bytes=20_000).running() as server:
@@ -201,7 +201,7 @@ async def test_past_max_connections_a_request_gets_503_but_a_probe_is_answered(s
             await read_to_end(held)
             assert (await client.get("/")).text == "hello"
     assert shop.log == []
-    assert "refusing a connection, because max_connections is 1 (1 so far)" in caplog.text
+    assert "refusing a connection, because max_connections is 1\n" in caplog.text
 
 
 async def test_connections_past_the_limit_are_few_and_brief(shop, monkeypatch, mock_clock):

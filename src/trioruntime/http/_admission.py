@@ -2,7 +2,9 @@
 
 import math
 
-from ..lowlevel import get_logger, should_log
+import trio
+
+from ..lowlevel import RepeatedFault, get_logger
 from ._asgi import AsgiApp, Receive, Scope, Send, refuse
 
 logger = get_logger("trioruntime")
@@ -17,40 +19,62 @@ MAX_EXCESS_CONNECTIONS = 1000
 class ConnectionLimit:
     """Counts the open connections of the server called *name*.
 
-    Attributes:
-        busy_app: The app that answers the requests of a connection that is past the limit.
+    *app* answers those that are `served`, and *busy_app* those in `excess` of the limit.
     """
 
-    def __init__(self, name: str, max_connections: int | None, busy_app: AsgiApp) -> None:
+    def __init__(self, name: str, max_connections: float, app: AsgiApp, busy_app: AsgiApp) -> None:
+        self.app = app
         self.busy_app = busy_app
+        self.served: set[Admission] = set()
+        self.excess: set[Admission] = set()
         self._name = name
-        self._max_connections = max_connections or math.inf
-        self._served: set[object] = set()
-        self._excess: set[object] = set()
-        self._refusals = 0
+        self._max_connections = max_connections
+        self._refusals = RepeatedFault(logger)
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.served) < self._max_connections
 
     @property
     def is_overrun(self) -> bool:
         """Whether a new connection must be closed without an answer."""
-        is_full = len(self._served) >= self._max_connections
-        return is_full and len(self._excess) >= MAX_EXCESS_CONNECTIONS
-
-    def try_admit(self, connection: object) -> bool:
-        """Count *connection* as served if there is room, and as past the limit otherwise."""
-        has_room = len(self._served) < self._max_connections
-        self._excess.discard(connection)
-        (self._served if has_room else self._excess).add(connection)
-        return has_room
-
-    def release(self, connection: object) -> None:
-        self._served.discard(connection)
-        self._excess.discard(connection)
+        return not self.has_room and len(self.excess) >= MAX_EXCESS_CONNECTIONS
 
     def log_refusal(self) -> None:
-        self._refusals += 1
-        if should_log(self._refusals):
-            text = "%s is refusing a connection, because max_connections is %d (%d so far)"
-            logger.warning(text, self._name, self._max_connections, self._refusals)
+        text = "%s is refusing a connection, because max_connections is %d"
+        self._refusals.warning(text, self._name, self._max_connections)
+
+
+class Admission:
+    """One connection's place under *limit*. Its `scope` ends one that stays past the limit."""
+
+    def __init__(self, limit: ConnectionLimit) -> None:
+        self._limit = limit
+        self.is_admitted = limit.has_room
+        self.scope = trio.CancelScope(
+            relative_deadline=math.inf if self.is_admitted else MAX_EXCESS_TIME
+        )
+        (limit.served if self.is_admitted else limit.excess).add(self)
+
+    def ask_again(self) -> AsgiApp:
+        """Admit the connection if there is room by now, and return the app for its next request.
+
+        A client that closes one connection and opens another can be accepted before its close has
+        been seen.
+        """
+        limit = self._limit
+        if self in limit.excess and limit.has_room:
+            limit.excess.remove(self)
+            limit.served.add(self)
+            self.is_admitted, self.scope.deadline = True, math.inf
+        if self.is_admitted:
+            return limit.app
+        limit.log_refusal()
+        return limit.busy_app
+
+    def release(self) -> None:
+        self._limit.served.discard(self)
+        self._limit.excess.discard(self)
 
 
 async def reply_busy(scope: Scope, receive: Receive, send: Send) -> None:

@@ -17,7 +17,7 @@ AsgiApp = Callable[..., Awaitable[None]]
 # The customary status for a request that its client gave up on.
 CLIENT_CLOSED = 499
 
-# `CancelOnDisconnect` puts this key in the scope of a request that it has cancelled. The server
+# A `DisconnectScope` puts this key in the scope of a request that it has cancelled. The server
 # then knows that the request was cancelled, whatever the app goes on to send.
 ABANDONED_KEY = "trioruntime.abandoned"
 
@@ -105,8 +105,8 @@ def _size(event: Event) -> int:
     return EVENT_OVERHEAD + len(content)
 
 
-class ResponseProgress:
-    """Follows a response, to tell a client that has all of it from one that left early.
+class Progress:
+    """How far a response has got.
 
     Attributes:
         status: The response's status, or 0 until it has begun.
@@ -114,6 +114,14 @@ class ResponseProgress:
             app's last event, because a client may leave once it has the declared length.
         has_events: Whether it consists of server-sent events, and declares no length.
     """
+
+    status: int
+    finished: bool
+    has_events: bool
+
+
+class ResponseProgress(Progress):
+    """Follows a response, to tell a client that has all of it from one that left early."""
 
     def __init__(self, scope: Scope) -> None:
         self.status = 0

@@ -1,9 +1,9 @@
-"""Cancelling a request whose client has gone. It needs only anyio, so it runs under any server."""
+"""Cancelling a request whose client has gone. The middleware runs under any server."""
 
 from contextvars import ContextVar
-from typing import Protocol
 
 import anyio
+import trio
 
 from ..lowlevel import Validator
 from ._asgi import (
@@ -11,6 +11,7 @@ from ._asgi import (
     CLIENT_CLOSED,
     AsgiApp,
     Event,
+    Progress,
     Receive,
     ReceiveBuffer,
     ResponseProgress,
@@ -24,13 +25,49 @@ from ._asgi import (
 WATCHER_KEY = "trioruntime.cancel_on_disconnect"
 
 
-class Watcher(Protocol):
-    """Whatever cancels a request: a `DisconnectWatcher`, or the server itself."""
-
-    abandoned: bool
+_current: "ContextVar[DisconnectScope | None]" = ContextVar("disconnect_scope", default=None)
 
 
-current_watcher: ContextVar[Watcher | None] = ContextVar("current_watcher", default=None)
+class DisconnectScope:
+    """Cancels *cancel_scope* if the client leaves before its response is complete.
+
+    The server or the middleware calls the app inside both scopes, and notices the disconnect.
+
+    Attributes:
+        abandoned: Whether the client left early, so that the app was cancelled.
+    """
+
+    def __init__(
+        self, cancel_scope: trio.CancelScope | anyio.CancelScope, scope: Scope, progress: Progress
+    ) -> None:
+        self.abandoned = False
+        self.cancel_scope = cancel_scope
+        self._scope = scope
+        self._progress = progress
+        self._has_exited = False
+
+    def __enter__(self) -> None:
+        self._scope[WATCHER_KEY] = True
+        self._token = _current.set(self)
+
+    def __exit__(self, *error: object) -> None:
+        self._has_exited = True
+        _current.reset(self._token)
+        self._scope.pop(WATCHER_KEY, None)
+
+    def client_left(self) -> None:
+        # Servers also report a disconnect after a complete response, which must cancel nothing.
+        if not (self._progress.finished or self._has_exited):
+            self.abandoned = self._scope[ABANDONED_KEY] = True
+            self.cancel_scope.cancel()
+
+    async def answer(self, send: Send) -> None:
+        """Send a 499 for an app that was cancelled before it began its response.
+
+        A half-closed client can read it, and outer middleware takes a missing one for an error.
+        """
+        if self.abandoned and not self._progress.status:
+            await reply(send, CLIENT_CLOSED)
 
 
 def client_disconnected() -> bool:
@@ -38,8 +75,8 @@ def client_disconnected() -> bool:
 
     In cleanup code, false means that something else did, such as the shutdown.
     """
-    watcher = current_watcher.get()
-    return watcher is not None and watcher.abandoned
+    current = _current.get()
+    return current is not None and current.abandoned
 
 
 class CancelOnDisconnect:
@@ -55,18 +92,8 @@ class CancelOnDisconnect:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or WATCHER_KEY in scope:
             await self.app(scope, receive, send)
-            return
-        watcher = DisconnectWatcher(scope, receive, send)
-        scope[WATCHER_KEY] = watcher
-        token = current_watcher.set(watcher)
-        try:
-            await watcher.run(self.app)
-        finally:
-            current_watcher.reset(token)
-            scope.pop(WATCHER_KEY, None)
-        if watcher.abandoned and not watcher.progress.status:
-            # No client will read this, but outer middleware treats a missing response as an error.
-            await reply(send, CLIENT_CLOSED)
+        else:
+            await DisconnectWatcher(scope, receive, send).run(self.app)
 
 
 class DisconnectWatcher:
@@ -74,14 +101,13 @@ class DisconnectWatcher:
 
     One task is the only reader of the server's `receive`, since polling it can miss a disconnect.
     The app receives what that task has buffered.
-
-    Attributes:
-        abandoned: Whether the client left early, so that the app was cancelled.
     """
 
+    # `run` sets this before any other method can be called.
+    _disconnect_scope: DisconnectScope
+
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.abandoned = False
-        self.progress = ResponseProgress(scope)
+        self._progress = ResponseProgress(scope)
         self._scope = scope
         self._server_receive = receive
         self._server_send = send
@@ -93,21 +119,26 @@ class DisconnectWatcher:
     async def run(self, app: AsgiApp) -> None:
         failure = None
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._watch, tasks.cancel_scope)
+            self._disconnect_scope = DisconnectScope(
+                tasks.cancel_scope, self._scope, self._progress
+            )
+            tasks.start_soon(self._watch)
             try:
-                await app(self._scope, self._receive, self._send)
+                with self._disconnect_scope:
+                    await app(self._scope, self._receive, self._send)
             except Exception as error:
                 # This is raised outside the task group, which would wrap it in an exception group.
                 failure = error
             tasks.cancel_scope.cancel()
         if failure is not None:
             raise failure
+        await self._disconnect_scope.answer(self._server_send)
 
     async def _receive(self) -> Event:
         """Act as the app's `receive`. Buffered events come before the disconnect."""
         while not (self._buffer or self._disconnected):
             await self._wait_for_change()
-        if self.abandoned:
+        if self._disconnect_scope.abandoned:
             # The app has been cancelled. It must see that here, and not a disconnect event, which
             # it might turn into an error of its own.
             await anyio.lowlevel.checkpoint()
@@ -119,23 +150,23 @@ class DisconnectWatcher:
 
     async def _send(self, event: Event) -> None:
         """Act as the app's `send`."""
-        if self.abandoned:
+        if self._disconnect_scope.abandoned:
             # An app that has caught its cancellation meets it again here, unless it is shielded.
             await anyio.lowlevel.checkpoint()
-        event = self.progress.record(event)
-        if self.progress.finished:
+        event = self._progress.record(event)
+        if self._progress.finished:
             # `_watch` may be waiting for room in the buffer, and must now read on regardless.
             self._notify()
         await self._server_send(event)
 
-    async def _watch(self, app_scope: anyio.CancelScope) -> None:
+    async def _watch(self) -> None:
         """Buffer the request's events until the disconnect, and cancel the app if that is early."""
         discarding = False
         while True:
             event = await self._server_receive()
             if event["type"] == "http.disconnect":
                 break
-            while self._buffer.full and not self.progress.finished:
+            while self._buffer.full and not self._progress.finished:
                 await self._wait_for_change()
             if self._buffer.full:
                 # The app has responded without reading the upload. A server can hang in the last
@@ -145,11 +176,7 @@ class DisconnectWatcher:
                 self._buffer.put(event)
                 self._notify()
         self._disconnected = True
-        # Servers also report a disconnect after a complete response, which must cancel nothing.
-        self.abandoned = not self.progress.finished
-        if self.abandoned:
-            self._scope[ABANDONED_KEY] = True
-            app_scope.cancel()
+        self._disconnect_scope.client_left()
         self._notify()
 
     async def _wait_for_change(self) -> None:

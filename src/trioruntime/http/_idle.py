@@ -49,7 +49,7 @@ class IdleTimer:
         """Return true when the connection has been idle for too long, or false after `stop`."""
         while not self._stopped:
             state = self._state
-            timeout = DRAIN_IDLE_TIMEOUT if state.draining else state.keep_alive_timeout
+            timeout = DRAIN_IDLE_TIMEOUT if state.draining else state.settings.keep_alive_timeout
             deadline = self._idle_since + timeout
             if deadline <= trio.current_time():
                 return True

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from ..lowlevel import get_logger, should_log
+from ..lowlevel import RepeatedFault, get_logger
 
 logger = get_logger("trioruntime")
 
@@ -42,7 +42,7 @@ async def accept_connections(
     name: str, listener: trio.SocketListener, on_connection: Callable[[trio.SocketStream], None]
 ) -> None:
     """Hand each connection to *on_connection*, until the listener is closed."""
-    pauses = 0
+    pauses = RepeatedFault(logger)
     # A closed socket's descriptor is -1. The listener may be closed during a pause, or before
     # this task begins.
     while listener.socket.fileno() != -1:
@@ -54,7 +54,5 @@ async def accept_connections(
         except OSError as error:
             if error.errno not in OUT_OF_RESOURCES_ERRORS:
                 raise
-            pauses += 1
-            if should_log(pauses):
-                logger.warning("%s has paused accepting: %s", name, error.strerror)
+            pauses.warning("%s has paused accepting: %s", name, error.strerror)
             await trio.sleep(ACCEPT_RETRY_DELAY)

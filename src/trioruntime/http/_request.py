@@ -2,7 +2,6 @@
 
 import abc
 import math
-from typing import Protocol
 
 import trio
 
@@ -15,14 +14,15 @@ from ._asgi import (
     CLIENT_CLOSED,
     AsgiApp,
     Event,
+    Progress,
     ReceiveBuffer,
     Scope,
     add_root_path,
     refuse,
-    reply,
 )
 from ._commit_gate import CommitGate
-from ._disconnect import WATCHER_KEY, current_watcher
+from ._disconnect import DisconnectScope
+from ._idle import IdleTimer
 from ._server_state import ServerState
 
 logger = get_logger("trioruntime")
@@ -47,26 +47,50 @@ class ClientGone(OSError):
     """Raised by a send, as ASGI allows, to stop an app that goes on after its client has gone."""
 
 
-class Progress(Protocol):
-    """How far a response has got. `ResponseProgress` describes the attributes."""
+class OpenRequests:
+    """The requests of one connection.
 
-    status: int
-    finished: bool
-    has_events: bool
+    Attributes:
+        open: Those whose response is not over, and whose input has not ended.
+        has_unread_body: Whether the last one to end did so before all of its body had arrived.
+        client_may_be_reading: Whether a response could reach the client after its input has ended.
+            An HTTP/1.1 client may close only its sending half, which looks the same as a full close
+            until a write fails.
+    """
 
+    def __init__(self, state: ServerState) -> None:
+        self.open: set[AsgiRequest] = set()
+        self.has_unread_body = False
+        self.client_may_be_reading = True
+        self.idle_timer = IdleTimer(state)
+        self._unanswered = 0
+        self._changed = Notifier()
 
-class RequestOwner(Protocol):
-    """A connection, as far as its requests need to know it."""
+    def began(self, request: "AsgiRequest") -> None:
+        self._unanswered += 1
+        self.open.add(request)
+        self.idle_timer.pause()
 
-    def request_began(self, request: "AsgiRequest") -> None: ...
-
-    def request_ended(self, request: "AsgiRequest") -> None: ...
-
-    def request_answered(self) -> None:
+    def answered(self) -> None:
         """Note that a request will write no more. This may come before or after its end."""
+        self._unanswered -= 1
+        self._changed.notify()
 
-    def client_may_be_reading(self) -> bool:
-        """Say whether a response could still reach the client, although its input has ended."""
+    def ended(self, request: "AsgiRequest") -> None:
+        self.open.remove(request)
+        self.has_unread_body = request.more_body
+        if not self.open:
+            self.idle_timer.resume()
+
+    def rule_out_half_close(self) -> None:
+        self.client_may_be_reading = False
+        self._changed.notify()
+
+    async def wait_for_responses(self) -> None:
+        """Wait until each request has been answered, or no client can be reading."""
+        await self._changed.wait_until(
+            lambda: not (self._unanswered and self.client_may_be_reading)
+        )
 
 
 class AsgiRequest(abc.ABC):
@@ -80,46 +104,22 @@ class AsgiRequest(abc.ABC):
 
     Attributes:
         more_body: Whether the client has more of its request to send.
-        abandoned: Whether `cancel_on_disconnect` has cancelled the app.
-        refusal: The status with which the server refuses the request, or 0.
     """
-
-    __slots__ = (
-        "_access",
-        "_app_scope",
-        "_body_bytes",
-        "_buffer",
-        "_changed",
-        "_disconnect",
-        "_has_events",
-        "_is_answered",
-        "_is_cut_off",
-        "_owner",
-        "_progress",
-        "_scope",
-        "_sends_after_disconnect",
-        "_state",
-        "_task_scope",
-        "_upload_abandoned",
-        "abandoned",
-        "more_body",
-        "refusal",
-    )
 
     def __init__(
         self,
         state: ServerState,
-        owner: RequestOwner,
+        requests: OpenRequests,
         scope: Scope,
         changed: Notifier,
         progress: Progress,
     ) -> None:
         is_http = scope["type"] == "http"
         self.more_body = is_http
-        self.abandoned = False
-        self.refusal = 0
+        # The status with which the server refuses the request, or 0.
+        self._refusal = 0
         self._state = state
-        self._owner = owner
+        self._requests = requests
         self._scope = scope
         self._changed = changed
         self._progress = progress
@@ -133,19 +133,20 @@ class AsgiRequest(abc.ABC):
         self._has_events = False
         # This is None until `run` is called.
         self._task_scope: trio.CancelScope | None = None
-        self._body_bytes = 0
         self._is_answered = False
         self._sends_after_disconnect = 0
         self._buffer = ReceiveBuffer()
-        # This is None unless a disconnect is to cancel the app, which has not returned yet.
-        self._app_scope = trio.CancelScope() if state.cancel_on_disconnect and is_http else None
-        if state.proxies is not None:
-            state.proxies.apply(scope)
+        settings = state.settings
+        self._disconnect_scope: DisconnectScope | None = None
+        if settings.cancel_on_disconnect and is_http:
+            self._disconnect_scope = DisconnectScope(trio.CancelScope(), scope, progress)
+        if settings.trusted_proxies is not None:
+            settings.trusted_proxies.apply(scope)
         # This is None if there is no access log, and once the record has been logged.
-        self._access = AccessRecord(scope) if state.access_log else None
-        if state.root_path:
-            add_root_path(scope, state.root_path)
-        owner.request_began(self)
+        self._access = AccessRecord(scope) if settings.access_log else None
+        if settings.root_path:
+            add_root_path(scope, settings.root_path)
+        requests.began(self)
 
     async def run(self, app: AsgiApp, task_scope: trio.CancelScope) -> None:
         """Run *app* and observe the outcome. The app's failure is logged, and is not raised.
@@ -160,12 +161,15 @@ class AsgiRequest(abc.ABC):
             app = CommitGate(app).call
         outcome = _CANCELLED  # It stays so unless the app returns or fails.
         try:
-            if self.refusal:
-                await refuse(self._scope, self._send, self.refusal)
-            elif self._app_scope is None:
+            if self._refusal:
+                await refuse(self._scope, self._send, self._refusal)
+            elif (disconnect_scope := self._disconnect_scope) is None:
                 await app(self._scope, self._receive, self._send_from_app)
             else:
-                await self._call_until_disconnect(app, self._app_scope)
+                with disconnect_scope, disconnect_scope.cancel_scope:
+                    await app(self._scope, self._receive, self._send_from_app)
+                if disconnect_scope.abandoned:
+                    await disconnect_scope.answer(self._send)
             outcome = self._outcome_on_return()
         except BaseException as raised:  # noqa: ASYNC103 - a cancellation is raised again below
             # An exception group can hold both a cancellation and a failure of the app.
@@ -178,28 +182,11 @@ class AsgiRequest(abc.ABC):
         finally:
             state.request_ended(outcome, began)
             if self._access is not None:
-                self._log_access(self._status() or _status_without_response(outcome))
+                self.log_access(self._status() or _status_without_response(outcome))
         if self._disconnect is None or not self._progress.finished:
             await self._end_response()
             self.disconnect()
         self._note_answered()
-
-    def set_refusal(self, status: int) -> None:
-        """Have `run` answer with *status*, and not call the app."""
-        self.refusal = status
-
-    def check_body_size(self, size: int) -> None:
-        """Set `refusal` if a body of *size* bytes is over the limit."""
-        limit = self._state.max_body_bytes
-        if limit is not None and size > limit:
-            self.refusal = 413
-            self._state.log_refusal(413, f"its body is over max_body_bytes, which is {limit:,}")
-
-    def put_first(self, event: Event) -> None:
-        """Queue the part of the body that came with the head, before the app has begun."""
-        self.more_body = event["more_body"]
-        self._body_bytes = len(event["body"])
-        self._buffer.put(event)
 
     async def put(self, event: Event) -> None:
         """Queue *event* for the app, waiting while the buffer is full.
@@ -209,12 +196,7 @@ class AsgiRequest(abc.ABC):
         if event["type"].endswith(".disconnect"):
             self._end(event)
             return
-        if self.refusal:
-            return
-        self._body_bytes += len(event.get("body", b""))
-        self.check_body_size(self._body_bytes)
-        if self.refusal:
-            await self._cut_off_upload()
+        if self._refusal:
             return
         self.more_body = event.get("more_body", False)
         await self._changed.wait_until(lambda: self._disconnect or not self._buffer.full)
@@ -270,27 +252,27 @@ class AsgiRequest(abc.ABC):
         await self._send(event)
         self._has_events = self._progress.has_events
 
-    async def _cut_off_upload(self) -> None:
-        """Send the refusal, unless the app has begun its response, and give it a disconnect."""
+    def _on_end(self) -> None:  # noqa: B027 - most protocols need not know
+        """Tell the protocol that the request has ended."""
+
+    def _refuse(self, status: int, reason: str) -> None:
+        """Have `run` answer with *status*, and not call the app."""
+        self._refusal = status
+        self._state.log_refusal(status, reason)
+
+    def _refuse_body(self) -> None:
+        limit = self._state.settings.max_body_bytes
+        self._refuse(413, f"its body is over max_body_bytes, which is {limit:,}")
+
+    async def cut_off_upload(self) -> None:
+        """Send a 413, unless the app has begun its response, and give the app a disconnect."""
+        self._refuse_body()
         if self._task_scope is None:
             return  # `run` will send the refusal.
         self._is_cut_off = True
         if not self._progress.status:
-            await refuse(self._scope, self._send, self.refusal)
+            await refuse(self._scope, self._send, self._refusal)
         self.disconnect()
-
-    async def _call_until_disconnect(self, app: AsgiApp, app_scope: trio.CancelScope) -> None:
-        # These two make `client_disconnected` work, and a `CancelOnDisconnect` inside do nothing.
-        current_watcher.set(self)
-        self._scope[WATCHER_KEY] = True
-        try:
-            with app_scope:
-                await app(self._scope, self._receive, self._send_from_app)
-        finally:
-            self._app_scope = None
-        if self.abandoned and not self._progress.status:
-            # A client that has closed only its sending half can still read this.
-            await reply(self._send, CLIENT_CLOSED)
 
     def _log_failure(self, failure: BaseException) -> None:
         name = self._state.server.name
@@ -309,10 +291,10 @@ class AsgiRequest(abc.ABC):
         if not self._is_answered:
             self._is_answered = True
             if self._access is not None:
-                self._log_access(self._status())
-            self._owner.request_answered()
+                self.log_access(self._status())
+            self._requests.answered()
 
-    def _log_access(self, status: int) -> None:
+    def log_access(self, status: int) -> None:
         if self._access is not None:
             self._access.log(status)
             self._access = None
@@ -324,7 +306,7 @@ class AsgiRequest(abc.ABC):
         if self._scope["type"] != "http":
             return Outcome.SUCCESS
         progress = self._progress
-        abandoned = self.abandoned or self._upload_abandoned or ABANDONED_KEY in self._scope
+        abandoned = self._upload_abandoned or ABANDONED_KEY in self._scope
         if abandoned or self._is_cut_off or progress.status == CLIENT_CLOSED:
             return Outcome.CANCELLED
         if not progress.finished:
@@ -338,21 +320,21 @@ class AsgiRequest(abc.ABC):
         self._disconnect = disconnect
         if not self._progress.finished:
             self._upload_abandoned = self.more_body
-            if self._app_scope is not None:
-                self.abandoned = True
-                self._app_scope.cancel()
+            if self._disconnect_scope is not None:
+                self._disconnect_scope.client_left()
         elif self._access is not None:
             # The record does not wait for a background task.
-            self._log_access(self._status())
+            self.log_access(self._status())
         self._changed.notify()
-        self._owner.request_ended(self)
+        self._requests.ended(self)
+        self._on_end()
 
     async def _receive(self) -> Event:
         """Act as the app's `receive`. Queued events come before the disconnect."""
         # Starlette's `is_disconnected` calls this inside a scope that is already cancelled. So
         # there must be no checkpoint when an event is ready, or it would never see the disconnect.
         await self._changed.wait_until(lambda: self._buffer or self._disconnect)
-        if self.abandoned:
+        if self._disconnect_scope is not None and self._disconnect_scope.abandoned:
             # The app has been cancelled. It must see that here, and not a disconnect event, which
             # it might turn into an error of its own.
             await trio.lowlevel.checkpoint()
@@ -367,10 +349,10 @@ class AsgiRequest(abc.ABC):
 
     async def _check_send_after_end(self) -> None:
         """Stop an app that has been cancelled, or that goes on sending to nobody."""
-        if self.abandoned:
+        if self._disconnect_scope is not None and self._disconnect_scope.abandoned:
             # An app that has caught its cancellation meets it again here, unless it is shielded.
             await trio.lowlevel.checkpoint()
-        if not self._owner.client_may_be_reading():
+        if not self._requests.client_may_be_reading:
             self._sends_after_disconnect += 1
             if self._sends_after_disconnect > MAX_SENDS_AFTER_DISCONNECT:
                 raise ClientGone

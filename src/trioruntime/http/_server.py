@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import math
 import os
 import re
 import ssl
@@ -14,13 +15,15 @@ import trio
 from .. import Component, ComponentOptions, LifecycleError, Statistics
 from .._core.extras import needing_extra
 from ..lowlevel import Validator, get_logger
-from ._admission import ConnectionLimit, reply_busy
+from ._admission import Admission, ConnectionLimit, reply_busy
 from ._asgi import AsgiApp, Receive, Scope, Send, reply, route_path
 from ._health import HealthRoutes
 from ._lifespan import lifespan
 from ._listeners import accept_connections, close_listeners, open_listeners
 from ._proxies import TrustedProxies
 from ._server_state import ServerState
+from ._settings import Settings
+from ._transport import SocketTransport
 
 if TYPE_CHECKING:
     from ..bridge import AsyncioBridge
@@ -98,9 +101,6 @@ class HttpServer(Component):
         self._asgi_app = None if asgi_app is None else validator.function("asgi_app", asgi_app)
         self._host = validator.instance("host", host, str)
         self._port = validator.whole("port", port, 0, 65_535)
-        self._cancel_on_disconnect = validator.instance(
-            "cancel_on_disconnect", cancel_on_disconnect, bool
-        )
         if drain_delay is not None:
             validator.between("drain_delay", drain_delay, 0)
         self._drain_delay = drain_delay
@@ -109,23 +109,25 @@ class HttpServer(Component):
         self._answers_probes = validator.instance("health", health, bool)
         if ssl_context is not None:
             validator.instance("ssl_context", ssl_context, ssl.SSLContext)
-        self._ssl_context = ssl_context
-        self._keep_alive_timeout = validator.positive("keep_alive_timeout", keep_alive_timeout)
-        self._access_log = validator.instance("access_log", access_log, bool)
-        self._proxies = TrustedProxies.parse(validator, trusted_proxies)
-        self._max_header_bytes = validator.whole("max_header_bytes", max_header_bytes, 256)
+        if max_body_bytes is not None:
+            validator.whole("max_body_bytes", max_body_bytes, 1)
         if max_connections is not None:
             validator.whole("max_connections", max_connections, 1)
-        self._max_connections = max_connections
-        if max_body_bytes is not None:
-            max_body_bytes = validator.whole("max_body_bytes", max_body_bytes, 1)
-        self._max_body_bytes = max_body_bytes
-        self._root_path = validator.matching(
-            "root_path", root_path, ROOT_PATH_PATTERN, ROOT_PATH_RULE
-        )
         if ws_ping_interval is not None:
             validator.positive("ws_ping_interval", ws_ping_interval)
-        self._ws_ping_interval = ws_ping_interval
+        validator.instance("cancel_on_disconnect", cancel_on_disconnect, bool)
+        self._settings = Settings(
+            cancel_on_disconnect=cancel_on_disconnect,
+            ssl_context=ssl_context,
+            keep_alive_timeout=validator.positive("keep_alive_timeout", keep_alive_timeout),
+            access_log=validator.instance("access_log", access_log, bool),
+            trusted_proxies=TrustedProxies.parse(validator, trusted_proxies),
+            root_path=validator.matching("root_path", root_path, ROOT_PATH_PATTERN, ROOT_PATH_RULE),
+            max_header_bytes=validator.whole("max_header_bytes", max_header_bytes, 256),
+            max_body_bytes=max_body_bytes or math.inf,
+            max_connections=max_connections or math.inf,
+            ws_ping_interval=ws_ping_interval,
+        )
         self._bridge = bridge
         if bridge is not None:
             # A server without a bridge does not pay for importing asyncio.
@@ -150,7 +152,7 @@ class HttpServer(Component):
     @property
     def url(self) -> str:
         """An address at which this machine reaches the server, with no '/' at its end."""
-        scheme = "https" if self._ssl_context else "http"
+        scheme = "https" if self._settings.ssl_context else "http"
         host = LOOPBACK_FOR_WILDCARD.get(self._host, self._host)
         if ":" in host:
             host = f"[{host}]"  # A URL puts an IPv6 address in brackets.
@@ -162,8 +164,8 @@ class HttpServer(Component):
         if self._bridge is not None:
             # The error of a bridge that is not open would be taken for an app without a lifespan.
             self._bridge._require_loop()
-        if self._ssl_context:
-            self._ssl_context.set_alpn_protocols(["h2", "http/1.1"])
+        if self._settings.ssl_context:
+            self._settings.ssl_context.set_alpn_protocols(["h2", "http/1.1"])
         app = self._with_probes(self._serve_metrics if self._asgi_app is None else self._asgi_app)
         # The port is bound first, so that a busy one fails the start before the app's startup runs.
         async with (
@@ -171,20 +173,7 @@ class HttpServer(Component):
             lifespan(app) as lifespan_state,
         ):
             self._port = self._listeners[0].socket.getsockname()[1]
-            self._server_state = ServerState(
-                server=self,
-                app=app,
-                lifespan_state=lifespan_state,
-                ssl_context=self._ssl_context,
-                keep_alive_timeout=self._keep_alive_timeout,
-                cancel_on_disconnect=self._cancel_on_disconnect,
-                access_log=self._access_log,
-                proxies=self._proxies,
-                root_path=self._root_path,
-                max_header_bytes=self._max_header_bytes,
-                max_body_bytes=self._max_body_bytes,
-                ws_ping_interval=self._ws_ping_interval,
-            )
+            self._server_state = ServerState(self, self._settings, app, lifespan_state)
             logger.info("%s is listening at %s", self.name, self.url)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._server_state.next_turn.run, name=f"{self.name} flush")
@@ -245,24 +234,21 @@ class HttpServer(Component):
         assert state is not None
         protocol_settings = ProtocolSettings(state)
         # Probes are answered past the limit, or a busy server would be restarted as a dead one.
-        limit = ConnectionLimit(self.name, self._max_connections, self._with_probes(reply_busy))
+        busy_app = self._with_probes(reply_busy)
+        limit = ConnectionLimit(self.name, self._settings.max_connections, state.app, busy_app)
 
         def start_connection(stream: trio.SocketStream) -> None:
             if limit.is_overrun:
                 limit.log_refusal()
                 stream.socket.close()
                 return
-            connection = Connection(state, protocol_settings, stream, limit)
+            transport = SocketTransport(stream, self._settings.ssl_context)
+            connection = Connection(state, protocol_settings, transport, Admission(limit))
             nursery.start_soon(connection.serve, name=f"{self.name} connection")
 
+        name = f"{self.name} accept"
         for listener in self._listeners:
-            nursery.start_soon(
-                accept_connections,
-                self.name,
-                listener,
-                start_connection,
-                name=f"{self.name} accept",
-            )
+            nursery.start_soon(accept_connections, self.name, listener, start_connection, name=name)
 
     async def _serve_metrics(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Act as the ASGI app of a server that was given none."""

@@ -1,17 +1,14 @@
 """The state that all the connections and requests of one server share."""
 
-import ssl
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Protocol
 
 import trio
 
 from .. import Component, Outcome, Stage, State
-from ..lowlevel import get_logger, should_log
+from ..lowlevel import RepeatedFault, get_logger
 from ._access_log import AccessRecord
 from ._asgi import AsgiApp
-from ._proxies import TrustedProxies
+from ._settings import Settings
 from ._turns import NextTurn
 
 logger = get_logger("trioruntime")
@@ -31,7 +28,7 @@ class Drainable(Protocol):
     """A connection, as far as the server needs to know one."""
 
     def drain(self) -> None:
-        """Arrange to close once idle. The connection must stay tracked until this returns."""
+        """Arrange to close once idle. It must stay in `connections` until this returns."""
 
     def end_event_streams(self) -> None:
         """Arrange to end the event streams that are open."""
@@ -44,44 +41,24 @@ class ServerState:
         server: The component, which gives its name to logs and receives the observations.
         app: The ASGI app, inside whatever middleware the server adds.
         lifespan_state: What the app stored at its startup. Each request gets a shallow copy.
+        connections: Those that are being served. Each adds and removes itself.
         active_requests: How many requests and WebSockets the app is running.
         draining: Whether `drain` has been called.
     """
 
     def __init__(
-        self,
-        *,
-        server: Component,
-        app: AsgiApp,
-        lifespan_state: dict[str, Any],
-        ssl_context: ssl.SSLContext | None,
-        keep_alive_timeout: float,
-        cancel_on_disconnect: bool,
-        access_log: bool,
-        proxies: TrustedProxies | None,
-        root_path: str,
-        max_header_bytes: int,
-        max_body_bytes: int | None,
-        ws_ping_interval: float | None,
+        self, server: Component, settings: Settings, app: AsgiApp, lifespan_state: dict[str, Any]
     ) -> None:
         self.server = server
+        self.settings = settings
         self.app = app
         self.lifespan_state = lifespan_state
-        self.ssl_context = ssl_context
-        self.keep_alive_timeout = keep_alive_timeout
-        self.cancel_on_disconnect = cancel_on_disconnect
-        self.access_log = access_log
-        self.proxies = proxies
-        self.root_path = root_path
-        self.max_header_bytes = max_header_bytes
-        self.max_body_bytes = max_body_bytes
-        self.ws_ping_interval = ws_ping_interval
         self.next_turn = NextTurn()
         self.now = trio.lowlevel.current_clock().current_time
+        self.connections: set[Drainable] = set()
         self.active_requests = 0
         self.draining = False
-        self._connections: set[Drainable] = set()
-        self._oversized_requests = 0
+        self._oversized_requests = RepeatedFault(logger)
 
     @property
     def stopping(self) -> bool:
@@ -100,27 +77,15 @@ class ServerState:
     def log_refusal(self, status: int, reason: str) -> None:
         """Log why the app was not given a request. Only a limit, which may be too low, warns."""
         name = self.server.name
-        if status not in OVERSIZED_STATUSES:
+        if status in OVERSIZED_STATUSES:
+            self._oversized_requests.warning("%s refused a request, because %s", name, reason)
+        else:
             logger.debug("%s refused a request with status %d, because %s", name, status, reason)
-            return
-        self._oversized_requests += 1
-        if should_log(self._oversized_requests):
-            text = "%s refused a request, because %s (%d so far)"
-            logger.warning(text, name, reason, self._oversized_requests)
 
     def log_unparsed(self, client: tuple[str, int], status: int) -> None:
         """Put a request in the access log that was refused before it had a scope."""
-        if self.access_log:
+        if self.settings.access_log:
             AccessRecord({"client": client}).log(status)
-
-    @contextmanager
-    def track_connection(self, connection: Drainable) -> Iterator[None]:
-        """Tell *connection* if the drain begins during the block."""
-        self._connections.add(connection)
-        try:
-            yield
-        finally:
-            self._connections.remove(connection)
 
     def drain(self) -> None:
         """Close the connections that are idle, and each of the others when it becomes so."""
@@ -128,12 +93,12 @@ class ServerState:
         # connection that was accepted but whose task has not begun is missing from the set, and
         # learns of the drain from the flag alone.
         self.draining = True
-        for connection in self._connections:
+        for connection in self.connections:
             connection.drain()
 
     async def end_event_streams(self) -> None:
         """End event streams until cancelled. A request may begin one at any time in the drain."""
         while True:
             await trio.sleep(EVENT_STREAM_TIME)
-            for connection in self._connections:
+            for connection in self.connections:
                 connection.end_event_streams()

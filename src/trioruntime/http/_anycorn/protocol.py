@@ -12,7 +12,7 @@ from anycorn.worker_context import EventWrapper, WorkerContext
 
 from .._asgi import Event, Scope
 from .._server_state import ServerState
-from .._writer import Writer
+from .._transport import SocketTransport
 from .http2 import Http2Protocol
 from .request import AnycornRequest, SendToProtocol
 from .upgrade import UpgradeProtocol
@@ -26,22 +26,15 @@ class ProtocolSettings:
     def __init__(self, state: ServerState) -> None:
         self.app = state.app
         self.lifespan_state = state.lifespan_state
-        self.context = ServerContext(state)
+        self.context = WorkerContext(max_requests=None)
+        self.context.terminated = DrainingFlag(state)
         self.config = Config()
         self.config.errorlog = None
         # Past this, h2 closes the whole connection. A request that is only over `max_header_bytes`
         # gets its own 431.
-        self.config.h2_max_header_list_size = 2 * max(state.max_header_bytes, 2**16)
+        self.config.h2_max_header_list_size = 2 * max(state.settings.max_header_bytes, 2**16)
         self.config.include_server_header = False
-        self.config.websocket_ping_interval = state.ws_ping_interval
-
-
-class ServerContext(WorkerContext):
-    """anycorn's context for a worker, which counts as terminated once the server is draining."""
-
-    def __init__(self, state: ServerState) -> None:
-        super().__init__(max_requests=None)
-        self.terminated = DrainingFlag(state)
+        self.config.websocket_ping_interval = state.settings.ws_ping_interval
 
 
 class DrainingFlag(EventWrapper):
@@ -79,7 +72,7 @@ class TaskGroupAdapter:
 
 
 class HttpProtocol:
-    """Turns one connection's input into requests, and their responses into bytes for *writer*.
+    """Turns one connection's input into requests, and their responses into its output.
 
     Unless TLS has negotiated HTTP/2, its input must begin with HTTP/2's preface, or with the
     HTTP/1.1 request that asks for a WebSocket.
@@ -92,17 +85,13 @@ class HttpProtocol:
     def __init__(
         self,
         settings: ProtocolSettings,
+        transport: SocketTransport,
         *,
-        alpn_protocol: str | None,
-        tls_extension: dict[str, Any] | None,
-        client_address: tuple[str, int],
-        server_address: tuple[str, int],
-        writer: Writer,
         nursery: trio.Nursery,
         start_request: StartRequest,
         on_closed: Callable[[], None],
     ) -> None:
-        self._writer = writer
+        self._writer = transport.writer
         self._on_closed = on_closed
         # Whether `feed` is running. It can wait for an app, and nothing is read meanwhile.
         self._is_feeding = False
@@ -113,14 +102,14 @@ class HttpProtocol:
             "context": settings.context,
             "task_group": TaskGroupAdapter(nursery, start_request),
             "connection_state": settings.lifespan_state,
-            "client": client_address,
-            "server": server_address,
+            "client": transport.ends.client,
+            "server": transport.ends.server,
             "send": self._handle_output,
-            "tls": tls_extension,
+            "tls": transport.ends.tls,
             "is_input_held": lambda: self._is_feeding,
         }
         self._current: UpgradeProtocol | Http2Protocol
-        if alpn_protocol == "h2":
+        if transport.has_chosen_http2:
             self._current = Http2Protocol(**self._arguments)
         else:
             self._current = UpgradeProtocol(**self._arguments)

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from ...lowlevel import Notifier
-from .._asgi import Event, ResponseProgress, Scope
-from .._request import AsgiRequest, ClientGone, RequestOwner
+from .._asgi import HOST, Event, ResponseProgress, Scope
+from .._request import AsgiRequest, ClientGone, OpenRequests
 from .._server_state import ServerState
 
 # Passes an event from the app to the protocol. None says that the app has returned.
@@ -20,24 +20,38 @@ HANDSHAKE_STATUSES = {"websocket.accept": 101, "websocket.close": 403}
 
 
 class AnycornRequest(AsgiRequest):
-    """An `AsgiRequest` that passes the app's events to *send*.
-
-    Attributes:
-        has_large_headers: Whether it is over `max_header_bytes`, and must not reach the app.
-    """
+    """An `AsgiRequest` that passes the app's events to *send*."""
 
     def __init__(
-        self, state: ServerState, owner: RequestOwner, scope: Scope, send: SendToProtocol
+        self, state: ServerState, requests: OpenRequests, scope: Scope, send: SendToProtocol
     ) -> None:
         self._response = ResponseProgress(scope)
-        super().__init__(state, owner, scope, Notifier(), self._response)
+        super().__init__(state, requests, scope, Notifier(), self._response)
         self._send_to_protocol = send
         self._is_open_websocket = False
         self._handshake_status = 0
-        self.has_large_headers = _size_of_head(scope) > state.max_header_bytes
-        if self.has_large_headers:
-            allowed = f"max_header_bytes, which is {state.max_header_bytes:,}"
-            state.log_refusal(431, f"its headers are over {allowed}")
+        self._body_bytes = 0
+        self._check_head(scope, state.settings.max_header_bytes)
+
+    async def put(self, event: Event) -> None:
+        if "body" in event:
+            self._body_bytes += len(event["body"])
+            if self._body_bytes > self._state.settings.max_body_bytes and not self._refusal:
+                await self.cut_off_upload()
+        await super().put(event)
+
+    def _check_head(self, scope: Scope, limit: int) -> None:
+        """Refuse what HTTP/1 would. The separators that only HTTP/1 has are not counted."""
+        headers = dict(scope["headers"])
+        target_bytes = len(scope["raw_path"]) + len(scope["query_string"])
+        length = headers.get(b"content-length", b"")
+        if target_bytes + sum(len(name) + len(value) for name, value in scope["headers"]) > limit:
+            reason = f"its headers are over max_header_bytes, which is {limit:,}"
+            self._refuse(414 if target_bytes > limit else 431, reason)
+        elif not HOST.fullmatch(headers.get(b"host", b"")):
+            self._refuse(400, "its authority is not a host and a port")
+        elif length.isdigit() and int(length) > self._state.settings.max_body_bytes:
+            self._refuse_body()
 
     async def close_websocket(self) -> None:
         """Close this if it is an open WebSocket, which would otherwise hold up the whole drain."""
@@ -80,9 +94,3 @@ class AnycornRequest(AsgiRequest):
 
     def _status(self) -> int:
         return self._handshake_status or self._response.status
-
-
-def _size_of_head(scope: Scope) -> int:
-    """Count the target and the headers, without the separators that only HTTP/1 has."""
-    headers = sum(len(name) + len(value) for name, value in scope["headers"])
-    return len(scope["raw_path"]) + len(scope["query_string"]) + headers

@@ -1,7 +1,6 @@
-"""HTTP/1.0 and HTTP/1.1, on the httptools parser."""
+"""HTTP/1.0 and HTTP/1.1, on the httptools parser. Only `protocol` does I/O or uses Trio."""
 
 from .parser import Upgrade
-from .protocol import Http1Protocol
-from .request import Http1Request
+from .protocol import Http1Protocol, Http1Request
 
 __all__ = ["Http1Protocol", "Http1Request", "Upgrade"]

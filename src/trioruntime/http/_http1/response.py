@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from email.utils import formatdate
 from http import HTTPStatus
 
-from .._asgi import STATUSES_WITHOUT_BODY, is_event_stream
+from .._asgi import STATUSES_WITHOUT_BODY, Progress, is_event_stream
 
 CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 LAST_CHUNK = b"0\r\n\r\n"
@@ -28,27 +28,13 @@ class InvalidResponse(RuntimeError):
     """The app sent an event that HTTP does not allow. The message never quotes a header's value."""
 
 
-class ResponseEncoder:
+class ResponseEncoder(Progress):
     """Encodes one response. A method that raises `InvalidResponse` has changed nothing.
 
     Attributes:
-        status: The response's status, or 0 until it has begun.
-        finished: Whether the client has been given all that it expects.
-        ended: Whether the app has sent its last event, which may come later than that.
-        has_events: Whether it consists of server-sent events, and declares no length.
+        ended: Whether the app has sent its last event, which may come after `finished`.
         keep_alive: Whether the connection may carry another request after this one.
     """
-
-    __slots__ = (
-        "_bytes_left",
-        "_can_chunk",
-        "_has_body",
-        "ended",
-        "finished",
-        "has_events",
-        "keep_alive",
-        "status",
-    )
 
     def __init__(self, method: str, version: str, keep_alive: bool) -> None:
         self.status = 0
@@ -60,9 +46,6 @@ class ResponseEncoder:
         self._can_chunk = version == "1.1"
         # This is None unless the response declares its length.
         self._bytes_left: int | None = None
-
-    def forbid_keep_alive(self) -> None:
-        self.keep_alive = False
 
     def start(self, status: int, headers: Iterable[tuple[bytes, bytes]], is_last: bool) -> bytes:
         """Return the status line and the headers. *is_last* closes the connection afterwards."""
