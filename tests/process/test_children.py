@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -86,3 +87,27 @@ async def test_killing_the_parent_kills_a_program_in_another_session(tmp_path):
         process.kill()
         await process.wait()
     await until(lambda: not is_running(*pids_in(tmp_path / "pids")))
+
+
+IN_A_DAEMON_THREAD = """
+import sys, threading, time, trio
+from trioruntime.process import ProcessPool
+
+async def main():
+    async with ProcessPool(1).running() as pool, trio.open_nursery() as nursery:
+        nursery.start_soon(pool.run, time.sleep, int(sys.argv[1]))
+        await trio.sleep(0.2)
+        started.set()
+        await trio.sleep_forever()
+
+started = threading.Event()
+threading.Thread(target=trio.run, args=(main,), daemon=True).start()
+started.wait()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seconds_of_work", ["0", "600"])
+def test_a_pool_in_a_daemon_thread_lets_the_interpreter_exit(seconds_of_work):
+    command = [sys.executable, "-c", IN_A_DAEMON_THREAD, seconds_of_work]
+    assert subprocess.run(command, timeout=30, check=False).returncode == 0

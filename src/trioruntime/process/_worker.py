@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import multiprocessing.util
 import secrets
 import signal
 import socket
@@ -106,12 +107,16 @@ class Worker:
 
     def _watch(self, token: trio.lowlevel.TrioToken) -> None:
         """Wait for the process itself. Its socket may stay open in a child that it has forked."""
+        # `multiprocessing` waits for its processes as the interpreter exits, and calls this first.
+        # The pool is still open then if it runs in a daemon thread.
+        at_exit = multiprocessing.util.Finalize(None, self._hang_up, exitpriority=0)
         try:
             # With no timeout, this uses `waitpid` and not a pipe.
             self._process.join()
             if self._process.exitcode or not self._was_asked_to_exit:
                 _programs.kill_programs(self._mark, self.pid)
         finally:
+            at_exit.cancel()
             call_in_trio(token, self._note_exit)
 
     def _note_exit(self) -> None:
