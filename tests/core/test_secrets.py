@@ -2,8 +2,11 @@
 
 import dataclasses
 import functools
+import http.client
 import logging
+import sys
 import traceback
+import urllib.parse
 
 import httpx
 import pytest
@@ -12,6 +15,8 @@ import trio
 from tests.http.clients import client_of
 from trioruntime import ComponentFailed, ConfigError, Job, Supervision
 from trioruntime._core.redaction import blank_secrets
+from trioruntime.cli._errors import SetupError
+from trioruntime.cli._target import load
 from trioruntime.db import BlockingDatabase
 from trioruntime.http import HttpServer
 from trioruntime.lowlevel import Validator, get_logger
@@ -45,6 +50,10 @@ def all_that_a_handler_sees(caplog):
         (f"https://u:{'long/' * 1000}@h", "https://***@h"),
         ("https://h?key", "https://h?***"),
         ("https://h/back#access_token=abc", "https://h/back#***"),
+        ("characters. '/p?q=a b&token=abc' (found", "characters. '/p?***' (found"),
+        ("Redirect location: 'cb?token=abc'", "Redirect location: 'cb?***'"),
+        ("""url 'https://h/?f={"a":1}&token=abc'""", "url 'https://h/?***'"),
+        ("url 'https://h/?a=it's&token=abc'", "url 'https://h/?***'"),
         ("with url: /v1?key=abc (Caused by", "with url: /v1?*** (Caused by"),
         ('{"a":"http://h/?k=1","b":"http://u:p@h"}', '{"a":"http://h/?***","b":"http://***@h"}'),
     ],
@@ -66,6 +75,35 @@ def test_a_urls_secrets_are_blanked(text, blanked):
 )
 def test_other_text_stays(text):
     assert blank_secrets(text) == text
+
+
+@pytest.mark.parametrize(
+    "parse",
+    [
+        lambda: http.client.HTTPConnection(f"shop:{SECRET}@127.0.0.1"),
+        lambda: urllib.parse.urlsplit(f"https://shop:{SECRET}/x@127.0.0.1").port,
+    ],
+)
+def test_a_password_that_was_taken_for_a_port_is_blanked(parse, caplog):
+    with pytest.raises((ValueError, http.client.InvalidURL), match=SECRET) as raised:
+        parse()
+    logger.error("It failed", exc_info=raised.value)
+    assert SECRET not in all_that_a_handler_sees(caplog)
+
+
+@pytest.mark.parametrize("kind", ["OSError", "ConfigError"])
+@pytest.mark.parametrize("line", ["fail()", "app = fail"])
+def test_a_target_that_fails_to_load_is_blanked_and_escaped(tmp_path, monkeypatch, kind, line):
+    text = f"{URL} \x1b[2J\nforged"
+    source = f"from trioruntime import *\ndef fail():\n    raise {kind}({text!r})\n{line}"
+    (tmp_path / "leaking.py").write_text(source)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    with pytest.raises(SetupError) as raised:
+        load("leaking:app")
+    sys.modules.pop("leaking", None)
+    assert str(raised.value).endswith(f"{BLANKED} \\x1b[2J\n  | forged")
+    assert SECRET not in str(raised.value)
 
 
 async def test_a_handlers_url_is_blanked_in_the_log_and_the_dead_letter(
@@ -109,7 +147,8 @@ async def test_a_jobs_url_is_blanked_and_its_error_is_left_whole(autojump_clock,
     assert BLANKED in str(raised.value)
     assert SECRET not in all_that_a_handler_sees(caplog) + str(raised.value)
     assert caplog.records[0].exc_info[0] is httpx.HTTPStatusError
-    assert SECRET in str(raised.value.__cause__)
+    assert SECRET not in "".join(traceback.format_exception(raised.value))
+    assert SECRET in str(raised.value.cause.request.url)
 
 
 @pytest.mark.parametrize("form", ["True", "error", "tuple"])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import trio
 
-from .redaction import blank_secrets
+from .redaction import blank_secrets, without_secrets
 
 # The exceptions that are no failure of the code that met them, and must go on upward.
 PROPAGATED_EXCEPTIONS = (trio.Cancelled, KeyboardInterrupt, GeneratorExit)
@@ -29,17 +29,21 @@ class ComponentError(Exception):
 
     Attributes:
         component: The name of the component at fault.
+        cause: The original exception, if there is one. It is the `__cause__` too, unless its
+            traceback would show a URL's secrets. A copy without them is then chained.
         errors: Whatever else went wrong during the same run.
     """
 
     def __init__(self, message: str, *, component: str = "") -> None:
         super().__init__(message)
         self.component = component
+        self.cause: BaseException | None = None
         self.errors: Sequence[BaseException] = ()
 
     def _add_causes(self, causes: Sequence[BaseException]) -> None:
         """Chain the first of *causes*, and keep the others in `errors`."""
-        self.__cause__ = causes[0]
+        self.cause = causes[0]
+        self.__cause__ = without_secrets(causes[0])
         self.errors = list(causes[1:])
 
     def _add_errors(self, errors: Sequence[BaseException]) -> None:

@@ -371,6 +371,6 @@ class Lifecycle(TreeNode):
         yield from stop_report.raised_errors(name, may_have_raised)
 
     def _report(self, error: ComponentError, fatal: bool) -> None:
-        logger.error("%s", error, exc_info=error.__cause__)
+        logger.error("%s", error, exc_info=error.cause)
         if fatal:
             self._runner.report(error)

@@ -11,6 +11,19 @@ BLANK = "***"
 # there. The first branch is for a password with an unescaped "/", and passes over a host's port.
 CREDENTIALS = re.compile(r"""\A(?:[^\s/:\["]*:(?!\d+[/?#"',])\S*|[^\s/"]*)@""")
 
+# A query in a quoted string, which may hold spaces, and may follow a relative address with no "/".
+QUOTED_QUERY = re.compile(
+    r"""(?<![\w\\]) (?P<head> (?P<quote> ['"] ) [^'"?\n]* \? ) [^'"\s=]* =
+    (?: (?! (?P=quote) ) . )*+ (?= (?P=quote) )""",
+    re.VERBOSE,
+)
+
+# urllib and httpx take a password for the port if they cannot parse its URL, and quote it alone.
+BAD_PORT = re.compile(
+    r"((?:nonnumeric port:|Invalid port:|Port could not be cast to integer value as) '"
+    r"|with base 10: '(?=[^'\n]*@))[^'\n]*"
+)
+
 WORD = re.compile(r'[^\s"]+')
 QUERY_START = re.compile(r"[?#]")
 
@@ -25,8 +38,8 @@ def blank_secrets(text: str) -> str:
         start, *parts = text.split("://")
         text = "://".join([start, *(CREDENTIALS.sub(f"{BLANK}@", part) for part in parts)])
     if "?" in text or "#" in text:
-        text = WORD.sub(_blank_query, text)
-    return text
+        text = WORD.sub(_blank_query, QUOTED_QUERY.sub(rf"\g<head>{BLANK}", text))
+    return BAD_PORT.sub(rf"\1{BLANK}", text) if "'" in text else text
 
 
 def _blank_query(match: re.Match[str]) -> str:

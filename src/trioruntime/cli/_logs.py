@@ -21,6 +21,12 @@ CONTROL_CHARACTER = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066
 CONTINUATION = "  | "
 
 
+def escape(text: str) -> str:
+    """Return *text* in a form that can neither control a terminal nor pass for further records."""
+    text = CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], text)
+    return text.replace("\n", "\n" + CONTINUATION)
+
+
 class TextFormatter(logging.Formatter):
     """Formats a record for people to read. `LogContext` must have filtered the record."""
 
@@ -31,8 +37,7 @@ class TextFormatter(logging.Formatter):
         fields = vars(record)
         context = " ".join(str(fields[key]) for key in ("component", "message_id") if fields[key])
         text = f"[{context or record.name}] {super().format(record)}"
-        text = CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], text)
-        return f"{self.formatTime(record)} {level} " + text.replace("\n", "\n" + CONTINUATION)
+        return f"{self.formatTime(record)} {level} {escape(text)}"
 
 
 # The attributes that an HTTP server gives each record of its access log.

@@ -39,8 +39,8 @@ def serve(root: Component) -> int:
             # Every task has ended by now, so only threads have stacks to show.
             exit_stuck(STUCK, task_stacks="")
         if isinstance(error, StartError):
-            logger.debug("The start failed here", exc_info=error.__cause__)
-            if isinstance(error.__cause__, ConfigError):
+            logger.debug("The start failed here", exc_info=error.cause)
+            if isinstance(error.cause, ConfigError):
                 return EXIT_BAD_SETTING
             return EXIT_FAILED_START
         if isinstance(error, ComponentFailed):

@@ -10,7 +10,9 @@ from contextlib import contextmanager
 
 from .. import Component, ConfigError, State
 from .._core.component import is_initialized
+from .._core.redaction import blank_secrets
 from ._errors import SetupError
+from ._logs import escape
 
 PACKAGE_DIRECTORY = os.path.dirname(os.path.dirname(__file__))
 
@@ -78,11 +80,12 @@ def _reporting_user_errors(doing: str) -> Iterator[None]:
     except SetupError:
         raise
     except ConfigError as error:
-        raise SetupError(str(error)) from None
+        raise SetupError(escape(blank_secrets(str(error)))) from None
     except Exception as error:
         report = traceback.TracebackException.from_exception(error)
         _remove_internal_frames(report)
-        raise SetupError(f"{doing} failed:\n{''.join(report.format()).rstrip()}") from None
+        text = f"{doing} failed:\n{''.join(report.format()).rstrip()}"
+        raise SetupError(escape(blank_secrets(text))) from None
 
 
 def _remove_internal_frames(report: traceback.TracebackException) -> None:
