@@ -97,7 +97,7 @@ def test_a_mistake_is_one_line_and_status_2(finish, source, target, words):
 
 def test_an_error_in_the_module_shows_only_its_frames(finish):
     status, _, err = finish("import absent_dependency", "run", "service:app")
-    [frame] = [line for line in err.splitlines() if line.startswith("  File")]
+    [frame] = [line for line in err.splitlines() if line.startswith("  |   File")]
     assert status == 2
     assert 'service.py", line 3' in frame
     assert "No module named 'absent_dependency'" in err
