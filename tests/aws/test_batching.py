@@ -25,7 +25,6 @@ class Service:
             "sender",
             self.answer,
             service="SQS",
-            max_entries=10,
             max_bytes=2**20,
             strict_order=False,
             observe=lambda *args, **options: None,

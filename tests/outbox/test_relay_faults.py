@@ -39,7 +39,8 @@ class HeldSends:
 
     def __init__(self, publisher):
         self.begun, self.released = trio.Event(), trio.Event()
-        self._send, publisher._send_encoded = publisher._send_encoded, self._send_later
+        destination = publisher._destination
+        self._send, destination.send = destination.send, self._send_later
 
     async def _send_later(self, messages):
         self.begun.set()

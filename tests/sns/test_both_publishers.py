@@ -13,13 +13,14 @@ from opentelemetry.sdk.trace import TracerProvider
 from tests.sqs.helpers import calls
 from trioruntime import ConfigError, LifecycleError, ShutdownError
 from trioruntime._messaging.batching import MAX_PENDING_BYTES, MAX_UPLOADS
+from trioruntime._messaging.destination import destination_of, is_message_fault
 from trioruntime._messaging.outgoing import Encoded
-from trioruntime._messaging.publisher import is_message_fault
 from trioruntime._messaging.wire import Attribute
 from trioruntime.aws import AwsError
 from trioruntime.local import Fault
 from trioruntime.s3 import S3Payloads
-from trioruntime.sqs import InvalidMessage, Outgoing, PublishError
+from trioruntime.sns import TopicPublisher
+from trioruntime.sqs import InvalidMessage, Outgoing, Publisher, PublishError
 
 OVER_FIVE = S3Payloads("payloads", threshold=5)
 
@@ -179,15 +180,17 @@ async def test_an_encoded_message_can_be_stored_and_sent_later_with_its_own_trac
     publisher = fifo.publisher(OVER_FIVE)
     message = Outgoing({"id": 1}, attributes={"b": b"\0"}, group="g")
     with in_trace() as trace_id:
-        stored = msgspec.json.encode(await trio.to_thread.run_sync(publisher._encode, message))
-    assert publisher._fifo
+        stored = msgspec.json.encode(
+            await trio.to_thread.run_sync(destination_of(publisher).encode, message)
+        )
+    assert destination_of(publisher).fifo
     traced = msgspec.json.decode(stored, type=Encoded)
     traced.attributes["event"] = Attribute("String", string_value="7")
     traced.payload_key = "event-7"
-    untraced = publisher._encode(Outgoing("b", group="g"))
+    untraced = destination_of(publisher).encode(Outgoing("b", group="g"))
     async with publisher.running():
         with in_trace():
-            await publisher._send_encoded([traced, untraced])
+            await destination_of(publisher).send([traced, untraced])
     first, second = (message.attributes for message in fifo.queue.messages())
     assert trace_id in first.pop("traceparent")
     assert (first, second) == ({"b": b"\0", "event": "7", "ExtendedPayloadSize": "8"}, {})
@@ -197,12 +200,14 @@ async def test_an_encoded_message_can_be_stored_and_sent_later_with_its_own_trac
 async def test_reserved_room_is_kept_from_the_user_and_from_the_trace(standard, autojump_clock):
     publisher = standard.publisher()
     with in_trace():
-        encoded = publisher._encode(Outgoing("a", attributes=attributes(9)), reserved=1)
+        encoded = destination_of(publisher).encode(
+            Outgoing("a", attributes=attributes(9)), reserved=1
+        )
     assert encoded.attributes.keys() == attributes(9).keys()
     with pytest.raises(InvalidMessage, match="room for 9 attributes"):
-        publisher._encode(Outgoing("a", attributes=attributes(10)), reserved=1)
+        destination_of(publisher).encode(Outgoing("a", attributes=attributes(10)), reserved=1)
     with pytest.raises(InvalidMessage, match="bytes with its attributes"):
-        publisher._encode(Outgoing("x" * standard.limit), reserved=1)
+        destination_of(publisher).encode(Outgoing("x" * standard.limit), reserved=1)
 
 
 @pytest.mark.parametrize(
@@ -222,7 +227,7 @@ async def test_a_messages_own_fault_is_told_from_an_outage(
 ):
     local_aws.inject(operation or standard.operation, fault, times=100)
     async with standard.publisher(OVER_FIVE).running() as publisher:
-        [error] = await publisher._send_encoded([Encoded("payload", {})])
+        [error] = await destination_of(publisher).send([Encoded("payload", {})])
     assert isinstance(error, AwsError)
     assert is_message_fault(error) is is_own_fault
 
@@ -230,9 +235,21 @@ async def test_a_messages_own_fault_is_told_from_an_outage(
 async def test_an_encoded_message_is_checked_against_the_limit_again(standard, autojump_clock):
     async with standard.publisher().running() as publisher:
         too_large = Encoded("x" * (standard.limit + 1), {})
-        error, _ = await publisher._send_encoded([too_large, Encoded("a", {})])
+        error, _ = await destination_of(publisher).send([too_large, Encoded("a", {})])
     assert is_message_fault(error)
     assert standard.bodies() == ["a"]
     with pytest.raises(LifecycleError) as raised:
-        await publisher._send_encoded([Encoded("a", {})])
+        await destination_of(publisher).send([Encoded("a", {})])
     assert not is_message_fault(raised.value)
+
+
+@pytest.mark.parametrize("publisher_class", [Publisher, TopicPublisher])
+def test_a_message_is_encoded_without_trio_or_an_open_publisher(publisher_class):
+    destination = destination_of(publisher_class("events.fifo"))
+    with in_trace() as trace_id:
+        encoded = destination.encode(Outgoing({"id": 1}, group="g"))
+    assert (encoded.body, encoded.group) == ('{"id":1}', "g")
+    assert trace_id in encoded.attributes["traceparent"].value
+    assert not destination.needs_upload(encoded)
+    with pytest.raises(InvalidMessage, match="needs a group"):
+        destination.encode(Outgoing("a"))

@@ -150,7 +150,7 @@ async def test_a_handler_sees_the_id_as_event_id_and_not_as_an_attribute(
 FORKING = """
 import os, random
 random.seed(0)
-from trioruntime._messaging.stamps import new_event_id
+from trioruntime._messaging.event_ids import new_event_id
 for _ in range(2):
     if os.fork() == 0:
         os.write(1, f"{new_event_id()} ".encode())

@@ -69,7 +69,7 @@ shapes = st.tuples(
 
 @given(st.lists(shapes), st.booleans(), st.randoms(use_true_random=False))
 def test_batches_fit_the_limits_and_keep_each_group_in_order(shapes, strict_order, random):
-    waiting = WaitingMessages(max_entries=10, max_bytes=2**20, strict_order=strict_order)
+    waiting = WaitingMessages(max_bytes=2**20, strict_order=strict_order)
     messages = [
         PendingMessage({}, size, group, None, upload=object() if uploads else None)
         for size, group, uploads in shapes

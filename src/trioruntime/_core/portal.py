@@ -1,5 +1,6 @@
-"""Lets a thread or another event loop wait for a send, which runs in a Trio task of its own."""
+"""Lets a thread or another event loop wait for a call that runs in a Trio task of its own."""
 
+import contextvars
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
@@ -7,7 +8,7 @@ from typing import Generic, TypeVar
 import sniffio
 import trio
 
-from .errors import LifecycleError
+from .errors import LifecycleError, flatten_group
 from .threads import call_in_trio
 
 T = TypeVar("T")
@@ -17,30 +18,53 @@ CANCEL_CHECK_INTERVAL = 0.05
 
 
 class PortalCall(Generic[T]):
-    """Runs `fn()` in the Trio run of *token*. Call `wait_in_thread` or `wait_in_loop`, once.
+    """Runs `fn()` in the Trio run of *token*. Call `start` or one of the waits, once.
 
     The caller always gets an outcome: Trio runs every callback that it has accepted, and cancels
-    its system tasks when it ends. The task is not in the publisher's nursery, because the close
-    would then cancel it before it had handed over the results of the final flush.
+    its system tasks when it ends.
 
     Args:
-        name: The publisher's name, for errors.
+        closed_text: The text of the `LifecycleError` for a call that its nursery, or the end of
+            Trio, has refused or cancelled.
+        name: The task's name, which by default is that of *fn*.
+        nursery: Where the task runs. Without one it is a system task.
+        context: The context variables of a task in *nursery*.
     """
 
     def __init__(
-        self, name: str, token: trio.lowlevel.TrioToken, fn: Callable[[], Awaitable[T]]
+        self,
+        token: trio.lowlevel.TrioToken,
+        fn: Callable[[], Awaitable[T]],
+        closed_text: str,
+        *,
+        name: str | None = None,
+        nursery: trio.Nursery | None = None,
+        context: contextvars.Context | None = None,
     ) -> None:
-        self._name = name
         self._token = token
         self._fn = fn
+        self._name = name or fn
+        self._closed_text = closed_text
+        self._start_soon = (
+            trio.lowlevel.spawn_system_task if nursery is None else nursery.start_soon
+        )
+        self._context = contextvars.Context() if context is None else context
         self._scope = trio.CancelScope()
         self._outcome = Future[T]()
+
+    def start(self) -> Future[T]:
+        """Start the call and return its outcome. Cancelling that does not cancel the call."""
+        try:
+            self._token.run_sync_soon(self._spawn)
+        except trio.RunFinishedError:
+            self._fail(LifecycleError(self._closed_text))
+        return self._outcome
 
     def wait_in_thread(self) -> T:
         """Block until the result. In a thread of a cancelled Trio task, raise `trio.Cancelled`."""
         is_cancellable = _check_cancelled()
         try:
-            self._start()
+            self.start()
             while True:
                 try:
                     self._outcome.exception(CANCEL_CHECK_INTERVAL if is_cancellable else None)
@@ -58,16 +82,9 @@ class PortalCall(Generic[T]):
         import asyncio  # A program without asyncio code does not pay for this import.
 
         try:
-            self._start()
-            return await asyncio.wrap_future(self._outcome, loop=asyncio.get_running_loop())
+            return await asyncio.wrap_future(self.start(), loop=asyncio.get_running_loop())
         finally:
             self._cancel_if_unfinished()
-
-    def _start(self) -> None:
-        try:
-            self._token.run_sync_soon(self._spawn)
-        except trio.RunFinishedError:
-            self._fail(self._ended_error())
 
     def _cancel_if_unfinished(self) -> None:
         if self._outcome.cancel():
@@ -75,29 +92,31 @@ class PortalCall(Generic[T]):
 
     def _spawn(self) -> None:
         try:
-            trio.lowlevel.spawn_system_task(self._run, name=f"{self._name} send")
-        except RuntimeError:  # Trio is ending, and starts no more tasks.
-            self._fail(self._ended_error())
+            self._context.run(self._start_soon, self._run, name=self._name)
+        except RuntimeError:  # The nursery has closed, or Trio is ending.
+            self._fail(LifecycleError(self._closed_text))
 
     async def _run(self) -> None:
         try:
             with self._scope:
+                # A nursery that is being cancelled still takes new tasks.
+                await trio.lowlevel.checkpoint_if_cancelled()
                 result = await self._fn()
                 # This is false if the caller has stopped waiting.
                 if self._outcome.set_running_or_notify_cancel():
                     self._outcome.set_result(result)
-        except Exception as error:
+        except BaseException as error:  # noqa: ASYNC103 - a cancellation is raised again below
+            if any(
+                isinstance(each, trio.Cancelled | KeyboardInterrupt)
+                for each in flatten_group(error)
+            ):
+                self._fail(LifecycleError(self._closed_text))
+                raise
             self._fail(error)
-        except trio.Cancelled:
-            self._fail(self._ended_error())
-            raise
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: BaseException) -> None:
         if self._outcome.set_running_or_notify_cancel():
             self._outcome.set_exception(error)
-
-    def _ended_error(self) -> LifecycleError:
-        return LifecycleError(f"{self._name} has closed, and Trio has ended")
 
 
 def _check_cancelled() -> bool:

@@ -17,14 +17,15 @@ The messages of a FIFO group keep their order because of four rules:
 import copy
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Protocol
 
 import trio
 
 from .. import Backoff, LifecycleError, Outcome, Stage
 from ..aws._errors import AwsError, Code
 from ..lowlevel import Notifier, Observe
-from .pending import Entry, PendingMessage, Upload, WaitingMessages
+from .calls import EntryResult
+from .pending import PendingMessage, Upload, WaitingMessages
+from .wire import Entry
 
 # How many batches one sender has in flight. Further messages wait, and so fill later batches.
 MAX_CALLS = 16
@@ -56,18 +57,6 @@ MESSAGE_FAULTS = (
 )
 
 
-class Sent(Protocol):
-    """The service's answer for an entry that it has accepted."""
-
-    @property
-    def message_id(self) -> str: ...
-
-
-# Makes one batch call and returns a result for each entry, in order. It does not raise: if the
-# whole call fails, its error is every entry's result. An entry's own error has the status 200.
-SendBatch = Callable[[list[Entry]], Awaitable[Sequence[Sent | AwsError]]]
-
-
 class BatchSender:
     """Packs messages into batches, sends them, and retries the entries that fail.
 
@@ -76,9 +65,8 @@ class BatchSender:
 
     Args:
         name: The name of the component that owns the sender, for errors.
-        send_batch: Makes one batch call. See `SendBatch`.
+        send_batch: Makes one batch call. See `ResolvedTarget.send`.
         service: The service's name as errors should spell it, such as `"SQS"`.
-        max_entries: How many messages one call may hold.
         max_bytes: How many bytes one call may hold.
         strict_order: Whether a call holds at most one message of each FIFO group.
         observe: Is told of every result, under `Stage.SEND`.
@@ -87,10 +75,9 @@ class BatchSender:
     def __init__(
         self,
         name: str,
-        send_batch: SendBatch,
+        send_batch: Callable[[Sequence[Entry]], Awaitable[Sequence[EntryResult]]],
         *,
         service: str,
-        max_entries: int,
         max_bytes: int,
         strict_order: bool,
         observe: Observe,
@@ -106,9 +93,7 @@ class BatchSender:
         self._pending: dict[PendingMessage, None] = {}
         # Invariant: this is the sum of the sizes of the messages in `_pending`.
         self._pending_bytes = 0
-        self._waiting = WaitingMessages(
-            max_entries=max_entries, max_bytes=max_bytes, strict_order=strict_order
-        )
+        self._waiting = WaitingMessages(max_bytes=max_bytes, strict_order=strict_order)
 
         # How many `_deliver` tasks there are.
         self._calls = 0
@@ -350,7 +335,7 @@ def _is_retryable_entry(error: AwsError) -> bool:
     return error.status == 200 and error.retryable
 
 
-def _refuses_whole_call(result: Sent | AwsError) -> bool:
+def _refuses_whole_call(result: EntryResult) -> bool:
     """Say whether *result* is the error of a call that was refused for one of its messages."""
     return isinstance(result, AwsError) and result.status != 200 and result.matches(*MESSAGE_FAULTS)
 

@@ -82,7 +82,6 @@ def _msgspec_decoder(annotation: Any) -> Decoder:
 
     def decode(body: str) -> Any:
         try:
-            # This repeats `json_decoder`, to save a call for every message.
             try:
                 return decode_json(body.removeprefix(BOM))
             except msgspec.DecodeError as error:

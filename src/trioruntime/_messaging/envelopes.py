@@ -11,15 +11,17 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any, Generic, TypeVar, get_args, get_origin
+from typing import Any, Generic, TypeVar, get_origin
 from urllib.parse import unquote_plus
 
 import msgspec
 
 from .decoders import DecodeError, Decoder, decoder_and_schema_for, decoder_for
+from .event_ids import SnsEnvelope
 from .json import json_decoder, member_text
 from .message import RESERVED_PREFIX
 from .pointer import BUCKET_FIELD, MAX_POINTER_LENGTH, parse_bare_pointer
+from .signature import first_type_argument
 from .unopened import SNS_TYPES, refusing_envelopes
 from .wire import Received, Shape
 
@@ -98,13 +100,10 @@ class NothingToHandle(Exception):
 def unwrapper_for(annotation: Any) -> Unwrapper:
     """Return the function that turns a body into *annotation*, which may nest envelopes."""
     kind = get_origin(annotation) or annotation
-    arguments = get_args(annotation)
     if kind is Sns:
-        message_type = arguments[0] if arguments else str
-        return _sns_unwrapper(unwrapper_for(message_type))
+        return _sns_unwrapper(unwrapper_for(first_type_argument(annotation, default=str)))
     if kind is EventBridge:
-        detail_type = arguments[0] if arguments else dict
-        return _event_bridge_unwrapper(unwrapper_for(detail_type))
+        return _event_bridge_unwrapper(unwrapper_for(first_type_argument(annotation, default=dict)))
     if kind is S3Event:
         return _innermost_unwrapper(_decode_s3_event)
     decode, schema = decoder_and_schema_for(annotation)
@@ -151,15 +150,6 @@ class SnsHeader(Shape):
     topic_arn: str
 
 
-class SnsEnvelope(SnsHeader):
-    message: str
-    message_id: str | None = None
-    subject: str | None = None
-    timestamp: datetime | None = None
-    # This is not checked, so that an odd attribute cannot fail its message.
-    message_attributes: Any = None
-
-
 _decode_sns_header = json_decoder(SnsHeader)
 _decode_sns_envelope = decoder_for(SnsEnvelope)
 
@@ -168,14 +158,11 @@ def open_sns(body: str, received: Received) -> Sns[str]:
     """Return what *body* holds if it is an SNS envelope. Otherwise take it as a raw delivery."""
     # The header is read by itself first. A body without one is a raw delivery, whereas a body
     # with one and with a malformed field is an error.
-    try:
-        kind = _decode_sns_header(body).type
-    except (msgspec.DecodeError, RecursionError):
-        kind = None
-    if kind not in SNS_TYPES:
+    header = _decode_sns_header(body)
+    if header is None or header.type not in SNS_TYPES:
         return Sns(message=body, attributes=received.attribute_values())
-    if kind != "Notification":
-        raise DecodeError(f"the body is SNS's {kind}, which its recipient must act on")
+    if header.type != "Notification":
+        raise DecodeError(f"the body is SNS's {header.type}, which its recipient must act on")
     envelope: SnsEnvelope = _decode_sns_envelope(body)
     return Sns(
         message=envelope.message,
@@ -341,7 +328,4 @@ def _unquote_detail(quoted: str) -> str:
     EventBridge Scheduler sends its detail in this way, where a rule sends the object itself.
     """
     text: str = _decode_any(quoted)
-    try:
-        return text if isinstance(_decode_any(text), dict | list) else quoted
-    except (msgspec.DecodeError, RecursionError):
-        return quoted
+    return text if isinstance(_decode_any(text), dict | list) else quoted

@@ -187,17 +187,17 @@ def path_step(key: object) -> str:
 
 
 def json_decoder(annotation: Any) -> Callable[[str], Any]:
-    """Return a function that reads JSON as *annotation*.
-
-    The function raises `msgspec.DecodeError`, whose text may quote the JSON, or `RecursionError`.
-    """
+    """Return a function that reads JSON as *annotation*, and gives `None` for any other text."""
     decoder = msgspec.json.Decoder(annotation)
 
     def decode(text: str) -> Any:
         try:
-            return decoder.decode(text.removeprefix(BOM))
-        except msgspec.DecodeError as error:
-            return decode_refused(decoder, text, error)
+            try:
+                return decoder.decode(text.removeprefix(BOM))
+            except msgspec.DecodeError as error:
+                return decode_refused(decoder, text, error)
+        except (msgspec.DecodeError, RecursionError):
+            return None
 
     return decode
 

@@ -19,12 +19,11 @@ from .content import (
     encode_attributes,
     exact_str,
 )
-from .event_ids import EVENT_ID_ATTRIBUTE
+from .event_ids import EVENT_ID_ATTRIBUTE, STAMP_BYTES
 from .json import encode_json
 from .payloads import S3Payloads
 from .pointer import SIZE_ATTRIBUTES
 from .secrets import find_masked_secret
-from .stamps import STAMP_BYTES
 from .wire import MAX_ATTRIBUTES, MAX_BYTES, MAX_DELAY, Attribute, Entry
 
 # SQS's rule for a group or a deduplication ID: printable ASCII, without spaces.

@@ -3,12 +3,10 @@
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
 
 import trio
 
-# One message, as the service's batch operation takes it.
-Entry = dict[str, Any]
+from .wire import MAX_BATCH, Entry
 
 # Stores a message's payload, and returns the entry that points to it, with that entry's size.
 # It raises `AwsError` if the payload was not stored.
@@ -119,13 +117,11 @@ class WaitingMessages:
     back the rest of its group.
 
     Args:
-        max_entries: How many messages one batch may hold.
         max_bytes: How many bytes one batch may hold.
         strict_order: Whether a batch holds at most one message of each group.
     """
 
-    def __init__(self, *, max_entries: int, max_bytes: int, strict_order: bool) -> None:
-        self._max_entries = max_entries
+    def __init__(self, *, max_bytes: int, strict_order: bool) -> None:
         self._max_bytes = max_bytes
         self._strict_order = strict_order
         # The messages that the next batch may take. Only the first of a group is ever here.
@@ -160,14 +156,14 @@ class WaitingMessages:
         batch: list[PendingMessage] = []
         bytes_left = self._max_bytes
         ready = self._ready
-        while ready and len(batch) < self._max_entries:
+        while ready and len(batch) < MAX_BATCH:
             # A message that is too large for any batch goes alone, for the service to refuse.
             if batch and ready[0].size > bytes_left:
                 break
             message = ready.popleft()
             batch.append(message)
             bytes_left -= message.size
-            while message.group and not self._strict_order and len(batch) < self._max_entries:
+            while message.group and not self._strict_order and len(batch) < MAX_BATCH:
                 follower = self._first_uploaded(message.group)
                 if follower is None or follower.size > bytes_left:
                     break

@@ -1,12 +1,11 @@
 """Uploads a payload to S3, and fetches one."""
 
 import uuid
-from dataclasses import dataclass
 
 from ..aws import AwsClient, AwsError
 from ..aws._errors import Code, reworded
 from .payloads import S3Payloads, may_read
-from .pointer import SIZE_ATTRIBUTE, Pointer, encode_pointer, is_plain_key
+from .pointer import Pointer, encode_pointer, is_plain_key
 
 # A transfer has the client's timeout, and one more second for each this many bytes.
 MIN_BYTES_PER_SECOND = 2**20
@@ -21,42 +20,21 @@ class PayloadRefused(Exception):
     """The setting does not allow this payload, so fetching it again would not help."""
 
 
-@dataclass(frozen=True, slots=True)
-class Upload:
-    """What to send in place of a payload: a *body*, with one more attribute of type Number."""
-
-    body: str
-    size: int
-
-    @property
-    def attributes(self) -> dict[str, int]:
-        return {SIZE_ATTRIBUTE: self.size}
-
-
-def new_pointer(payloads: S3Payloads, key: str | None = None) -> Pointer:
-    """Return where a payload is stored: under the prefix, at *key* or else at a new UUID.
-
-    Raises:
-        ValueError: *key* cannot be part of an object's key.
-    """
-    pointer = Pointer(payloads.bucket, payloads.prefix + (key or str(uuid.uuid4())))
-    if not is_plain_key(pointer.key):
-        raise ValueError(f"{pointer} is too long or unprintable, or has a '.' or '..' segment")
-    return pointer
-
-
 async def upload(
     aws: AwsClient, payloads: S3Payloads, data: bytes, *, key: str | None = None
-) -> Upload:
-    """Store *data*, which is a body's UTF-8, and return what to send in its place.
+) -> str:
+    """Store *data*, which is a body's UTF-8, and return the pointer to send in its place.
 
     The object's key is the prefix and then *key*, or a new UUID. It is chosen before the first
     attempt, so a retry overwrites. The caller has checked *data* against `max_bytes`.
 
     Raises:
+        ValueError: *key* cannot be part of an object's key.
         AwsError: S3 did not confirm the upload.
     """
-    pointer = new_pointer(payloads, key)
+    pointer = Pointer(payloads.bucket, payloads.prefix + (key or str(uuid.uuid4())))
+    if not is_plain_key(pointer.key):
+        raise ValueError(f"{pointer} is too long or unprintable, or has a '.' or '..' segment")
     encryption = {}
     if payloads.kms_key is not None:
         encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": payloads.kms_key}
@@ -66,8 +44,8 @@ async def upload(
         )
     except AwsError as error:
         text = f"the payload could not be stored at {pointer}: {error}"
-        raise reworded(error, text, retryable=error.retryable) from None
-    return Upload(encode_pointer(pointer), len(data))
+        raise reworded(error, text) from None
+    return encode_pointer(pointer)
 
 
 async def fetch(aws: AwsClient, payloads: S3Payloads, pointer: Pointer) -> bytes:
@@ -101,7 +79,7 @@ async def fetch(aws: AwsClient, payloads: S3Payloads, pointer: Pointer) -> bytes
         # S3 answers 403 for a missing object, unless the role has s3:ListBucket.
         if error.matches("NoSuchKey", "AccessDenied", "403", "404"):
             text += f"; {LIKELY_CAUSES}"
-        raise reworded(error, text, retryable=error.retryable) from None
+        raise reworded(error, text) from None
     data: bytes = reply["Body"]
     return data
 

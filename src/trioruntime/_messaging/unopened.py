@@ -9,8 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
 from .decoders import DecodeError, Decoder, type_name
 from .json import json_decoder
 from .schemas import Schema
@@ -126,7 +124,7 @@ def refusing_envelopes(decode: Decoder, annotation: Any, schema: Schema) -> Deco
 
 def _is_misread(envelope: Envelope, body: str, wanted: set[str], value: Any) -> bool:
     """Say whether *body* is *envelope*, with content that *value* should have had and has not."""
-    fields = _parsed(body)
+    fields = _decode_any(body)
     if not (isinstance(fields, dict) and envelope.content in fields and envelope.matches(fields)):
         return False
     shared = wanted & fields.keys()
@@ -138,7 +136,7 @@ def _is_misread(envelope: Envelope, body: str, wanted: set[str], value: Any) -> 
         return False
     content = fields[envelope.content]
     if isinstance(content, str):
-        content = _parsed(content)
+        content = _decode_any(content)
     if not shared:
         return bool(content != {})
     # A type that takes something from the envelope may be meant for it, unless the content has
@@ -150,10 +148,3 @@ def _count_fields_set(value: Any) -> int:
     """Return how many fields of a pydantic model got a value from the body. Others have none."""
     declared = getattr(type(value), "model_fields", ())
     return sum(name in declared for name in getattr(value, "model_fields_set", ()))
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return _decode_any(text)
-    except (msgspec.DecodeError, RecursionError):
-        return None

@@ -143,15 +143,15 @@ class QueueAttributesReply(Shape):
 class Accepted(Shape):
     """An entry of a batch call that succeeded. Only that of a send has a `message_id`."""
 
-    id: str
+    id: str = ""
     message_id: str = ""
 
 
 class Refused(Shape):
     """An entry of a batch call that failed."""
 
-    id: str
-    code: str
+    id: str = ""
+    code: str = "NoCode"
     sender_fault: bool = False
 
 

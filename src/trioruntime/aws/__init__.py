@@ -10,7 +10,6 @@ A call passes through these modules, in this order:
 5. The codec decodes the reply, or turns it into an `AwsError`.
 
 The first call to a service also runs `_environment` in a thread, to read botocore's settings.
-`_batching` is not part of a call: publishers use it to gather messages into batch calls.
 
 A service that botocore knows can be called with no change here. To call one under `LocalAws`
 too, add it to `LOCAL_SERVICES` in `_services`, and serve it in `trioruntime.local`.

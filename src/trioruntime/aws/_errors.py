@@ -106,14 +106,14 @@ class WrongRegion(AwsError):
         self.region = region
 
 
-def reworded(error: AwsError, text: str, *, retryable: bool) -> AwsError:
+def reworded(error: AwsError, text: str, *, retryable: bool | None = None) -> AwsError:
     """Return an error that says *text*, with the codes, status and request id of *error*."""
     return AwsError(
         text,
         code=error.code,
         legacy_code=error.legacy_code,
         status=error.status,
-        retryable=retryable,
+        retryable=error.retryable if retryable is None else retryable,
         request_id=error.request_id,
     )
 
@@ -125,7 +125,7 @@ def with_call_prefix(service: str, operation: str, error: AwsError) -> AwsError:
     text = one_line(f"{service} {operation} failed with {code}{status}: {error}")
     if error.request_id is not None:
         text += f" (request id {error.request_id})"
-    return reworded(error, text, retryable=error.retryable)
+    return reworded(error, text)
 
 
 def one_line(text: str) -> str:

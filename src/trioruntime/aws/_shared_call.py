@@ -2,11 +2,13 @@
 
 import contextvars
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+import outcome
 import trio
+
+from ..lowlevel import call_in_trio
 
 T = TypeVar("T")
 
@@ -18,18 +20,13 @@ class SharedThreadCall(Generic[T]):
     caller, and a function that hangs costs one thread however many callers give up on it.
     """
 
-    # The thread sets either this or `_error`. Trio's thread reads them only after it has ended.
-    _value: T
-
     def __init__(self, fn: Callable[[], T], *, on_success: Callable[[T], None]) -> None:
-        self._fn = fn
         self._on_success = on_success
         self._token = trio.lowlevel.current_trio_token()
         self._finished = trio.Event()
-        self._error: Exception | None = None
         # The function runs in a copy of the caller's context. A log handler that calls AWS can
         # then recognise the botocore log lines that its own calls cause.
-        run = partial(contextvars.copy_context().run, self._run)
+        run = partial(contextvars.copy_context().run, fn)
         trio.lowlevel.start_thread_soon(run, self._notify_trio, name="trioruntime.aws")
 
     @property
@@ -39,23 +36,18 @@ class SharedThreadCall(Generic[T]):
     async def wait(self) -> T:
         """Return what the function returned, or raise what it raised."""
         await self._finished.wait()
-        if self._error is not None:
-            raise self._error
-        return self._value
+        # An outcome can be unwrapped only once, and several tasks may be waiting.
+        if isinstance(self._outcome, outcome.Error):
+            raise self._outcome.error
+        return self._outcome.value
 
-    def _run(self) -> None:
-        try:
-            self._value = self._fn()
-        except Exception as error:
-            self._error = error
-
-    def _notify_trio(self, _: object) -> None:
+    def _notify_trio(self, ended: Any) -> None:
         # This runs in the thread, which may outlive `trio.run`. Nobody is waiting in that case.
-        with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self._finish)
+        call_in_trio(self._token, self._finish, ended)
 
-    def _finish(self) -> None:
+    def _finish(self, ended: "outcome.Maybe[T]") -> None:
         # The result is stored before the event is set, so a waiter that wakes up finds it stored.
-        if self._error is None:
-            self._on_success(self._value)
+        self._outcome = ended
+        if isinstance(ended, outcome.Value):
+            self._on_success(ended.value)
         self._finished.set()

@@ -1,6 +1,5 @@
 """The component that holds an asyncio loop."""
 
-import asyncio
 import contextlib
 import contextvars
 import dataclasses
@@ -8,16 +7,16 @@ import functools
 import os
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, ParamSpec, TypeVar, TypeVarTuple, Unpack
 
 import trio
 
 from .. import Component, ComponentOptions, LifecycleError, Resource, Statistics
+from .._core.portal import PortalCall
 from .._core.resource import name_of
 from .._core.unawaited import watched
-from ..lowlevel import Validator, call_in_trio, current_deadline, get_logger
+from ..lowlevel import Validator, current_deadline, get_logger
 from ._call import BridgedCall
 from ._children import Children, package_of
 from ._loops import LoopKind, check_trio_loop, host_loop, open_loop
@@ -73,7 +72,7 @@ class AsyncioBridge(Component):
             try:
                 yield
             finally:
-                # New calls are refused from here on, so none can reach the closed nursery.
+                # New calls are refused from here on.
                 self._loop = None
                 self._nursery.cancel_scope.cancel()
                 with contextlib.suppress(RuntimeError):  # The host's loop has closed.
@@ -115,46 +114,16 @@ class AsyncioBridge(Component):
     @watched
     async def call_trio(self, trio_fn: Callable[[*ArgsT], Awaitable[T]], *args: *ArgsT) -> T:
         """For asyncio code: await `trio_fn(*args)` in Trio. A publisher's sends need no help."""
-        scope = trio.CancelScope()
-        context = contextvars.copy_context()
-        result = Future[T]()
-        # A running future cannot be cancelled. Otherwise, cancelling the asyncio caller would
-        # cancel this future too, and Trio's thread would fail when it set the result.
-        result.set_running_or_notify_cancel()
-
-        async def run_trio_fn() -> None:
-            try:
-                with scope:
-                    result.set_result(await trio_fn(*args))
-            except (Exception, SystemExit) as error:
-                result.set_exception(error)
-            except BaseExceptionGroup as group:
-                if group.subgroup((trio.Cancelled, KeyboardInterrupt)):
-                    raise
-                result.set_exception(group)
-            finally:
-                # The call was cancelled. If the close did that, the caller is still waiting.
-                if not result.done():
-                    result.set_exception(self._not_open_error())
-
-        def start_in_trio() -> None:
-            # The bridge may have closed since the check below, which ran on the caller's loop.
-            if self._loop is None:
-                result.set_exception(self._not_open_error())
-            else:
-                context.run(self._nursery.start_soon, run_trio_fn)
-
-        if self._loop is None:
-            raise self._not_open_error()
+        self._require_loop()
         if os.getpid() != self._pid:
             raise LifecycleError(f"{self.name} cannot reach Trio from a process made by a fork")
-        self._token.run_sync_soon(start_in_trio)
-        try:
-            return await asyncio.wrap_future(result)
-        finally:
-            # The caller was cancelled, so cancel the Trio side too. That is not waited for.
-            if not result.done():
-                call_in_trio(self._token, scope.cancel)
+        return await PortalCall(
+            self._token,
+            functools.partial(trio_fn, *args),
+            self._not_open_text(),
+            nursery=self._nursery,
+            context=contextvars.copy_context(),
+        ).wait_in_loop()
 
     def wrap(self, asyncio_fn: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
         """Return a Trio function with the same signature, such as a handler for a `Consumer`."""
@@ -196,8 +165,8 @@ class AsyncioBridge(Component):
     def _require_loop(self) -> LoopHandle:
         """Return the loop, or raise if it is not open. `Database` and `HttpServer` call this."""
         if self._loop is None:
-            raise self._not_open_error()
+            raise LifecycleError(self._not_open_text())
         return self._loop
 
-    def _not_open_error(self) -> LifecycleError:
-        return LifecycleError(f"{self.name} is not open; list it before whatever uses it")
+    def _not_open_text(self) -> str:
+        return f"{self.name} is not open; list it before whatever uses it"

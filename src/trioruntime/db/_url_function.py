@@ -4,15 +4,16 @@ import asyncio
 import contextvars
 import math
 from collections.abc import Awaitable, Callable, Collection, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import trio
 from sqlalchemy import URL, Dialect, Engine, event
 
-from .. import ConfigError
-from ..lowlevel import call_in_trio, get_logger, should_log
+from .. import ConfigError, LifecycleError
+from .._core.portal import PortalCall
+from ..lowlevel import RepeatedFault, get_logger
 from ._drivers import wait_in_greenlet
 from ._rds_iam import RdsIam
 from ._urls import Address, parse_address
@@ -51,7 +52,7 @@ class UrlCache:
         self._lock = trio.Lock()
         self._expires_at = -math.inf
         self._next_retry_at = -math.inf
-        self._failures = 0
+        self._fault = RepeatedFault(logger)
 
     async def load(self) -> Address:
         """Call the function for the first time. What it raises passes unchanged."""
@@ -101,13 +102,10 @@ class UrlCache:
             self._log_failure("returned a URL for another driver")
             return
         self.address = address
-        self._failures = 0
 
     def _log_failure(self, problem: str) -> None:
-        self._failures += 1
-        if should_log(self._failures):
-            text = "%s: the URL function %s, so its last answer is used"
-            logger.warning(text, self._subject, problem)
+        text = "%s: the URL function %s, so its last answer is used"
+        self._fault.warning(text, self._subject, problem)
 
 
 class Reconnector:
@@ -135,18 +133,6 @@ class Reconnector:
         finally:
             self._nursery = None
 
-    def _start_lookup(self, answer: Future[Address], failed: Address | None) -> None:
-        if self._nursery is None:
-            answer.set_result(self._cache.address)
-        else:
-            self._context.run(self._nursery.start_soon, self._look_up, answer, failed)
-
-    async def _look_up(self, answer: Future[Address], failed: Address | None) -> None:
-        try:
-            await self._cache.get(failed)
-        finally:
-            answer.set_result(self._cache.address)
-
     # The methods below run where SQLAlchemy connects: in a thread, or in a greenlet on asyncio.
 
     def _connect(self, dialect: Dialect, _record: object, _args: object, given: Any) -> Any:
@@ -161,14 +147,16 @@ class Reconnector:
         return self._connect_to(dialect, newer, given)
 
     def _wait_for_address(self, dialect: Dialect, failed: Address | None) -> Address:
-        answer = Future[Address]()
-        # A running future cannot be cancelled, so Trio's thread can always set its result.
-        answer.set_running_or_notify_cancel()
-        call_in_trio(self._token, lambda: self._start_lookup(answer, failed))
-        if dialect.is_async:
-            return wait_in_greenlet(asyncio.wrap_future(answer))
-        # The lookup has its own timeout. This one ends the thread if Trio has finished meanwhile.
-        return answer.result(2 * CALL_TIMEOUT)
+        if nursery := self._nursery:
+            get = partial(self._cache.get, failed)
+            call = PortalCall(self._token, get, "closed", nursery=nursery, context=self._context)
+            # A lookup goes on if its caller is cancelled, since its answer serves the next caller.
+            with suppress(LifecycleError):
+                if dialect.is_async:
+                    return wait_in_greenlet(asyncio.wrap_future(call.start()))
+                # The lookup has its own timeout. This one is for a Trio that is blocked.
+                return call.start().result(2 * CALL_TIMEOUT)
+        return self._cache.address
 
     def _connect_to(self, dialect: Dialect, address: Address, given: dict[str, Any]) -> Any:
         """Connect with the arguments *given*, but with *address* in place of the first one."""

@@ -10,11 +10,11 @@ import httpx
 import trio
 
 from .. import Component, ComponentOptions, ConfigError, State
-from ..lowlevel import Notifier, Validator, get_logger, should_log
+from .._messaging.gate import Gate
+from .._messaging.message import Delivery
+from ..lowlevel import Notifier, RepeatedFault, Validator, get_logger
 from ..sqs import Consumer
 from ..sqs._consumer.consumer import gated_by
-from ..sqs._consumer.gates import Gate
-from ..sqs._consumer.lease import Lease
 from ._agent import AgentError, set_protection
 
 logger = get_logger("trioruntime")
@@ -65,7 +65,7 @@ class ProtectionGate(Gate):
     def __init__(self, may_begin: Callable[[], bool]) -> None:
         self._may_begin = may_begin
 
-    def try_enter(self, lease: Lease) -> bool:
+    def try_enter(self, delivery: Delivery) -> bool:
         return self.allows_polls and self._may_begin()
 
     def set(self, *, giving_way: bool) -> None:
@@ -112,7 +112,7 @@ class TaskProtection(Component):
         # A call that failed may still have taken effect, so it moves this too.
         self._may_be_protected_until = -math.inf
         self._error: AgentError | None = None
-        self._failures = 0
+        self._fault = RepeatedFault(logger)
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
@@ -229,10 +229,8 @@ class TaskProtection(Component):
                 self._is_task_stopping = True
                 self._may_be_protected_until = -math.inf
                 raise TaskIsStopping from None
-            self._failures += 1
-            if should_log(self._failures):
-                what = "release" if minutes is None else "protect"
-                logger.warning("%s could not %s the task: %s", self.name, what, error)
+            what = "release" if minutes is None else "protect"
+            self._fault.warning("%s could not %s the task: %s", self.name, what, error)
         else:
             self._error = None
         return self._error

@@ -8,7 +8,7 @@ from uuid import UUID
 from sqlalchemy import Row
 
 from .. import Backoff
-from .._messaging.publisher import is_message_fault
+from .._messaging.destination import is_message_fault
 from ..lowlevel import describe_error
 
 # These three are seconds from the claim. No send begins after the first. A send that has begun is

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 from sqlalchemy import Connection, Table, func, inspect, select
 
-from .. import ConfigError
-from .._messaging.publisher import BasePublisher
+from .. import Component, ConfigError
 from ._bookkeeping import StoredValue
 from ._clock import current_time
 from ._location import TableLocation
@@ -16,7 +15,7 @@ from ._tables import take_turns
 
 
 class NameReservation:
-    """Keeps the default name of *publisher* for its kind of destination, in *table*.
+    """Keeps the default name of *publisher* for its *kind* of destination, in *table*.
 
     A queue and a topic that are both called `orders` give their publishers one name, and a relay
     sends every row of that name. A name that the user chose is not reserved, since choosing one is
@@ -24,12 +23,12 @@ class NameReservation:
     """
 
     def __init__(
-        self, subject: str, publisher: BasePublisher, table: Table, location: TableLocation
+        self, subject: str, publisher: Component, kind: str, table: Table, location: TableLocation
     ) -> None:
         self._is_settled = publisher.name != publisher.default_name
         self._subject = subject
         self._name = publisher.name
-        self._kind = publisher._limits.kind
+        self._kind = kind
         self._table = table
         self._location = location
         self._stored = StoredValue(table, "destination", self._name)

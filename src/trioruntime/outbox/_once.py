@@ -1,7 +1,5 @@
 """Calls a user's handler in the same transaction that records its event."""
 
-import inspect
-import typing
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +7,7 @@ from sqlalchemy import Connection, Executable, orm
 
 from .._core.unawaited import raise_if_unfinished
 from .._messaging.message import DELETE
-from .._messaging.routes import argument_annotation, underlying_function
+from .._messaging.signature import HandlerSignature
 from ..db import BlockingDatabase, Database, Session
 from ..lowlevel import Validator
 from ..sqs import Message
@@ -31,23 +29,15 @@ class TransactionalHandler:
     ) -> None:
         self._db = db
         self._handler = handler
-        function = underlying_function(validator.async_function("handler", handler))
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            validator.refuse("handler", "a function that returns, not a generator", handler)
+        signature = HandlerSignature.of(handler, validator, count=2)
         is_async = isinstance(db, Database)
-        if inspect.iscoroutinefunction(function) != is_async:
+        if signature.is_async != is_async:
             form = "an `async def (body, tx)`" if is_async else "a plain `def (body, connection)`"
             validator.refuse("handler", f"{form} on a {type(db).__name__}", handler)
 
-        first = argument_annotation(handler, validator, position=0, count=2)
-        # As in any handler, a parameter without an annotation is given a `Message[str]`.
-        self._wants_message = first is None or Message in (first, typing.get_origin(first))
-        if self._wants_message:
-            self.message_type: Any = first or Message[str]
-        else:
-            self.message_type = Message[first]  # type: ignore[valid-type]
-
-        second = argument_annotation(handler, validator, position=1, count=2)
+        self._wants_message = signature.wants_message
+        self.message_type: Any = Message[signature.body_type]  # type: ignore[name-defined]
+        second = signature.annotations[1]
         self._wants_session = second is (Session if is_async else orm.Session)
         if not self._wants_session and getattr(second, "__name__", "").endswith("Session"):
             session = "trioruntime.db.Session" if is_async else "sqlalchemy.orm.Session"

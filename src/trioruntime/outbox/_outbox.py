@@ -15,9 +15,9 @@ from sqlalchemy import Connection, MetaData
 from .. import Component, ComponentOptions, ConfigError
 from .._core.validation import is_number
 from .._messaging.content import AttributeValue
+from .._messaging.destination import Destination, destination_of
 from .._messaging.event_ids import EVENT_ID_ATTRIBUTE
 from .._messaging.outgoing import Encoded
-from .._messaging.publisher import BasePublisher
 from ..db import BlockingDatabase, Database
 from ..db._lookup import TransactionHandle, running_transaction
 from ..lowlevel import Validator
@@ -100,9 +100,8 @@ class Outbox(Component):
         if db._dialect_name is not None:
             check_dialect(self._subject, db._dialect_name)
         self._db = db
-        self._publishers = _by_name(validator, publishers)
         # An App may rename a member later. The stored name is the one that it had here.
-        self._destinations = {publisher: name for name, publisher in self._publishers.items()}
+        self._destinations = _named_destinations(validator, publishers)
         self._create = validator.instance("create", create, bool)
         self._poll_interval = validator.positive("poll_interval", poll_interval)
         allowed = "1 to 48 ASCII letters, digits or underscores, with no digit first"
@@ -113,12 +112,14 @@ class Outbox(Component):
         self._schedules_table = schedules_table(metadata, table)
         self._schedules_location = TableLocation(self._schedules_table)
         location = self._location = TableLocation(self._table)
-        self._relay = Relay(self, db, self._table, location, self._publishers, self._poll_interval)
+        self._relay = Relay(
+            self, db, self._table, location, dict(self._destinations.values()), self._poll_interval
+        )
         self._reservations = {
             name: NameReservation(
-                self._subject, publisher, self._schedules_table, self._schedules_location
+                self._subject, publisher, each.kind, self._schedules_table, self._schedules_location
             )
-            for name, publisher in self._publishers.items()
+            for publisher, (name, each) in self._destinations.items()
         }
         self._writer = DestinationWriter(self._table, location, self._reservations, self._relay)
 
@@ -194,7 +195,7 @@ class Outbox(Component):
     def _add(
         self,
         transaction: TransactionHandle,
-        publisher: BasePublisher,
+        publisher: Component,
         message: Outgoing,
         event_id: UUID,
         *,
@@ -202,13 +203,13 @@ class Outbox(Component):
         at: datetime | None = None,
     ) -> None:
         """Like `add`, for a caller that chooses the event's ID."""
-        destination = self._destination_of(publisher)
-        _check_timing(delay, at, fifo=publisher._fifo)
+        name, destination = self._destination_of(publisher)
+        _check_timing(delay, at, fifo=destination.fifo)
         values = row_values(
-            _encode(publisher, message, event_id),
+            _encode(destination, message, event_id),
             event_id=event_id,
-            destination=destination,
-            fifo=publisher._fifo,
+            destination=name,
+            fifo=destination.fifo,
             delay=delay,
             at=None if at is None else max(at, EPOCH).astimezone(UTC),
         )
@@ -228,9 +229,9 @@ class Outbox(Component):
         for reservation in self._reservations.values():
             has_written |= reservation.make(connection, has_written=has_written)
 
-    def _destination_of(self, publisher: BasePublisher) -> str:
-        """Return the name that rows store for *publisher*, or raise `ConfigError`."""
-        if not isinstance(publisher, BasePublisher):
+    def _destination_of(self, publisher: Component) -> tuple[str, Destination]:
+        """Return the name that rows store for *publisher* and its destination, or raise."""
+        if destination_of(publisher) is None:
             given = type(publisher).__name__
             raise TypeError(f"{self._subject} needs a Publisher or a TopicPublisher, got {given}")
         if publisher not in self._destinations:
@@ -241,29 +242,29 @@ class Outbox(Component):
         return self._destinations[publisher]
 
 
-def _by_name(
-    validator: Validator, publishers: tuple[BasePublisher, ...]
-) -> dict[str, BasePublisher]:
+def _named_destinations(
+    validator: Validator, publishers: tuple[Component, ...]
+) -> dict[Component, tuple[str, Destination]]:
     if not publishers:
         raise ConfigError(f"{validator.subject} needs a publisher, as in Outbox(db, publisher)")
-    by_name: dict[str, BasePublisher] = {}
+    named: dict[Component, tuple[str, Destination]] = {}
     for publisher in publishers:
-        if not isinstance(publisher, BasePublisher):
+        if (destination := destination_of(publisher)) is None:
             validator.refuse("each publisher", "a Publisher or a TopicPublisher", publisher)
-        if publisher.name in by_name:
+        if any(publisher.name == name for name, _ in named.values()):
             raise ConfigError(
                 f"{validator.subject} has two publishers named {publisher.name!r}; rows store "
                 "that name, so list each publisher once and give each its own name="
             )
-        by_name[publisher.name] = publisher
-    return by_name
+        named[publisher] = publisher.name, destination
+    return named
 
 
-def _encode(publisher: BasePublisher, message: Outgoing, event_id: UUID) -> Encoded:
+def _encode(destination: Destination, message: Outgoing, event_id: UUID) -> Encoded:
     """Check *message* as it will be sent, with the event's ID in it."""
-    if publisher._fifo:
+    if destination.fifo:
         message = replace(message, dedup_id=str(event_id))
-    encoded = publisher._encode(message, reserved=1)
+    encoded = destination.encode(message, reserved=1)
     if EVENT_ID_ATTRIBUTE in encoded.attributes:
         raise InvalidMessage(f"the attribute {EVENT_ID_ATTRIBUTE!r} is kept for the event's ID")
     return encoded

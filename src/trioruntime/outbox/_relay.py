@@ -24,7 +24,7 @@ import trio
 from sqlalchemy import Connection, Table
 
 from .. import Backoff, Component, LifecycleError, Statistics
-from .._messaging.publisher import BasePublisher
+from .._messaging.destination import Destination
 from ..db import TransactionError
 from ..db._base import BaseDatabase
 from ..lowlevel import current_deadline, get_logger
@@ -106,7 +106,7 @@ class Exchange:
 
 
 class Relay:
-    """Sends the rows of *table* whose destinations are in *publishers_by_name*.
+    """Sends the rows of *table* that name one of *destinations*.
 
     Call every method on Trio's thread.
 
@@ -121,7 +121,7 @@ class Relay:
         db: BaseDatabase,
         table: Table,
         location: TableLocation,
-        publishers_by_name: Mapping[str, BasePublisher],
+        destinations: Mapping[str, Destination],
         poll_interval: float,
     ) -> None:
         self._component = component
@@ -130,14 +130,14 @@ class Relay:
         self._location = location
         self._store: Store | None = None
         self._monitor = Monitor(component)
-        self._senders = {name: Sender(each) for name, each in publishers_by_name.items()}
+        self._senders = {name: Sender(each) for name, each in destinations.items()}
         self._main_feeds = {
-            name: Feed(name, ordered=each._fifo, poll_interval=poll_interval)
-            for name, each in publishers_by_name.items()
+            name: Feed(name, ordered=each.fifo, poll_interval=poll_interval)
+            for name, each in destinations.items()
         }
         self._feeds = list(self._main_feeds.values()) + [
-            Feed(name, ordered=not each._fifo, poll_interval=OTHER_KIND_INTERVAL)
-            for name, each in publishers_by_name.items()
+            Feed(name, ordered=not each.fifo, poll_interval=OTHER_KIND_INTERVAL)
+            for name, each in destinations.items()
         ]
         self._survey_interval = max(poll_interval, MIN_SURVEY_INTERVAL)
         self._survey_at = -math.inf

@@ -22,7 +22,7 @@ from sqlalchemy import Connection
 
 from .. import Component, ComponentOptions, ConfigError, Outcome, Stage
 from .._messaging.content import AttributeValue
-from .._messaging.routes import underlying_function
+from .._messaging.signature import underlying_function
 from ..lowlevel import Validator, get_logger
 from ..sns import TopicPublisher
 from ..sqs import InvalidMessage, Outgoing, Publisher
@@ -112,18 +112,18 @@ class Schedule(Component):
         validator = Validator(self)
         self._subject = validator.subject
         self._outbox = validator.instance("outbox", outbox, Outbox)
-        outbox._destination_of(publisher)
+        _, destination = outbox._destination_of(publisher)
         self._publisher = publisher
         self._cron = Cron(cron, timezone, validator)
         self._missed = validator.choice("missed", missed, Missed)
         self._make_body = body if callable(body) else None
-        if group is None and publisher._fifo:
+        if group is None and destination.fifo:
             group = self.name
         try:
             # A function's result is not known yet, so a stand-in lets the rest be checked.
             known_body = {} if callable(body) else body
             self._message = Outgoing(known_body, attributes=attributes, group=group)
-            _encode(publisher, self._message, uuid4())
+            _encode(destination, self._message, uuid4())
         except InvalidMessage as error:
             raise ConfigError(f"{self._subject}: its message cannot be sent: {error}") from None
         self._db = outbox._db

@@ -9,8 +9,8 @@ import trio
 
 from .. import LifecycleError
 from .._messaging.batching import MAX_CALLS
+from .._messaging.destination import Destination
 from .._messaging.outgoing import Encoded
-from .._messaging.publisher import BasePublisher
 from .._messaging.wire import MAX_BATCH
 from ..sqs import InvalidMessage
 from ._claims import SEND_WINDOW, Batch, StoredRow
@@ -23,10 +23,10 @@ CALL_TIME_MARGIN = 2
 class Sender:
     """Sends to one destination."""
 
-    def __init__(self, publisher: BasePublisher) -> None:
+    def __init__(self, destination: Destination) -> None:
         self._begin_by = math.inf
         self._answer_by = math.inf
-        self._publisher = publisher
+        self._destination = destination
         self._recent_call_seconds: deque[float] = deque([0], maxlen=MAX_CALLS)
         # A publisher cannot take a message back. So rows wait here, where they can still be given
         # back, and the publisher gets only as many as it sends at once.
@@ -78,7 +78,7 @@ class Sender:
         async def send_together(messages: list[tuple[StoredRow, Encoded]]) -> None:
             results: list[str | Exception]
             try:
-                results = await self._publisher._send_encoded([each for _, each in messages])
+                results = await self._destination.send([each for _, each in messages])
             except LifecycleError as error:
                 results = [error] * len(messages)
             for (row, _), result in zip(messages, results, strict=True):
@@ -94,7 +94,7 @@ class Sender:
                 except InvalidMessage as error:
                     batch.record(row, error)
                     continue
-                if self._needs_upload(message):
+                if self._destination.needs_upload(message):
                     # The other rows must not wait for an upload to have their results recorded.
                     nursery.start_soon(send_together, [(row, message)])
                 else:
@@ -102,7 +102,3 @@ class Sender:
             if small:
                 await send_together(small)
         return accepted
-
-    def _needs_upload(self, message: Encoded) -> bool:
-        limits = self._publisher._limits
-        return limits.payloads is not None and limits.goes_to_s3(message.size(), message.attributes)

@@ -7,7 +7,7 @@ from .. import ComponentOptions
 from .._core.unawaited import call_watched, mark_async
 from .._messaging.content import AttributeValue
 from .._messaging.outgoing import Outgoing, SendLimits
-from .._messaging.publisher import BasePublisher, Destination
+from .._messaging.publisher import BasePublisher
 from ..aws import AwsClient
 from ..s3 import S3Payloads
 from ._topic import DEFAULT_MAX_BYTES, TopicAddress, topic_entry
@@ -27,7 +27,6 @@ class TopicPublisher(BasePublisher):
     """
 
     backend = "sns"
-    _entry = staticmethod(topic_entry)
 
     def __init__(
         self,
@@ -38,13 +37,12 @@ class TopicPublisher(BasePublisher):
         strict_order: bool = True,
         **options: Unpack[ComponentOptions],
     ) -> None:
-        self._address = TopicAddress.parse(type(self).__name__, topic)
-        self.default_name = f"{self._address.name}-publisher"
+        address = TopicAddress.parse(type(self).__name__, topic)
         limits = SendLimits(
-            kind="topic", fifo=self._address.fifo, max_bytes=DEFAULT_MAX_BYTES, payloads=payloads
+            kind="topic", fifo=address.fifo, max_bytes=DEFAULT_MAX_BYTES, payloads=payloads
         )
         super().__init__(
-            limits, region=self._address.region, aws=aws, strict_order=strict_order, **options
+            address, limits, topic_entry, aws=aws, strict_order=strict_order, **options
         )
 
     @mark_async
@@ -92,9 +90,3 @@ class TopicPublisher(BasePublisher):
             body, attributes=attributes, subject=subject, group=group, dedup_id=dedup_id
         )
         return self._send_one_sync(message)
-
-    async def _find_destination(self, aws: AwsClient) -> Destination:
-        topic = await self._address.resolve(aws)
-        limits = self._limits.updated_from(await topic.attributes_if_allowed())
-        # A topic's limit on one message is also its limit on the sum of a batch.
-        return Destination(send_batch=topic.send, limits=limits, max_batch_bytes=limits.max_bytes)

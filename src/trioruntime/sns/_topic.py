@@ -6,11 +6,18 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from .. import ConfigError
+from .._messaging.calls import (
+    EntryResult,
+    TargetAddress,
+    describe_bad_address,
+    entry_results,
+    match_address,
+    number_entries,
+)
 from .._messaging.outgoing import Encoded
-from .._messaging.wire import Accepted, Attribute, Entry
+from .._messaging.wire import Attribute, BatchReply, Entry
 from ..aws import AwsClient, AwsError
-from ..aws._errors import Code, is_throttle, reworded
-from ..sqs._queue import ENTRY_IDS, QUOTABLE_PATTERN, EntryResult
+from ..aws._errors import Code, reworded
 
 # The bytes in one message with its attributes, unless the topic sets `MaximumMessageSize`.
 DEFAULT_MAX_BYTES = 256 * 2**10
@@ -29,31 +36,20 @@ CALLER_ARN = re.compile(r"arn:(?P<partition>[\w-]+):\w+::(?P<account>\d+):", re.
 
 
 @dataclass(frozen=True, kw_only=True)
-class TopicAddress:
+class TopicAddress(TargetAddress):
     """A topic as the user named it. A name alone has no *arn* and no *region*."""
 
-    name: str
     arn: str | None = None
-    region: str | None = None
 
     @classmethod
     def parse(cls, subject: str, topic: str) -> Self:
         """Read a name or an ARN, or raise a `ConfigError` that begins with *subject*."""
-        shown = f"a value of type {type(topic).__name__}"
-        if isinstance(topic, str):
-            for pattern in ADDRESS_PATTERNS:
-                if match := re.fullmatch(pattern, topic, re.ASCII):
-                    return cls(**match.groupdict())
-            quotable = re.fullmatch(QUOTABLE_PATTERN, topic)
-            shown = repr(topic) if quotable else "text that is not shown, as it may hold a secret"
+        if parts := match_address(ADDRESS_PATTERNS, topic):
+            return cls(**parts)
         raise ConfigError(
             f"{subject}: topic must be a topic's ARN or name (up to 256 letters, digits, '-' and "
-            f"'_', perhaps ending in '.fifo'), got {shown}"
+            f"'_', perhaps ending in '.fifo'), got {describe_bad_address(topic)}"
         )
-
-    @property
-    def fifo(self) -> bool:
-        return self.name.endswith(".fifo")
 
     async def resolve(self, aws: AwsClient) -> "Topic":
         """Return the topic at this address. Every call goes to the region of its ARN."""
@@ -72,13 +68,12 @@ class TopicAddress:
 
 @dataclass(frozen=True)
 class Topic:
-    """A topic's ARN, and the client through which it is reached."""
+    """The `ResolvedTarget` of a topic: its ARN, and the client through which it is reached."""
 
     arn: str
     aws: AwsClient
 
     async def attributes_if_allowed(self) -> dict[str, str]:
-        """Return the topic's attributes, or none if the role may not read them."""
         try:
             reply = await self.aws.call("sns", "GetTopicAttributes", TopicArn=self.arn)
         except AwsError as error:
@@ -88,32 +83,18 @@ class Topic:
         return reply.get("Attributes") or {}
 
     async def send(self, entries: Sequence[Entry]) -> list[EntryResult]:
-        """Publish 1 to 10 *entries* in one call, and return a result for each, in order.
-
-        This never raises `AwsError`: if the whole call fails, its error is every entry's result.
-        """
-        for entry, entry_id in zip(entries, ENTRY_IDS, strict=False):
-            entry["Id"] = entry_id
+        number_entries(entries)
         try:
-            reply = await self.aws.call(
-                "sns", "PublishBatch", TopicArn=self.arn, PublishBatchRequestEntries=entries
+            reply = await self.aws.call_as(
+                BatchReply,
+                "sns",
+                "PublishBatch",
+                TopicArn=self.arn,
+                PublishBatchRequestEntries=entries,
             )
         except AwsError as error:
             return [self._explain(error)] * len(entries)
-        results: dict[str, EntryResult] = {
-            each.get("Id"): Accepted(each.get("Id"), each.get("MessageId") or "")
-            for each in reply.get("Successful") or ()
-        }
-        for refused in reply.get("Failed") or ():
-            code = refused.get("Code") or "NoCode"
-            # SNS may blame the sender for a throttled entry, which can still succeed later.
-            retryable = not refused.get("SenderFault") or is_throttle(code)
-            results[refused.get("Id")] = _entry_error(code, retryable)
-        # An entry that the reply does not mention is taken to have failed.
-        return [
-            results.get(entry["Id"]) or _entry_error("NoAnswer", retryable=True)
-            for entry in entries
-        ]
+        return entry_results("sns PublishBatch", entries, reply)
 
     def _explain(self, error: AwsError) -> AwsError:
         """Return *error*, reworded with the next step if it says that there is no such topic."""
@@ -142,9 +123,3 @@ def topic_entry(message: Encoded) -> Entry:
 def _attribute_value(attribute: Attribute) -> dict[str, Any]:
     key = "StringValue" if attribute.binary_value is None else "BinaryValue"
     return {"DataType": attribute.data_type, key: attribute.value}
-
-
-def _entry_error(code: str, retryable: bool) -> AwsError:
-    """Return the error of one entry. Its status is 200, because the call itself succeeded."""
-    text = f"sns PublishBatch failed for this entry with {code[:80]!r}"
-    return AwsError(text, code=code, status=200, retryable=retryable)

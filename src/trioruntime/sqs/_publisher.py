@@ -8,8 +8,7 @@ from .._core.unawaited import call_watched, mark_async
 from .._messaging.content import AttributeValue
 from .._messaging.outgoing import Outgoing, SendLimits, queue_entry
 from .._messaging.payloads import S3Payloads
-from .._messaging.publisher import BasePublisher, Destination
-from .._messaging.wire import MAX_BYTES
+from .._messaging.publisher import BasePublisher
 from ..aws import AwsClient
 from ._queue import Address
 
@@ -28,7 +27,6 @@ class Publisher(BasePublisher):
     """
 
     backend = "sqs"
-    _entry = staticmethod(queue_entry)
 
     def __init__(
         self,
@@ -39,11 +37,10 @@ class Publisher(BasePublisher):
         strict_order: bool = True,
         **options: Unpack[ComponentOptions],
     ) -> None:
-        self._address = Address.parse(type(self).__name__, queue)
-        self.default_name = f"{self._address.name}-publisher"
-        limits = SendLimits(fifo=self._address.fifo, payloads=payloads)
+        address = Address.parse(type(self).__name__, queue)
+        limits = SendLimits(fifo=address.fifo, payloads=payloads)
         super().__init__(
-            limits, region=self._address.region, aws=aws, strict_order=strict_order, **options
+            address, limits, queue_entry, aws=aws, strict_order=strict_order, **options
         )
 
     @mark_async
@@ -86,8 +83,3 @@ class Publisher(BasePublisher):
         """
         message = Outgoing(body, attributes=attributes, group=group, dedup_id=dedup_id, delay=delay)
         return self._send_one_sync(message)
-
-    async def _find_destination(self, aws: AwsClient) -> Destination:
-        queue = await self._address.resolve(aws)
-        limits = self._limits.updated_from(await queue.attributes_if_allowed())
-        return Destination(send_batch=queue.send, limits=limits, max_batch_bytes=MAX_BYTES)

@@ -8,9 +8,15 @@ from typing import Self
 import trio
 
 from .. import ConfigError
+from .._messaging.calls import (
+    EntryResult,
+    TargetAddress,
+    describe_bad_address,
+    entry_results,
+    match_address,
+    number_entries,
+)
 from .._messaging.wire import (
-    MAX_BATCH,
-    Accepted,
     BatchReply,
     Entry,
     QueueAttributesReply,
@@ -19,7 +25,7 @@ from .._messaging.wire import (
     ReceiveReply,
 )
 from ..aws import AwsClient, AwsError
-from ..aws._errors import NO_QUEUE, Code, is_throttle, reworded
+from ..aws._errors import NO_QUEUE, Code, reworded
 
 # SQS allows 80 characters in a name, and the suffix ".fifo" counts towards them.
 NAME_PATTERN = r"(?P<name>[\w-]{1,80}|[\w-]{1,75}\.fifo)"
@@ -49,48 +55,30 @@ URL_REGION_PATTERNS = (
 # The legacy host of us-east-1 is the only one at AWS that does not name its region.
 US_EAST_1_PATTERN = r"queue\.amazonaws\.com[:/]"
 
-# An error quotes a bad address only if it looks like a name or an ARN. Other text may be a URL
-# that holds a password or a token.
-QUOTABLE_PATTERN = r"[\w .-]{0,200}|arn:[\w .:-]{0,200}"
-
 # The system attributes that a consumer reads. Asking for all would make every reply longer.
 SYSTEM_ATTRIBUTES = ("ApproximateReceiveCount", "SentTimestamp", "MessageGroupId", "AWSTraceHeader")
 FIFO_SYSTEM_ATTRIBUTES = (*SYSTEM_ATTRIBUTES, "SequenceNumber")
 
-# Each entry of a batch call needs an ID, by which the reply refers to it. We use its position.
-ENTRY_IDS = tuple(str(position) for position in range(MAX_BATCH))
-
-# What became of one entry of a batch call.
-EntryResult = Accepted | AwsError
-
 
 @dataclass(frozen=True, kw_only=True)
-class Address:
-    """A queue as the user named it. What the name, ARN or URL does not say is `None`."""
+class Address(TargetAddress):
+    """A queue as the user named it."""
 
-    name: str
     url: str | None = None
-    region: str | None = None
     account: str | None = None
 
     @classmethod
     def parse(cls, subject: str, queue: str) -> Self:
         """Read a name, ARN or URL, or raise a `ConfigError` that begins with *subject*."""
-        if isinstance(queue, str):
-            for pattern in ADDRESS_PATTERNS:
-                if match := re.fullmatch(pattern, queue, re.ASCII):
-                    parts = match.groupdict()
-                    if "url" in parts:
-                        parts["region"] = _region_of(queue)
-                    return cls(**parts)
+        if parts := match_address(ADDRESS_PATTERNS, queue):
+            if "url" in parts:
+                parts["region"] = _region_of(queue)
+            return cls(**parts)
+        advice = "; a URL must end in the queue's name, and have no user, password or query"
         raise ConfigError(
             f"{subject}: queue must be a queue's URL, ARN or name (up to 80 letters, digits, '-' "
-            f"and '_', perhaps ending in '.fifo'), got {_describe_bad_address(queue)}"
+            f"and '_', perhaps ending in '.fifo'), got {describe_bad_address(queue, advice)}"
         )
-
-    @property
-    def fifo(self) -> bool:
-        return self.name.endswith(".fifo")
 
     def could_be(self, other: "Address") -> bool:
         """Say whether the name, the account and the region agree, as far as both give them.
@@ -233,7 +221,7 @@ class Queue:
         return (reply.messages or [])[:max_messages]
 
     async def send(self, entries: Sequence[Entry]) -> list[EntryResult]:
-        """Send the messages in *entries*, which come from `SendLimits.entry` or `copy_of`."""
+        """Send the messages in *entries*, which come from `queue_entry` or `copy_of`."""
         return await self._batch("SendMessageBatch", entries)
 
     async def delete(self, receipt_handles: Iterable[str]) -> list[EntryResult]:
@@ -250,34 +238,21 @@ class Queue:
 
     async def _batch(self, operation: str, entries: Sequence[Entry]) -> list[EntryResult]:
         """Make one batch call, and return what became of each entry, also if the call failed."""
-        for entry, entry_id in zip(entries, ENTRY_IDS, strict=False):
-            entry["Id"] = entry_id
-        try:
-            reply = await self._call_abortably(operation, entries)
-        except AwsError as error:
-            return [error] * len(entries)
-        results: dict[str, EntryResult] = {each.id: each for each in reply.successful or ()}
-        for refused in reply.failed or ():
-            # SQS may blame the sender for a throttled entry, which can still succeed later.
-            retryable = not refused.sender_fault or is_throttle(refused.code)
-            results[refused.id] = _entry_error(operation, refused.code, retryable)
-        # An entry that the reply does not mention is taken to have failed.
-        return [
-            results.get(entry["Id"]) or _entry_error(operation, "NoAnswer", retryable=True)
-            for entry in entries
-        ]
-
-    async def _call_abortably(self, operation: str, entries: Sequence[Entry]) -> BatchReply:
+        number_entries(entries)
         with trio.CancelScope() as scope:
             self._batch_scopes.add(scope)
             try:
-                return await self.aws.call_as(
+                reply = await self.aws.call_as(
                     BatchReply, "sqs", operation, QueueUrl=self.url, Entries=entries
                 )
+                return entry_results(f"sqs {operation}", entries, reply)
+            except AwsError as error:
+                return [error] * len(entries)
             finally:
                 self._batch_scopes.remove(scope)
         # Only `abort_batches` cancels the scope, so only an aborted call gets here.
-        raise AwsError(f"sqs {operation} gave no answer in time", code=Code.TIMEOUT, retryable=True)
+        text = f"sqs {operation} gave no answer in time"
+        return [AwsError(text, code=Code.TIMEOUT, retryable=True)] * len(entries)
 
 
 def _region_of(url: str) -> str | None:
@@ -289,20 +264,3 @@ def _region_of(url: str) -> str | None:
         if match := re.match(pattern, location, re.ASCII):
             return match["region"]
     return None
-
-
-def _describe_bad_address(queue: object) -> str:
-    if not isinstance(queue, str):
-        return f"a value of type {type(queue).__name__}"
-    if re.fullmatch(QUOTABLE_PATTERN, queue):
-        return repr(queue)
-    return (
-        "text that is not shown, as it may hold a secret; a URL must end in the queue's name, and "
-        "have no user, password or query"
-    )
-
-
-def _entry_error(operation: str, code: str, retryable: bool) -> AwsError:
-    """Return the error of one entry. Its status is 200, because the call itself succeeded."""
-    text = f"sqs {operation} failed for this entry with {code[:80]!r}"
-    return AwsError(text, code=code, status=200, retryable=retryable)

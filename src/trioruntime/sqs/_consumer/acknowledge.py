@@ -5,11 +5,11 @@ import math
 import trio
 
 from ... import Backoff, Outcome, Stage
+from ..._messaging.calls import EntryResult
 from ..._messaging.message import DELETE, Action
 from ..._messaging.wire import MAX_BATCH, in_batches
 from ...aws import AwsError
-from ...lowlevel import get_logger, should_log
-from .._queue import EntryResult
+from ...lowlevel import RepeatedFault, get_logger
 from .copies import Copier
 from .lease import Lease
 from .parts import ConsumerParts
@@ -56,7 +56,7 @@ class Acknowledger:
         # This scope is cancelled when the pending deletes must go. It is replaced only then, which
         # is cheaper than a new timeout around each wait.
         self._batch_timer = trio.CancelScope()
-        self._errors_in_a_row = 0
+        self._fault = RepeatedFault(logger)
 
     async def run(self) -> None:
         async with trio.open_nursery() as self._nursery:
@@ -189,21 +189,15 @@ class Acknowledger:
             else:
                 failed.setdefault(result, []).append(lease)
         if succeeded:
-            self._errors_in_a_row = 0
             self._context.observe(stage, Outcome.SUCCESS, seconds=seconds, count=len(succeeded))
             self._leases.remove(succeeded)
         for error, leases in failed.items():
             self._context.observe(stage, error.outcome, seconds=seconds, count=len(leases))
             self._leases.remove(leases)
-            self._log_failure(stage, leases, error)
-        return to_retry
-
-    def _log_failure(self, stage: Stage, leases: list[Lease], error: AwsError) -> None:
-        self._errors_in_a_row += 1
-        if should_log(self._errors_in_a_row):
             ids = ", ".join(lease.received.first_id for lease in leases)
             text = "%s could not %s %s, which will reappear when the visibility runs out: %s"
-            logger.error(text, self._context.name, stage, ids, error)
+            self._fault.error(text, self._context.name, stage, ids, error)
+        return to_retry
 
     async def _wait_before_retry(self, failed_attempts: int) -> None:
         delay = RETRY_BACKOFF.delay(failed_attempts)

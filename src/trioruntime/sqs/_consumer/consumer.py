@@ -14,6 +14,7 @@ import trio
 from ... import Component, ConfigError, State, Statistics
 from ..._core.component import lifecycle_of, members_of
 from ..._messaging.decoders import Decoder
+from ..._messaging.gate import Gate
 from ..._messaging.routes import Handler, Route, Router, route_to
 from ...aws import AwsComponent, AwsError
 from ...lowlevel import Validator, current_deadline, get_logger
@@ -21,7 +22,7 @@ from .._queue import Address
 from .acknowledge import Acknowledger
 from .capacity import Slots
 from .convert import Converter
-from .gates import Gate, Gates, Pause
+from .gates import Gates, Pause
 from .heartbeat import Heartbeat
 from .idle import IdleWatch
 from .invoke import Invoker
@@ -79,7 +80,7 @@ class Consumer(AwsComponent):
             expected = "another queue than the one consumed"
             self._validator.refuse("dead_letter", expected, dead_letter)
         self._route = self._choose_route(handler, self._options.decode)
-        if limiter is not None and not _uses_threads(self._route):
+        if limiter is not None and all(route.is_async for route in self._route._leaves()):
             text = "%s: limiter has no effect, because no handler is a plain def; use concurrency"
             logger.warning(text, self.name)
         self._pause = Pause()
@@ -258,10 +259,3 @@ def _idle_watches(component: Component) -> Iterator[IdleWatch]:
         yield component._idle
     for member in members_of(component):
         yield from _idle_watches(member)
-
-
-def _uses_threads(routing: Route | Router | None) -> bool:
-    """Say whether any handler that *routing* can choose is a plain `def`."""
-    if isinstance(routing, Router):
-        return any(map(_uses_threads, [*routing._routes.values(), routing._default]))
-    return routing is not None and not routing.is_async

@@ -8,7 +8,7 @@ import trio
 
 from ... import Component
 from ...aws import AwsClient
-from ...lowlevel import Observe, get_logger, should_log
+from ...lowlevel import Observe, RepeatedFault, get_logger
 from .._queue import Queue
 from .options import Options
 
@@ -52,17 +52,12 @@ def guard_observe(consumer: Component) -> Observe:
     if getattr(consumer.observe, "__func__", None) is Component.observe:
         # It has not been overridden, and catches the errors of observers by itself.
         return consumer.observe
-    failures = 0
+    fault = RepeatedFault(logger)
 
     def observe(*args: Any, **kwargs: Any) -> None:
-        nonlocal failures
         try:
             consumer.observe(*args, **kwargs)
         except Exception:
-            failures += 1
-            if should_log(failures):
-                logger.exception(
-                    "%s: its observe method failed (%d times)", consumer.name, failures
-                )
+            fault.error("%s: its observe method failed", consumer.name, exc_info=True)
 
     return observe

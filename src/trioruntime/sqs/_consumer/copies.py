@@ -6,13 +6,14 @@ from collections.abc import Awaitable, Callable, Iterator
 import trio
 
 from ... import Outcome, Stage
+from ..._messaging.calls import EntryResult
 from ..._messaging.content import attributes_size
 from ..._messaging.message import DELETE, Action, Verdict
 from ..._messaging.wire import MAX_BYTES, MAX_DELAY, Entry
 from ...aws import AwsError
 from ...lowlevel import get_logger
 from .._dead_letters import deferred_copy_of, is_denial, marked_copy_of
-from .._queue import EntryResult, Queue
+from .._queue import Queue
 from .lease import Lease
 from .parts import ConsumerParts
 from .redaction import reason_for_log

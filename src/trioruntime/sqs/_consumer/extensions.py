@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 
 import trio
 
+from ..._messaging.calls import EntryResult
 from ..._messaging.message import Action
 from ...aws import AwsError
-from .._queue import EntryResult, Queue
+from .._queue import Queue
 from .lease import Lease
 
 

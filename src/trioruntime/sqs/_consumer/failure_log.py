@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Callable, Sequence
 
 from ..._messaging.decoders import DecodeError
-from ...lowlevel import flatten_group, get_logger, should_log
+from ...lowlevel import flatten_group, get_logger
 from .lease import Lease
 from .redaction import redacted_traceback
 
@@ -59,7 +59,8 @@ class FailureLog:
         streak = self._streak_of(what, error)
         if not streak.add(which):
             logger.debug("%s: message %s %s with %s", name, which, what, streak.type_name)
-            if should_log(streak.count):
+            # A count is logged each time that it has doubled.
+            if streak.count.bit_count() == 1:
                 streak.report(name)
         elif redact:
             logger.error("%s: message %s %s\n%s", name, which, what, redacted_traceback(error))

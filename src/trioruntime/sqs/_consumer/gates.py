@@ -1,48 +1,14 @@
-"""The gates, which decide whether a consumer may poll and whether a handler may begin.
-
-To add one, subclass `Gate` and pass it to `Gates.add`. No I/O happens here: a gate that must wait
-for something does so in a task of its own, and then calls `wake`.
-"""
+"""All the gates of one consumer, and the two that are simplest. No I/O happens here."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import trio
 
+from ..._messaging.gate import Gate
+from ..._messaging.message import Delivery
 from ...lowlevel import call_in_trio
 from .lease import Lease
-
-
-class Gate:
-    """One condition for taking on work. This base class lets everything through.
-
-    Attributes:
-        allows_polls: Whether the consumer may ask for messages. Call `wake` after a change.
-        must_be_asked: Whether it may refuse a handler, or must count it. A gate that clears this
-            costs nothing. Call `wake` after a change.
-        is_pause: Whether the consumer's statistics show it as paused while this allows no polls.
-    """
-
-    allows_polls = True
-    must_be_asked = True
-    is_pause = False
-    _on_wake: Callable[[], None] | None = None
-
-    def try_enter(self, lease: Lease) -> bool:
-        """Say whether a handler may begin with *lease*, which is the first of its batch."""
-        return True
-
-    def leave(self) -> None:
-        """Undo a `try_enter` that succeeded, as its handler has ended or another gate refused."""
-
-    def watch(self, on_wake: Callable[[], None]) -> None:
-        self._on_wake = on_wake
-
-    def wake(self) -> None:
-        """Have the consumer ask this gate again. Call it on Trio's thread."""
-        if self._on_wake is not None:
-            self._on_wake()
-
 
 # The gates that a handler has entered, and must leave.
 Permit = tuple[Gate, ...]
@@ -126,9 +92,6 @@ class Pause(Gate):
         if self._token is not None:
             call_in_trio(self._token, self.wake)
 
-    def try_enter(self, lease: Lease) -> bool:
-        return self.allows_polls
-
 
 class Concurrency(Gate):
     """Lets *limit* handlers run at once.
@@ -141,7 +104,7 @@ class Concurrency(Gate):
         self.limit = limit
         self.active = 0
 
-    def try_enter(self, lease: Lease) -> bool:
+    def try_enter(self, delivery: Delivery) -> bool:
         if self.active >= self.limit:
             return False
         self.active += 1

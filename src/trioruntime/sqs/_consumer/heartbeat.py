@@ -10,7 +10,7 @@ import trio
 
 from ... import Outcome, Stage
 from ..._messaging.wire import in_batches
-from ...lowlevel import get_logger, should_log
+from ...lowlevel import RepeatedFault, get_logger
 from .context import ConsumerContext
 from .extensions import Claim, Report, Sender, due_extensions, must_stay_hidden
 from .lease import Lease
@@ -51,7 +51,7 @@ class Heartbeat:
         # Cancelling this scope brings the next scan forward.
         self._until_next_scan = trio.CancelScope()
         self._cancel_on_loss = context.options.on_lease_lost == OnLeaseLost.CANCEL
-        self._failures_in_a_row = 0
+        self._fault = RepeatedFault(logger)
 
     async def run(self) -> None:
         with self._standby.running():
@@ -109,14 +109,10 @@ class Heartbeat:
         extended, errors, seconds = report.extended, report.errors, report.seconds
         if extended:
             context.observe(Stage.HEARTBEAT, Outcome.SUCCESS, seconds=seconds, count=extended)
-        if not errors:
-            self._failures_in_a_row = 0
-            return
-        self._failures_in_a_row += 1
-        context.observe(Stage.HEARTBEAT, errors[0].outcome, seconds=seconds, count=len(errors))
-        if should_log(self._failures_in_a_row):
+        if errors:
+            context.observe(Stage.HEARTBEAT, errors[0].outcome, seconds=seconds, count=len(errors))
             text = "%s could not extend the visibility of %d messages: %s"
-            logger.warning(text, context.name, len(errors), errors[0])
+            self._fault.warning(text, context.name, len(errors), errors[0])
 
 
 def _is_in_flight(lease: Lease) -> bool:

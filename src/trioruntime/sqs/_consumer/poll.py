@@ -10,7 +10,7 @@ import trio
 from ... import Backoff, Outcome, Stage
 from ..._messaging.wire import MAX_BATCH
 from ...aws import AwsError
-from ...lowlevel import get_logger, should_log
+from ...lowlevel import RepeatedFault, get_logger
 from .capacity import Slots
 from .context import RECEIVES_PER_TURN
 from .idle import IdleWatch
@@ -124,6 +124,7 @@ class Poller:
         # How many polls may be open at present. It follows the queue's load, up to `_max_polls`.
         self._allowed_polls = 1
         self._failures_in_a_row = 0
+        self._fault = RepeatedFault(logger)
         # A poll takes one of these before it adds one, so there are at most `_max_polls`.
         self._failed_attempts: list[Attempt] = []
         # No poll begins before this time. An empty poll and a failed poll both push it back.
@@ -271,6 +272,6 @@ class Poller:
             return
         self._failures_in_a_row += 1
         self._not_before = now + RETRY_BACKOFF.delay(self._failures_in_a_row)
-        if should_log(self._failures_in_a_row):
-            text = "%s could not poll (%d in a row), and will keep trying: %s"
-            logger.warning(text, self._context.name, self._failures_in_a_row, error)
+        self._fault.warning(
+            "%s could not poll, and will keep trying: %s", self._context.name, error
+        )

@@ -9,9 +9,10 @@ from collections.abc import Callable
 
 import trio
 
+from ..._messaging.gate import Gate
+from ..._messaging.message import Delivery
 from ...lowlevel import Notifier, get_logger
 from .backlog import Backlog
-from .gates import Gate
 from .lease import Lease
 from .parts import ConsumerParts
 from .verdicts import Excused
@@ -134,11 +135,12 @@ class QuarantineGate(Gate):
     def has_runnable_suspect(self) -> bool:
         return bool(self.runnable_suspects) or (self._chosen is not None and self._is_unhindered)
 
-    def try_enter(self, lease: Lease) -> bool:
-        if self._quarantine.is_closed and lease is not self._quarantine.suspect:
+    def try_enter(self, delivery: Delivery) -> bool:
+        assert isinstance(delivery, Lease)
+        if self._quarantine.is_closed and delivery is not self._quarantine.suspect:
             return False
         # A message with an unexplained receive may kill the process before the copies are made.
-        return lease.is_explained or not self._copied
+        return delivery.is_explained or not self._copied
 
     def notice_suspect(self) -> None:
         """Stop the other work at once. The suspect may still be on its way to the backlog."""

@@ -3,9 +3,8 @@
 import trio
 
 from ... import Component, Status
+from ..._messaging.gate import Gate
 from ...lowlevel import Notifier, get_logger
-from .gates import Gate
-from .lease import Lease
 from .options import Options
 
 logger = get_logger("trioruntime")
@@ -35,9 +34,6 @@ class Requirements(Gate):
         self._is_checked = False
         self._on_checked = Notifier()
         self._has_ended = False
-
-    def try_enter(self, lease: Lease) -> bool:
-        return self.allows_polls
 
     def recheck(self, unavailable: Component | None) -> None:
         """Close until a new check has passed. A failed message may be the start of an outage.

@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager
 
 from ... import Capacity
 from ..._core.capacity import Share
+from ..._messaging.gate import Gate
+from ..._messaging.message import Delivery
 from .capacity import Slots
-from .gates import Gate
 from .lease import Lease
 from .options import Options
 
@@ -55,7 +56,7 @@ class Sharing(Gate):
         self._is_refusing = False
         self.wake()
 
-    def try_enter(self, lease: Lease) -> bool:
+    def try_enter(self, delivery: Delivery) -> bool:
         self._is_refusing = not self._share.try_acquire(self._now())
         if self._is_refusing:
             return False
