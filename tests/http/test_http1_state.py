@@ -7,7 +7,6 @@ import pytest
 from trioruntime.http import HttpServer
 from trioruntime.http._http1.state import (
     MAX_DISCARDED_BYTES,
-    BodyTooLarge,
     Exchange,
     Http1State,
     Signal,
@@ -67,7 +66,7 @@ def test_a_chunked_body_is_passed_on_only_up_to_the_limit():
         state.feed(data)
         events.append(state.next_event())
     within = {"type": "http.request", "body": b"cd", "more_body": True}
-    assert events == [within, BodyTooLarge(), Signal.NEED_DATA]
+    assert events == [within, Signal.BODY_TOO_LARGE, Signal.NEED_DATA]
     assert b"connection: close" in respond(exchange, 413)
 
 

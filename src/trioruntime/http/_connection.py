@@ -19,7 +19,8 @@ from ._admission import Admission
 from ._anycorn import AnycornRequest, HttpProtocol, ProtocolSettings, SendToProtocol
 from ._asgi import Scope
 from ._http1 import Http1Protocol, Http1Request, Upgrade
-from ._request import OpenRequests
+from ._open_requests import OpenRequests
+from ._request import AsgiRequest
 from ._server_state import ServerState
 from ._transport import CONNECTION_ERRORS, HTTP2_QUIET_TIME, UPLOAD_QUIET_TIME, SocketTransport
 
@@ -70,7 +71,7 @@ class Connection:
         self._protocol_settings = protocol_settings
         self._transport = transport
         self._admission = admission
-        self._requests = OpenRequests(state)
+        self._requests = OpenRequests[AsgiRequest](state)
         self._phase = READING
         self._catch_up_soon = partial(state.next_turn.call, self._catch_up)
         # Both are None until the TLS handshake has succeeded. An upgrade replaces one by the other.
@@ -82,24 +83,22 @@ class Connection:
     async def serve(self) -> None:
         """Serve until the connection closes and its requests end. Errors are logged, not raised."""
         self._context = contextvars.copy_context()
-        self._state.connections.add(self)
         try:
             with self._admission.scope:
                 async with trio.open_nursery() as self._nursery:
                     self._nursery.start_soon(self._write)
                     self._start_request_task(self._read)
-                    if await self._requests.idle_timer.wait():
+                    if await self._requests.wait_for_idle_timeout():
                         self._close()
         except Exception as error:
             name = self._state.server.name
             logger.warning("%s dropped a connection: %s", name, describe_error(error))
         finally:
-            self._state.connections.remove(self)
             self._close_socket()
 
     def drain(self) -> None:
         """Shorten the idle timeout, and close the WebSockets. Requests are left to finish."""
-        self._requests.idle_timer.restart()
+        self._requests.restart_timer()
         for request in self._requests.open:
             if isinstance(request, AnycornRequest):
                 self._nursery.start_soon(request.close_websocket)
@@ -179,7 +178,7 @@ class Connection:
                 found = upgrade or await (http1.next_request() if http1 else self._negotiate())
                 if not isinstance(found, Upgrade):
                     return found
-                await self._feed_anycorn(found.unread)
+                await self._feed_anycorn(found)
         except CONNECTION_ERRORS:
             self._close()
         except Exception as error:
@@ -190,10 +189,9 @@ class Connection:
         return None
 
     async def _negotiate(self) -> Http1Request | Upgrade | None:
-        """Do the TLS handshake, if there is one, and return what the client asks for first."""
-        await self._transport.handshake()
-        if self._transport.has_chosen_http2:
-            return Upgrade(b"")
+        """Return what the client asks for first."""
+        if await self._transport.handshake():
+            return Upgrade(b"", is_http2=True)
         self._http1 = Http1Protocol(
             self._state,
             self._transport,
@@ -203,24 +201,25 @@ class Connection:
         )
         return await self._http1.next_request()
 
-    async def _feed_anycorn(self, data: bytes) -> None:
+    async def _feed_anycorn(self, upgrade: Upgrade) -> None:
         self._http1 = None
+        if upgrade.is_http2:
+            self._requests.rule_out_half_close()
         self._anycorn = HttpProtocol(
             self._protocol_settings,
             self._transport,
+            is_http2=upgrade.is_http2,
             nursery=self._nursery,
             start_request=self._start_anycorn_request,
             on_closed=self._close,
         )
         await self._anycorn.start()
-        data = data or await self._transport.receive()
+        data = upgrade.unread or await self._transport.receive()
         while data:
             await self._anycorn.feed(data)
             data = await self._transport.receive()
 
     def _start_anycorn_request(self, scope: Scope, send: SendToProtocol) -> AnycornRequest:
-        if self._anycorn is not None and self._anycorn.is_http2:
-            self._requests.rule_out_half_close()
         request = AnycornRequest(self._state, self._requests, scope, send)
         self._start_request_task(request.run, self._admission.ask_again())
         return request
@@ -236,7 +235,7 @@ class Connection:
 
     async def _finish(self) -> None:
         """End the open requests once reading has stopped, and then let the writer finish."""
-        self._requests.idle_timer.stop()
+        self._requests.stop_timer()
         if self._http1 is not None:
             self._http1.close()
         if self._anycorn is not None:

@@ -22,7 +22,7 @@ from ._asgi import (
 )
 from ._commit_gate import CommitGate
 from ._disconnect import DisconnectScope
-from ._idle import IdleTimer
+from ._open_requests import OpenRequests
 from ._server_state import ServerState
 
 logger = get_logger("trioruntime")
@@ -47,52 +47,6 @@ class ClientGone(OSError):
     """Raised by a send, as ASGI allows, to stop an app that goes on after its client has gone."""
 
 
-class OpenRequests:
-    """The requests of one connection.
-
-    Attributes:
-        open: Those whose response is not over, and whose input has not ended.
-        has_unread_body: Whether the last one to end did so before all of its body had arrived.
-        client_may_be_reading: Whether a response could reach the client after its input has ended.
-            An HTTP/1.1 client may close only its sending half, which looks the same as a full close
-            until a write fails.
-    """
-
-    def __init__(self, state: ServerState) -> None:
-        self.open: set[AsgiRequest] = set()
-        self.has_unread_body = False
-        self.client_may_be_reading = True
-        self.idle_timer = IdleTimer(state)
-        self._unanswered = 0
-        self._changed = Notifier()
-
-    def began(self, request: "AsgiRequest") -> None:
-        self._unanswered += 1
-        self.open.add(request)
-        self.idle_timer.pause()
-
-    def answered(self) -> None:
-        """Note that a request will write no more. This may come before or after its end."""
-        self._unanswered -= 1
-        self._changed.notify()
-
-    def ended(self, request: "AsgiRequest") -> None:
-        self.open.remove(request)
-        self.has_unread_body = request.more_body
-        if not self.open:
-            self.idle_timer.resume()
-
-    def rule_out_half_close(self) -> None:
-        self.client_may_be_reading = False
-        self._changed.notify()
-
-    async def wait_for_responses(self) -> None:
-        """Wait until each request has been answered, or no client can be reading."""
-        await self._changed.wait_until(
-            lambda: not (self._unanswered and self.client_may_be_reading)
-        )
-
-
 class AsgiRequest(abc.ABC):
     """Runs the app for one request or WebSocket. The protocol passes it input with `put`.
 
@@ -109,7 +63,7 @@ class AsgiRequest(abc.ABC):
     def __init__(
         self,
         state: ServerState,
-        requests: OpenRequests,
+        requests: "OpenRequests[AsgiRequest]",
         scope: Scope,
         changed: Notifier,
         progress: Progress,
@@ -182,7 +136,7 @@ class AsgiRequest(abc.ABC):
         finally:
             state.request_ended(outcome, began)
             if self._access is not None:
-                self.log_access(self._status() or _status_without_response(outcome))
+                self.log_access(CLIENT_CLOSED if outcome is _CANCELLED else 500)
         if self._disconnect is None or not self._progress.finished:
             await self._end_response()
             self.disconnect()
@@ -238,9 +192,6 @@ class AsgiRequest(abc.ABC):
     async def _end_response(self) -> None:
         """Clean up after an app that has returned. If it began no response, send a 500."""
 
-    def _status(self) -> int:
-        return self._progress.status
-
     async def _send_from_app(self, event: Event) -> None:
         """Act as the app's `send`."""
         if self._is_cut_off:
@@ -291,12 +242,13 @@ class AsgiRequest(abc.ABC):
         if not self._is_answered:
             self._is_answered = True
             if self._access is not None:
-                self.log_access(self._status())
+                self.log_access()
             self._requests.answered()
 
-    def log_access(self, status: int) -> None:
+    def log_access(self, status: int = 0) -> None:
+        """Log the request, once. *status* applies if the app has begun no response."""
         if self._access is not None:
-            self._access.log(status)
+            self._access.log(self._progress.status or status)
             self._access = None
 
     def _outcome_on_return(self) -> Outcome:
@@ -324,9 +276,9 @@ class AsgiRequest(abc.ABC):
                 self._disconnect_scope.client_left()
         elif self._access is not None:
             # The record does not wait for a background task.
-            self.log_access(self._status())
+            self.log_access()
         self._changed.notify()
-        self._requests.ended(self)
+        self._requests.ended(self, self.more_body)
         self._on_end()
 
     async def _receive(self) -> Event:
@@ -352,14 +304,10 @@ class AsgiRequest(abc.ABC):
         if self._disconnect_scope is not None and self._disconnect_scope.abandoned:
             # An app that has caught its cancellation meets it again here, unless it is shielded.
             await trio.lowlevel.checkpoint()
-        if not self._requests.client_may_be_reading:
+        if not self._requests.may_be_read:
             self._sends_after_disconnect += 1
             if self._sends_after_disconnect > MAX_SENDS_AFTER_DISCONNECT:
                 raise ClientGone
-
-
-def _status_without_response(outcome: Outcome) -> int:
-    return CLIENT_CLOSED if outcome is Outcome.CANCELLED else 500
 
 
 def _is_only_disconnect(failure: BaseException) -> bool:

@@ -27,6 +27,7 @@ from ._transport import SocketTransport
 
 if TYPE_CHECKING:
     from ..bridge import AsyncioBridge
+    from ._connection import Connection
 
 logger = get_logger("trioruntime")
 
@@ -37,6 +38,9 @@ LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 # is this many seconds, but no more than this share of the drain.
 KUBERNETES_DRAIN_DELAY = 5
 KUBERNETES_DRAIN_SHARE = 0.25
+
+# How many seconds an event stream has to end by itself, once the server has stopped accepting.
+EVENT_STREAM_TIME = 2
 
 ROOT_PATH_PATTERN = re.compile(r"(/[^/\s?#%]+)*")
 ROOT_PATH_RULE = "empty, or a path such as '/api' with no '/' at its end and no percent-encoding"
@@ -134,6 +138,7 @@ class HttpServer(Component):
             from ._bridged import on_bridge
 
             self._asgi_app = on_bridge(validator, bridge, asgi_app)
+        self._connections: set[Connection] = set()
         # These two are set by `open`.
         self._listeners: Sequence[trio.SocketListener] = ()
         self._server_state: ServerState | None = None
@@ -198,8 +203,11 @@ class HttpServer(Component):
                 await stopping.wait()
                 await trio.sleep(self._choose_drain_delay())
                 close_listeners(self._listeners)
-                self._server_state.drain()
-                background.start_soon(self._server_state.end_event_streams)
+                # A connection whose task has not begun learns of the drain from this flag alone.
+                self._server_state.draining = True
+                for connection in self._connections:
+                    connection.drain()
+                background.start_soon(self._end_event_streams)
             background.cancel_scope.cancel()
 
     def statistics(self) -> Statistics:
@@ -221,6 +229,13 @@ class HttpServer(Component):
             return 0
         return min(KUBERNETES_DRAIN_DELAY, self.shutdown_timeout * KUBERNETES_DRAIN_SHARE)
 
+    async def _end_event_streams(self) -> None:
+        """End event streams until cancelled. A request may begin one at any time in the drain."""
+        while True:
+            await trio.sleep(EVENT_STREAM_TIME)
+            for connection in self._connections:
+                connection.end_event_streams()
+
     def _with_probes(self, app: AsgiApp) -> AsgiApp:
         # `self.app` is the App that this component belongs to, if any.
         return HealthRoutes(app, self.app or self) if self._answers_probes else app
@@ -237,6 +252,13 @@ class HttpServer(Component):
         busy_app = self._with_probes(reply_busy)
         limit = ConnectionLimit(self.name, self._settings.max_connections, state.app, busy_app)
 
+        async def serve(connection: Connection) -> None:
+            self._connections.add(connection)
+            try:
+                await connection.serve()
+            finally:
+                self._connections.remove(connection)
+
         def start_connection(stream: trio.SocketStream) -> None:
             if limit.is_overrun:
                 limit.log_refusal()
@@ -244,7 +266,7 @@ class HttpServer(Component):
                 return
             transport = SocketTransport(stream, self._settings.ssl_context)
             connection = Connection(state, protocol_settings, transport, Admission(limit))
-            nursery.start_soon(connection.serve, name=f"{self.name} connection")
+            nursery.start_soon(serve, connection, name=f"{self.name} connection")
 
         name = f"{self.name} accept"
         for listener in self._listeners:

@@ -1,6 +1,6 @@
 """The state that all the connections and requests of one server share."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import trio
 
@@ -20,30 +20,16 @@ _STOPPING = State.STOPPING
 # The statuses of a request whose body, target or headers are over a limit.
 OVERSIZED_STATUSES = (413, 414, 431)
 
-# How many seconds an event stream has to end by itself, once the server has stopped accepting.
-EVENT_STREAM_TIME = 2
-
-
-class Drainable(Protocol):
-    """A connection, as far as the server needs to know one."""
-
-    def drain(self) -> None:
-        """Arrange to close once idle. It must stay in `connections` until this returns."""
-
-    def end_event_streams(self) -> None:
-        """Arrange to end the event streams that are open."""
-
 
 class ServerState:
-    """Holds one server's settings, and tracks its connections and requests.
+    """Holds one server's settings, and counts its requests.
 
     Attributes:
         server: The component, which gives its name to logs and receives the observations.
         app: The ASGI app, inside whatever middleware the server adds.
         lifespan_state: What the app stored at its startup. Each request gets a shallow copy.
-        connections: Those that are being served. Each adds and removes itself.
         active_requests: How many requests and WebSockets the app is running.
-        draining: Whether `drain` has been called.
+        draining: Whether the server has stopped accepting.
     """
 
     def __init__(
@@ -55,7 +41,6 @@ class ServerState:
         self.lifespan_state = lifespan_state
         self.next_turn = NextTurn()
         self.now = trio.lowlevel.current_clock().current_time
-        self.connections: set[Drainable] = set()
         self.active_requests = 0
         self.draining = False
         self._oversized_requests = RepeatedFault(logger)
@@ -86,19 +71,3 @@ class ServerState:
         """Put a request in the access log that was refused before it had a scope."""
         if self.settings.access_log:
             AccessRecord({"client": client}).log(status)
-
-    def drain(self) -> None:
-        """Close the connections that are idle, and each of the others when it becomes so."""
-        # The flag is set first, because each connection reads it to choose its idle deadline. A
-        # connection that was accepted but whose task has not begun is missing from the set, and
-        # learns of the drain from the flag alone.
-        self.draining = True
-        for connection in self.connections:
-            connection.drain()
-
-    async def end_event_streams(self) -> None:
-        """End event streams until cancelled. A request may begin one at any time in the drain."""
-        while True:
-            await trio.sleep(EVENT_STREAM_TIME)
-            for connection in self.connections:
-                connection.end_event_streams()

@@ -47,14 +47,12 @@ class SocketTransport:
             )
         self.writer = Writer(self.tls or self._tcp, None if self.tls else self._socket)
 
-    async def handshake(self) -> None:
+    async def handshake(self) -> bool:
+        """Do the TLS handshake, if there is one, and say whether it has chosen HTTP/2."""
         if self.tls is not None:
             await self.tls.do_handshake()
         extension = _tls_extension(self.tls) if self.tls else None
         self.ends = Ends(self._socket.getpeername()[:2], self._socket.getsockname()[:2], extension)
-
-    @property
-    def has_chosen_http2(self) -> bool:
         return self.tls is not None and self.tls.selected_alpn_protocol() == "h2"
 
     async def receive(self) -> bytes:

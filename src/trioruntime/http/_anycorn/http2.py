@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import h2.events
+import trio
 from anycorn.events import Closed, Event
 from anycorn.protocol import events
 from anycorn.protocol.h2 import H2Protocol, StreamBuffer
@@ -16,7 +17,7 @@ from priority.priority import DuplicateStreamError
 
 from ...lowlevel import Notifier
 from .._request import AsgiRequest
-from .stalls import StallTimers
+from .._writer import STALL_TIMEOUT
 from .streams import RequestStream, WebSocketStream, stream_arguments
 
 # How many bytes are added to the connection's receive window. All streams share that window, so
@@ -48,9 +49,8 @@ class Http2Protocol(H2Protocol):
         self._is_input_held = is_input_held
         # This is notified whenever a stream may have left `stream_buffers`.
         self._buffers_changed = Notifier()
-        self._stall_timers = StallTimers(
-            spawn=self.task_group.spawn, is_stalled=self._is_stalled, on_timeout=self._drop_stream
-        )
+        # A stream has at most one timer. A timer is cancelled exactly when it is removed from here.
+        self._stall_timers: dict[int, trio.CancelScope] = {}
 
     async def initiate(self, *args: Any, **kwargs: Any) -> None:
         await super().initiate(*args, **kwargs)
@@ -114,14 +114,14 @@ class Http2Protocol(H2Protocol):
         return self._is_input_held()
 
     async def _send_data(self, stream_id: int) -> None:
-        self._stall_timers.update(stream_id)
+        self._update_stall_timers(stream_id)
         await super()._send_data(stream_id)
         self._buffers_changed.notify()
 
     async def _discard_send_state(self, stream_id: int) -> None:
         await super()._discard_send_state(stream_id)
         # This stops the stream's timer, which would otherwise keep `Connection.serve` running.
-        self._stall_timers.update(stream_id)
+        self._update_stall_timers(stream_id)
         self._buffers_changed.notify()
 
     def _is_stalled(self, stream_id: int) -> bool:
@@ -132,10 +132,30 @@ class Http2Protocol(H2Protocol):
                 return self.connection.local_flow_control_window(stream_id) <= 0
         return False
 
-    async def _drop_stream(self, stream_id: int) -> None:
-        """Give the stream's request its disconnect, and tell the client."""
-        await self._close_stream(stream_id)
-        await self._reset_stream(stream_id, ErrorCodes.CANCEL)
+    def _update_stall_timers(self, stream_id: int) -> None:
+        """Start this stream's timer if it has stalled, and stop those of streams that can go on.
+
+        Flow control lets a client stop reading one stream while its socket stays writable. The
+        writer's own timeout never runs out in that case.
+        """
+        timers = self._stall_timers
+        # Every timer is checked, because one update of the connection's window frees all streams.
+        for resumed_id in [timed_id for timed_id in timers if not self._is_stalled(timed_id)]:
+            timers.pop(resumed_id).cancel()
+        if stream_id not in timers and self._is_stalled(stream_id):
+            timers[stream_id] = trio.CancelScope()
+            self.task_group.spawn(self._drop_after_stall, stream_id, timers[stream_id])
+
+    async def _drop_after_stall(self, stream_id: int, timer: trio.CancelScope) -> None:
+        """Unless *timer* is cancelled, give the request its disconnect, and tell the client."""
+        with timer:
+            await trio.sleep(STALL_TIMEOUT)
+            # The stream may have been given a window while the sending task was waiting for the
+            # socket, and so could not update the timers. This call then cancels the timer.
+            self._update_stall_timers(stream_id)
+        if not timer.cancel_called:
+            await self._close_stream(stream_id)
+            await self._reset_stream(stream_id, ErrorCodes.CANCEL)
 
     async def _reset_stream(self, stream_id: int, code: ErrorCodes) -> None:
         with contextlib.suppress(ProtocolError):

@@ -1,14 +1,14 @@
 """An HTTP/2 or WebSocket connection, and the objects that anycorn expects a server to supply."""
 
 from collections.abc import Awaitable, Callable
+from types import SimpleNamespace
 from typing import Any, cast
 
 import trio
 from anycorn import events
 from anycorn.config import Config
-from anycorn.protocol.h11 import H2ProtocolAssumedError
 from anycorn.protocol.ws_stream import WSStream
-from anycorn.worker_context import EventWrapper, WorkerContext
+from anycorn.worker_context import WorkerContext
 
 from .._asgi import Event, Scope
 from .._server_state import ServerState
@@ -27,7 +27,8 @@ class ProtocolSettings:
         self.app = state.app
         self.lifespan_state = state.lifespan_state
         self.context = WorkerContext(max_requests=None)
-        self.context.terminated = DrainingFlag(state)
+        # anycorn's protocols learn of the drain from this event, and only ever call `is_set`.
+        self.context.terminated = cast(Any, SimpleNamespace(is_set=lambda: state.draining))
         self.config = Config()
         self.config.errorlog = None
         # Past this, h2 closes the whole connection. A request that is only over `max_header_bytes`
@@ -35,17 +36,6 @@ class ProtocolSettings:
         self.config.h2_max_header_list_size = 2 * max(state.settings.max_header_bytes, 2**16)
         self.config.include_server_header = False
         self.config.websocket_ping_interval = state.settings.ws_ping_interval
-
-
-class DrainingFlag(EventWrapper):
-    """Shows `ServerState.draining` as an event. anycorn's protocols only ever call `is_set`."""
-
-    def __init__(self, state: ServerState) -> None:
-        super().__init__()
-        self._state = state
-
-    def is_set(self) -> bool:
-        return self._state.draining
 
 
 class TaskGroupAdapter:
@@ -74,8 +64,7 @@ class TaskGroupAdapter:
 class HttpProtocol:
     """Turns one connection's input into requests, and their responses into its output.
 
-    Unless TLS has negotiated HTTP/2, its input must begin with HTTP/2's preface, or with the
-    HTTP/1.1 request that asks for a WebSocket.
+    Its input must begin with HTTP/2's preface, or with the request that asks for a WebSocket.
 
     Args:
         start_request: Called when the headers of a request have arrived.
@@ -87,6 +76,7 @@ class HttpProtocol:
         settings: ProtocolSettings,
         transport: SocketTransport,
         *,
+        is_http2: bool,
         nursery: trio.Nursery,
         start_request: StartRequest,
         on_closed: Callable[[], None],
@@ -95,32 +85,23 @@ class HttpProtocol:
         self._on_closed = on_closed
         # Whether `feed` is running. It can wait for an app, and nothing is read meanwhile.
         self._is_feeding = False
-        # Both of the protocols take these. They are kept for a later switch to HTTP/2.
-        self._arguments: dict[str, Any] = {
-            "app": settings.app,
-            "config": settings.config,
-            "context": settings.context,
-            "task_group": TaskGroupAdapter(nursery, start_request),
-            "connection_state": settings.lifespan_state,
-            "client": transport.ends.client,
-            "server": transport.ends.server,
-            "send": self._handle_output,
-            "tls": transport.ends.tls,
-            "is_input_held": lambda: self._is_feeding,
-        }
-        self._current: UpgradeProtocol | Http2Protocol
-        if transport.has_chosen_http2:
-            self._current = Http2Protocol(**self._arguments)
-        else:
-            self._current = UpgradeProtocol(**self._arguments)
-
-    @property
-    def is_http2(self) -> bool:
-        return isinstance(self._current, Http2Protocol)
+        self.is_http2 = is_http2
+        self._protocol = (Http2Protocol if is_http2 else UpgradeProtocol)(
+            app=settings.app,
+            config=settings.config,
+            context=settings.context,
+            task_group=TaskGroupAdapter(nursery, start_request),
+            connection_state=settings.lifespan_state,
+            client=transport.ends.client,
+            server=transport.ends.server,
+            send=self._handle_output,
+            tls=transport.ends.tls,
+            is_input_held=lambda: self._is_feeding,
+        )
 
     async def start(self) -> None:
         """Send whatever the protocol opens with. Call this once, before `feed`."""
-        await self._current.initiate()
+        await self._protocol.initiate()
 
     async def feed(self, data: bytes) -> None:
         """Handle bytes from the client. If this raises, the connection must be closed.
@@ -129,32 +110,26 @@ class HttpProtocol:
         """
         self._is_feeding = True
         try:
-            await self._current.handle(events.RawData(data))
-        except H2ProtocolAssumedError as preface:
-            # The client began with HTTP/2's preface, without negotiating.
-            self._current = Http2Protocol(**self._arguments)
-            await self._current.initiate()
-            await self._current.handle(events.RawData(preface.data))
+            await self._protocol.handle(events.RawData(data))
         finally:
             self._is_feeding = False
         self._check_websocket_buffers()
 
     async def close(self) -> None:
         """Give each open request its disconnect. On HTTP/2, also queue a GOAWAY frame."""
-        current = self._current
-        await current.handle(events.Closed())
-        if isinstance(current, Http2Protocol):
-            current.connection.close_connection()
-            self._writer.write(current.connection.data_to_send())
+        await self._protocol.handle(events.Closed())
+        if isinstance(self._protocol, Http2Protocol):
+            self._protocol.connection.close_connection()
+            self._writer.write(self._protocol.connection.data_to_send())
 
     def _check_websocket_buffers(self) -> None:
         """Raise if a WebSocket message is too large.
 
         anycorn has sent close code 1009 by now, but it would go on adding to the buffer.
         """
-        current = self._current
+        protocol = self._protocol
         streams = (
-            current.streams.values() if isinstance(current, Http2Protocol) else [current.stream]
+            protocol.streams.values() if isinstance(protocol, Http2Protocol) else [protocol.stream]
         )
         for stream in streams:
             if isinstance(stream, WSStream) and stream.buffer.length > stream.buffer.max_length:

@@ -6,7 +6,8 @@ import trio
 
 from ...lowlevel import Notifier
 from .._asgi import HOST, Event, ResponseProgress, Scope
-from .._request import AsgiRequest, ClientGone, OpenRequests
+from .._open_requests import OpenRequests
+from .._request import AsgiRequest, ClientGone
 from .._server_state import ServerState
 
 # Passes an event from the app to the protocol. None says that the app has returned.
@@ -23,13 +24,16 @@ class AnycornRequest(AsgiRequest):
     """An `AsgiRequest` that passes the app's events to *send*."""
 
     def __init__(
-        self, state: ServerState, requests: OpenRequests, scope: Scope, send: SendToProtocol
+        self,
+        state: ServerState,
+        requests: OpenRequests[AsgiRequest],
+        scope: Scope,
+        send: SendToProtocol,
     ) -> None:
         self._response = ResponseProgress(scope)
         super().__init__(state, requests, scope, Notifier(), self._response)
         self._send_to_protocol = send
         self._is_open_websocket = False
-        self._handshake_status = 0
         self._body_bytes = 0
         self._check_head(scope, state.settings.max_header_bytes)
 
@@ -80,8 +84,8 @@ class AnycornRequest(AsgiRequest):
             if kind == "websocket.send":
                 raise ClientGone
             return
-        if not self._handshake_status:
-            self._handshake_status = HANDSHAKE_STATUSES.get(kind) or event.get("status", 0)
+        if not self._response.status:
+            self._response.status = HANDSHAKE_STATUSES.get(kind) or event.get("status", 0)
         self._is_open_websocket = kind in ("websocket.accept", "websocket.send")
         await self._send_to_protocol(event)
         # The drain closes only the WebSockets that are open when it begins. One that the app
@@ -91,6 +95,3 @@ class AnycornRequest(AsgiRequest):
 
     async def _end_response(self) -> None:
         await self._send_to_protocol(None)
-
-    def _status(self) -> int:
-        return self._handshake_status or self._response.status

@@ -1,4 +1,4 @@
-"""anycorn's HTTP/1.1 protocol, reduced to the request that opens a WebSocket or begins HTTP/2."""
+"""anycorn's HTTP/1.1 protocol, reduced to the request that opens a WebSocket."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -18,10 +18,7 @@ class UpgradeProtocol(H11Protocol):
         self._is_input_held = is_input_held
 
     async def _check_protocol(self, event: h11.Request) -> None:
-        # anycorn raises here for HTTP/2's preface. It would also grant an `Upgrade: h2c`, even in a
-        # WebSocket's handshake, and the client could then bypass the rules of a proxy.
-        if (event.method, event.http_version) == (b"PRI", b"2.0"):
-            await super()._check_protocol(event)
+        """Do nothing. anycorn would grant `Upgrade: h2c`, and so let a client bypass a proxy."""
 
     async def _create_stream(self, request: h11.Request) -> None:
         # The stream refuses a request that is not a valid handshake.

@@ -52,6 +52,7 @@ class Upgrade:
     """A WebSocket's handshake or HTTP/2's preface. *unread* is that, and all that followed."""
 
     unread: bytes
+    is_http2: bool
 
 
 class RequestParser:
@@ -105,8 +106,9 @@ class RequestParser:
             return None
         self._start, self._searched = found.end(), 0
         raw_head = data[start : self._start]
-        head = None if raw_head == HTTP2_PREFACE else self._read_head(raw_head)
-        return head or Upgrade(data[start:])
+        if raw_head == HTTP2_PREFACE:
+            return Upgrade(data[start:], is_http2=True)
+        return self._read_head(raw_head) or Upgrade(data[start:], is_http2=False)
 
     def parse_body(self) -> bytes:
         """Return as much of the body as has arrived, which may be nothing."""

@@ -6,12 +6,13 @@ import trio
 
 from ...lowlevel import Notifier
 from .._asgi import Event
-from .._request import AsgiRequest, OpenRequests
+from .._open_requests import OpenRequests
+from .._request import AsgiRequest
 from .._server_state import ServerState
 from .._transport import SocketTransport
 from .parser import Upgrade
 from .response import InvalidResponse, empty_response
-from .state import BodyTooLarge, Exchange, Http1Event, Http1State, Malformed, Signal
+from .state import Exchange, Http1Event, Http1State, Malformed, Signal
 
 
 class Http1Protocol:
@@ -27,7 +28,7 @@ class Http1Protocol:
         self,
         server: ServerState,
         transport: SocketTransport,
-        requests: OpenRequests,
+        requests: OpenRequests[AsgiRequest],
         *,
         on_change: Callable[[], None],
         on_closed: Callable[[], None],
@@ -57,7 +58,7 @@ class Http1Protocol:
                 state.feed(await self._transport.receive())
             elif self.request is not None and isinstance(event, dict):
                 await self.request.put(event)
-            elif self.request is not None and isinstance(event, BodyTooLarge):
+            elif self.request is not None and event is Signal.BODY_TOO_LARGE:
                 await self.request.cut_off_upload()
             elif event is Signal.PAUSED:
                 await self._changed.wait_until(lambda: self.request is None)
@@ -86,8 +87,7 @@ class Http1Protocol:
         self._server.log_refusal(status, str(malformed.error))
         self.on_closed()
         if self.request is not None:
-            if malformed.reply:
-                self.request.log_access(status)
+            self.request.log_access(status)
             # Whatever the app still sends must not follow the refusal.
             self.writer.close()
             self.request.disconnect()
@@ -101,7 +101,7 @@ class Http1Request(AsgiRequest):
     def __init__(
         self,
         server: ServerState,
-        requests: OpenRequests,
+        requests: OpenRequests[AsgiRequest],
         changed: Notifier,
         protocol: Http1Protocol,
         exchange: Exchange,

@@ -1,7 +1,7 @@
 """The decisions of one HTTP/1 connection. It takes bytes and returns events, and does no I/O.
 
-A driver passes its input to `feed`, and acts on each `next_event` until that is a `Signal`. It runs
-the app for each `Exchange`, writes what the exchange encodes, and then calls `end_request`.
+A driver passes its input to `feed`, and acts on each `next_event` until it must wait or stop. It
+runs the app for each `Exchange`, writes what the exchange encodes, and then calls `end_request`.
 """
 
 import enum
@@ -19,13 +19,15 @@ MAX_DISCARDED_BYTES = MAX_BUFFERED_BYTES
 
 
 class Signal(enum.Enum):
-    """Why there is no other event."""
+    """The events that carry no data."""
 
     NEED_DATA = enum.auto()
     # Responses must keep the order of their requests, so the next one waits for `end_request`.
     PAUSED = enum.auto()
     # No request will follow, but the client may still be reading its response.
     INPUT_ENDED = enum.auto()
+    # The open request's body has passed `max_body_bytes`. No more of it follows.
+    BODY_TOO_LARGE = enum.auto()
     CLOSE = enum.auto()
 
 
@@ -35,11 +37,6 @@ class Malformed:
 
     error: BadRequest
     reply: bytes
-
-
-@dataclass(slots=True)
-class BodyTooLarge:
-    """The open request's body has passed `max_body_bytes`. No more of it follows."""
 
 
 @dataclass(slots=True)
@@ -82,7 +79,7 @@ class Exchange:
 
 
 # The `Event` among these is a part of the open request's body.
-Http1Event = Exchange | Event | BodyTooLarge | Malformed | Upgrade | Signal
+Http1Event = Exchange | Event | Malformed | Upgrade | Signal
 
 
 class Http1State:
@@ -189,7 +186,7 @@ class Http1State:
             return None if parser.in_body else self.next_event()
         if self._allowance < 0:
             exchange.is_too_large = True
-            return BodyTooLarge()
+            return Signal.BODY_TOO_LARGE
         if not body and parser.in_body:
             return None
         exchange.more_body = parser.in_body

@@ -1,0 +1,89 @@
+"""The requests of one connection, and its idle timeout."""
+
+import math
+from typing import Generic, TypeVar
+
+import trio
+
+from ..lowlevel import Notifier
+from ._server_state import ServerState
+
+R = TypeVar("R")
+
+# How many seconds an idle connection stays open during the drain. The client may have sent a
+# request that has not arrived yet, and closing at once would lose it.
+DRAIN_IDLE_TIMEOUT = 0.1
+
+
+class OpenRequests(Generic[R]):
+    """A connection is idle while none is open, which includes a TLS handshake and a partial head.
+
+    Moving a cancel scope's deadline for each request would be slow. So a request only notes the
+    time, and `wait_for_idle_timeout` reads it when the old deadline has passed.
+
+    Attributes:
+        open: Those whose response is not over, and whose input has not ended.
+        has_unread_body: Whether the last one to end did so before all of its body had arrived.
+        may_be_read: Whether a response could reach the client after its input has ended. An
+            HTTP/1.1 client may close only its sending half, which looks the same as a full close
+            until a write fails.
+    """
+
+    def __init__(self, state: ServerState) -> None:
+        self.open: set[R] = set()
+        self.has_unread_body = False
+        self.may_be_read = True
+        self._state = state
+        self._unanswered = 0
+        self._changed = Notifier()
+        self._last_ended_at = trio.current_time()
+        self._is_finishing = False
+        self._sleep_scope = trio.CancelScope()
+        # Whether the timer would sleep past the deadline that the end of a request sets.
+        self._must_wake = False
+
+    def began(self, request: R) -> None:
+        self._unanswered += 1
+        self.open.add(request)
+
+    def answered(self) -> None:
+        """Note that a request will write no more. This may come before or after its end."""
+        self._unanswered -= 1
+        self._changed.notify()
+
+    def ended(self, request: R, has_unread_body: bool) -> None:
+        self.open.remove(request)
+        self.has_unread_body = has_unread_body
+        self._last_ended_at = self._state.now()
+        if self._must_wake:
+            self._sleep_scope.cancel()
+
+    def rule_out_half_close(self) -> None:
+        self.may_be_read = False
+        self._changed.notify()
+
+    async def wait_for_responses(self) -> None:
+        """Wait until each request has been answered, or no client can be reading."""
+        await self._changed.wait_until(lambda: not (self._unanswered and self.may_be_read))
+
+    def restart_timer(self) -> None:
+        """Count from now, with the drain's timeout."""
+        self._last_ended_at = self._state.now()
+        self._sleep_scope.cancel()
+
+    def stop_timer(self) -> None:
+        self._is_finishing = True
+        self._sleep_scope.cancel()
+
+    async def wait_for_idle_timeout(self) -> bool:
+        """Return true when the connection has been idle too long, or false after `stop_timer`."""
+        while not self._is_finishing:
+            state = self._state
+            timeout = DRAIN_IDLE_TIMEOUT if state.draining else state.settings.keep_alive_timeout
+            deadline = math.inf if self.open else self._last_ended_at + timeout
+            if deadline <= trio.current_time():
+                return True
+            self._must_wake = deadline == math.inf
+            with trio.move_on_at(deadline) as self._sleep_scope:
+                await trio.sleep_forever()
+        return False
