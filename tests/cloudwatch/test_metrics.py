@@ -121,6 +121,14 @@ async def test_its_observer_takes_a_stage_that_is_a_plain_str(
     assert samples(local_aws, "Duration", stage=stage) == durations
 
 
+async def test_a_request_is_counted_with_its_route_and_without(local_aws, metrics, autojump_clock):
+    async with metrics.running():
+        metrics.observer(Observation("http", "http", "request", "success", route="/caf\xe9/{id}"))
+    for name in "Events", "Duration":
+        routes = [datum.dimensions.get("route") for datum in local_aws.metric_data(name)]
+        assert Counter(routes) == {None: 1, r"/caf\xe9/{id}": 1}
+
+
 async def test_boto3_reads_the_samples_back_from_moto(moto_url):
     aws = AwsClient(endpoint_url=moto_url)
     async with aws, CloudWatchMetrics("ReadBack", aws=aws).running() as metrics:

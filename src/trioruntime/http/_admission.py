@@ -5,7 +5,7 @@ import math
 import trio
 
 from ..lowlevel import RepeatedFault, get_logger
-from ._asgi import AsgiApp, Receive, Scope, Send, refuse
+from ._asgi import AsgiApp
 
 logger = get_logger("trioruntime")
 
@@ -75,8 +75,3 @@ class Admission:
     def release(self) -> None:
         self._limit.served.discard(self)
         self._limit.excess.discard(self)
-
-
-async def reply_busy(scope: Scope, receive: Receive, send: Send) -> None:
-    """Act as the ASGI app of a connection that is past the limit."""
-    await refuse(scope, send, 503)

@@ -21,6 +21,9 @@ CLIENT_CLOSED = 499
 # then knows that the request was cancelled, whatever the app goes on to send.
 ABANDONED_KEY = "trioruntime.abandoned"
 
+# An app can put the template of a request's route under this key, for the metrics.
+ROUTE_KEY = "trioruntime.route"
+
 # A response with one of these statuses is complete once its headers have been sent.
 STATUSES_WITHOUT_BODY = (204, 304)
 

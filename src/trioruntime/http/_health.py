@@ -7,7 +7,7 @@ import trio
 
 from .. import App, Component, Health, State, Status
 from ..lowlevel import Validator
-from ._asgi import AsgiApp, Receive, Scope, Send, reply, route_path
+from ._asgi import ROUTE_KEY, AsgiApp, Receive, Scope, Send, reply, route_path
 
 # What the liveness and readiness paths must look like, and how an error describes that.
 PATH_PATTERN = re.compile(r"(/[^/\s?#]+)+")
@@ -59,7 +59,9 @@ class HealthRoutes:
             route, components = self._match(route_path(scope))
         if not components:
             await self.app(scope, receive, send)
-        elif scope["method"] not in ("GET", "HEAD"):
+            return
+        scope[ROUTE_KEY] = route if components is self._components else route + "/{name}"
+        if scope["method"] not in ("GET", "HEAD"):
             await reply(send, 405)
         elif route == self._liveness_path:
             results = [_check_liveness(component) for component in components]

@@ -5,7 +5,7 @@ import math
 
 import trio
 
-from .. import Outcome
+from .. import Outcome, Stage
 from .._core.errors import add_bridge_hint
 from ..lowlevel import Notifier, flatten_group, get_logger, split_failure
 from ._access_log import AccessRecord
@@ -39,6 +39,7 @@ DISCONNECT_TIMEOUT = 1
 DISCONNECT_ERROR_NAMES = ("ClientGone", "ClientDisconnect", "WebSocketDisconnect")
 
 # Every request uses these, and on Python 3.11 a global is much faster to read than a member.
+_REQUEST = Stage.REQUEST
 _SUCCESS = Outcome.SUCCESS
 _CANCELLED = Outcome.CANCELLED
 
@@ -110,7 +111,8 @@ class AsgiRequest(abc.ABC):
         """
         state = self._state
         self._task_scope = task_scope
-        began = state.request_began()
+        state.active_requests += 1
+        began = state.now()
         if self._scope["type"] == "http":
             app = CommitGate(app).call
         outcome = _CANCELLED  # It stays so unless the app returns or fails.
@@ -134,7 +136,10 @@ class AsgiRequest(abc.ABC):
             if to_reraise is not None:
                 raise to_reraise from to_reraise.__cause__  # noqa: ASYNC104
         finally:
-            state.request_ended(outcome, began)
+            state.active_requests -= 1
+            if state.server.is_observed:
+                route = state.routes.of(self._scope)
+                state.server.observe(_REQUEST, outcome, seconds=state.now() - began, route=route)
             if self._access is not None:
                 self.log_access(CLIENT_CLOSED if outcome is _CANCELLED else 500)
         if self._disconnect is None or not self._progress.finished:

@@ -15,12 +15,13 @@ import trio
 from .. import Component, ComponentOptions, LifecycleError, Statistics
 from .._core.extras import needing_extra
 from ..lowlevel import Validator, get_logger
-from ._admission import Admission, ConnectionLimit, reply_busy
-from ._asgi import AsgiApp, Receive, Scope, Send, reply, route_path
+from ._admission import Admission, ConnectionLimit
+from ._asgi import ROUTE_KEY, AsgiApp, Receive, Scope, Send, refuse, reply, route_path
 from ._health import HealthRoutes
 from ._lifespan import lifespan
 from ._listeners import accept_connections, close_listeners, open_listeners
 from ._proxies import TrustedProxies
+from ._routes import expose_django_requests
 from ._server_state import ServerState
 from ._settings import Settings
 from ._transport import SocketTransport
@@ -133,6 +134,7 @@ class HttpServer(Component):
             ws_ping_interval=ws_ping_interval,
         )
         self._bridge = bridge
+        self._given_app = asgi_app
         if bridge is not None:
             # A server without a bridge does not pay for importing asyncio.
             from ._bridged import on_bridge
@@ -171,6 +173,8 @@ class HttpServer(Component):
             self._bridge._require_loop()
         if self._settings.ssl_context:
             self._settings.ssl_context.set_alpn_protocols(["h2", "http/1.1"])
+        if self.is_observed:
+            expose_django_requests(self._given_app)
         app = self._with_probes(self._serve_metrics if self._asgi_app is None else self._asgi_app)
         # The port is bound first, so that a busy one fails the start before the app's startup runs.
         async with (
@@ -249,7 +253,7 @@ class HttpServer(Component):
         assert state is not None
         protocol_settings = ProtocolSettings(state)
         # Probes are answered past the limit, or a busy server would be restarted as a dead one.
-        busy_app = self._with_probes(reply_busy)
+        busy_app = self._with_probes(lambda scope, receive, send: refuse(scope, send, 503))
         limit = ConnectionLimit(self.name, self._settings.max_connections, state.app, busy_app)
 
         async def serve(connection: Connection) -> None:
@@ -277,6 +281,7 @@ class HttpServer(Component):
         members: tuple[Any, ...] = self.app.components if self.app else ()
         exporters = [member for member in members if _is_exporter(member)]
         if scope["type"] == "http" and route_path(scope) == "/metrics" and exporters:
+            scope[ROUTE_KEY] = "/metrics"
             await exporters[0].asgi_app(scope, receive, send)
         elif scope["type"] == "http":
             await reply(send, 404)

@@ -4,17 +4,17 @@ from typing import Any
 
 import trio
 
-from .. import Component, Outcome, Stage, State
+from .. import Component, State
 from ..lowlevel import RepeatedFault, get_logger
 from ._access_log import AccessRecord
 from ._asgi import AsgiApp
+from ._routes import RouteTags
 from ._settings import Settings
 from ._turns import NextTurn
 
 logger = get_logger("trioruntime")
 
-# Every request uses these, and on Python 3.11 a global is much faster to read than a member.
-_REQUEST = Stage.REQUEST
+# Every request uses this, and on Python 3.11 a global is much faster to read than a member.
 _STOPPING = State.STOPPING
 
 # The statuses of a request whose body, target or headers are over a limit.
@@ -39,6 +39,7 @@ class ServerState:
         self.settings = settings
         self.app = app
         self.lifespan_state = lifespan_state
+        self.routes = RouteTags()
         self.next_turn = NextTurn()
         self.now = trio.lowlevel.current_clock().current_time
         self.active_requests = 0
@@ -49,15 +50,6 @@ class ServerState:
     def stopping(self) -> bool:
         """Whether the server has been told to stop. `draining` follows after `drain_delay`."""
         return self.server.state is _STOPPING
-
-    def request_began(self) -> float:
-        """Count a request or WebSocket as active. Return the time, for `request_ended`."""
-        self.active_requests += 1
-        return self.now()
-
-    def request_ended(self, outcome: Outcome, began: float) -> None:
-        self.active_requests -= 1
-        self.server.observe(_REQUEST, outcome, seconds=self.now() - began)
 
     def log_refusal(self, status: int, reason: str) -> None:
         """Log why the app was not given a request. Only a limit, which may be too low, warns."""
