@@ -76,14 +76,10 @@ async def serve(app, lines, *, on_bridge=False, **options):
     seen, bridge = [], AsyncioBridge(loop="thread") if on_bridge else None
     server = HttpServer(app, port=0, bridge=bridge, observers=[seen.append], **options)
     statuses = []
-    async with App(*filter(None, [bridge, server]), signals=False).running():
-        async with client_of(server) as client:
-            for line in lines:
-                statuses.append(
-                    (
-                        await client.request(*line.split(), headers={"connection": "close"})
-                    ).status_code
-                )
+    service = App(*filter(None, [bridge, server]), signals=False)
+    async with service.running(), client_of(server, headers={"connection": "close"}) as client:
+        for line in lines:
+            statuses.append((await client.request(*line.split())).status_code)
     return statuses, tags_in(seen)
 
 

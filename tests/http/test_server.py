@@ -49,7 +49,8 @@ async def test_fastapi_is_served_with_its_lifespan_state(observations):
         assert (await client.get("/healthz")).status_code == 404
     assert log == ["shut down"]
     assert observations.total("request") == 2
-    assert "orders" not in str(observations)
+    routes = [each.route for each in observations if each.stage == "request"]
+    assert routes == ["/orders/{number}", "unmatched"]
 
 
 @pytest.mark.parametrize(("http2", "version"), [(False, "HTTP/1.1"), (True, "HTTP/2")])

@@ -76,29 +76,24 @@ def is_event_stream(content_type: bytes) -> bool:
     return content_type.lower().startswith(b"text/event-stream")
 
 
-class ReceiveBuffer:
-    """Events from the client that the app has not received yet. It is false when empty.
+class ReceiveBuffer(deque[Event]):
+    """Events from the client that the app has not received yet.
 
     `put` never refuses an event. The caller keeps the bound, by waiting while `full` is true.
     """
 
-    def __init__(self) -> None:
-        self._events: deque[Event] = deque()
-        self._bytes = 0
-
-    def __bool__(self) -> bool:
-        return bool(self._events)
+    _bytes = 0
 
     @property
     def full(self) -> bool:
         return self._bytes >= MAX_BUFFERED_BYTES
 
     def put(self, event: Event) -> None:
-        self._events.append(event)
+        self.append(event)
         self._bytes += _size(event)
 
     def take(self) -> Event:
-        event = self._events.popleft()
+        event = self.popleft()
         self._bytes -= _size(event)
         return event
 
@@ -118,18 +113,15 @@ class Progress:
         has_events: Whether it consists of server-sent events, and declares no length.
     """
 
-    status: int
-    finished: bool
-    has_events: bool
+    status = 0
+    finished = False
+    has_events = False
 
 
 class ResponseProgress(Progress):
     """Follows a response, to tell a client that has all of it from one that left early."""
 
     def __init__(self, scope: Scope) -> None:
-        self.status = 0
-        self.finished = False
-        self.has_events = False
         # The response to HEAD has no body. Any other is unlimited until it declares a length.
         self._bytes_left: float = 0 if scope.get("method") == "HEAD" else math.inf
         self._has_trailers = False

@@ -11,14 +11,16 @@ import contextvars
 import enum
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any
 
 import trio
 
 from ..lowlevel import describe_error, get_logger
 from ._admission import Admission
-from ._anycorn import AnycornRequest, HttpProtocol, ProtocolSettings, SendToProtocol
+from ._anycorn import AnycornRequest, HttpProtocol, SendToProtocol
 from ._asgi import Scope
-from ._http1 import Http1Protocol, Http1Request, Upgrade
+from ._http1.parser import Upgrade
+from ._http1.protocol import Http1Protocol, Http1Request
 from ._open_requests import OpenRequests
 from ._request import AsgiRequest
 from ._server_state import ServerState
@@ -63,7 +65,7 @@ class Connection:
     def __init__(
         self,
         state: ServerState,
-        protocol_settings: ProtocolSettings,
+        protocol_settings: dict[str, Any],
         transport: SocketTransport,
         admission: Admission,
     ) -> None:
@@ -80,8 +82,9 @@ class Connection:
         # This is the scope of the latest wait for input. It never contains the app.
         self._read_scope = trio.CancelScope()
 
-    async def serve(self) -> None:
-        """Serve until the connection closes and its requests end. Errors are logged, not raised."""
+    async def serve(self, served: "set[Connection]") -> None:
+        """Stay in *served* until the socket closes and the requests end. Errors are only logged."""
+        served.add(self)
         self._context = contextvars.copy_context()
         try:
             with self._admission.scope:
@@ -94,6 +97,7 @@ class Connection:
             name = self._state.server.name
             logger.warning("%s dropped a connection: %s", name, describe_error(error))
         finally:
+            served.remove(self)
             self._close_socket()
 
     def drain(self) -> None:
@@ -178,7 +182,7 @@ class Connection:
                 found = upgrade or await (http1.next_request() if http1 else self._negotiate())
                 if not isinstance(found, Upgrade):
                     return found
-                await self._feed_anycorn(found)
+                await self._run_anycorn(found)
         except CONNECTION_ERRORS:
             self._close()
         except Exception as error:
@@ -201,7 +205,7 @@ class Connection:
         )
         return await self._http1.next_request()
 
-    async def _feed_anycorn(self, upgrade: Upgrade) -> None:
+    async def _run_anycorn(self, upgrade: Upgrade) -> None:
         self._http1 = None
         if upgrade.is_http2:
             self._requests.rule_out_half_close()
@@ -213,11 +217,7 @@ class Connection:
             start_request=self._start_anycorn_request,
             on_closed=self._close,
         )
-        await self._anycorn.start()
-        data = upgrade.unread or await self._transport.receive()
-        while data:
-            await self._anycorn.feed(data)
-            data = await self._transport.receive()
+        await self._anycorn.run(upgrade.unread)
 
     def _start_anycorn_request(self, scope: Scope, send: SendToProtocol) -> AnycornRequest:
         request = AnycornRequest(self._state, self._requests, scope, send)
@@ -236,8 +236,8 @@ class Connection:
     async def _finish(self) -> None:
         """End the open requests once reading has stopped, and then let the writer finish."""
         self._requests.stop_timer()
-        if self._http1 is not None:
-            self._http1.close()
+        if self._http1 is not None and self._http1.request is not None:
+            self._http1.request.disconnect()
         if self._anycorn is not None:
             await self._anycorn.close()
         # If the client has really gone, a write fails, and `_write` ends this wait.

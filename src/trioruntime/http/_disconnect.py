@@ -168,10 +168,9 @@ class DisconnectWatcher:
                 break
             while self._buffer.full and not self._progress.finished:
                 await self._wait_for_change()
-            if self._buffer.full:
-                # The app has responded without reading the upload. A server can hang in the last
-                # send unless the rest is read. All of it is dropped, so that the body has no gap.
-                discarding = True
+            # The app may have responded without reading the upload. A server can hang in the last
+            # send unless the rest is read. All of it is dropped, so that the body has no gap.
+            discarding = discarding or self._buffer.full
             if not discarding:
                 self._buffer.put(event)
                 self._notify()

@@ -246,22 +246,15 @@ class HttpServer(Component):
 
     def _start_accepting(self, nursery: trio.Nursery) -> None:
         # These modules need the `http` extra, and the rest of this package must work without it.
-        from ._anycorn import ProtocolSettings
+        from ._anycorn import protocol_settings
         from ._connection import Connection
 
         state = self._server_state
         assert state is not None
-        protocol_settings = ProtocolSettings(state)
+        settings = protocol_settings(state)
         # Probes are answered past the limit, or a busy server would be restarted as a dead one.
         busy_app = self._with_probes(lambda scope, receive, send: refuse(scope, send, 503))
         limit = ConnectionLimit(self.name, self._settings.max_connections, state.app, busy_app)
-
-        async def serve(connection: Connection) -> None:
-            self._connections.add(connection)
-            try:
-                await connection.serve()
-            finally:
-                self._connections.remove(connection)
 
         def start_connection(stream: trio.SocketStream) -> None:
             if limit.is_overrun:
@@ -269,8 +262,8 @@ class HttpServer(Component):
                 stream.socket.close()
                 return
             transport = SocketTransport(stream, self._settings.ssl_context)
-            connection = Connection(state, protocol_settings, transport, Admission(limit))
-            nursery.start_soon(serve, connection, name=f"{self.name} connection")
+            connection = Connection(state, settings, transport, Admission(limit))
+            nursery.start_soon(connection.serve, self._connections, name=f"{self.name} connection")
 
         name = f"{self.name} accept"
         for listener in self._listeners:

@@ -6,7 +6,6 @@ import trio
 
 from .. import Component, State
 from ..lowlevel import RepeatedFault, get_logger
-from ._access_log import AccessRecord
 from ._asgi import AsgiApp
 from ._routes import RouteTags
 from ._settings import Settings
@@ -58,8 +57,3 @@ class ServerState:
             self._oversized_requests.warning("%s refused a request, because %s", name, reason)
         else:
             logger.debug("%s refused a request with status %d, because %s", name, status, reason)
-
-    def log_unparsed(self, client: tuple[str, int], status: int) -> None:
-        """Put a request in the access log that was refused before it had a scope."""
-        if self.settings.access_log:
-            AccessRecord({"client": client}).log(status)

@@ -7,7 +7,7 @@ Those classes are internal to anycorn, which is why its version is capped.
 tests/http/test_anycorn.py fails if a name that is used here goes.
 """
 
-from .protocol import HttpProtocol, ProtocolSettings
+from .protocol import HttpProtocol, protocol_settings
 from .request import AnycornRequest, SendToProtocol
 
-__all__ = ["AnycornRequest", "HttpProtocol", "ProtocolSettings", "SendToProtocol"]
+__all__ = ["AnycornRequest", "HttpProtocol", "SendToProtocol", "protocol_settings"]

@@ -20,29 +20,27 @@ from .upgrade import UpgradeProtocol
 StartRequest = Callable[[Scope, SendToProtocol], AnycornRequest]
 
 
-class ProtocolSettings:
-    """The arguments of anycorn's protocols that are the same for all of a server's connections."""
-
-    def __init__(self, state: ServerState) -> None:
-        self.app = state.app
-        self.lifespan_state = state.lifespan_state
-        self.context = WorkerContext(max_requests=None)
-        # anycorn's protocols learn of the drain from this event, and only ever call `is_set`.
-        self.context.terminated = cast(Any, SimpleNamespace(is_set=lambda: state.draining))
-        self.config = Config()
-        self.config.errorlog = None
-        # Past this, h2 closes the whole connection. A request that is only over `max_header_bytes`
-        # gets its own 431.
-        self.config.h2_max_header_list_size = 2 * max(state.settings.max_header_bytes, 2**16)
-        self.config.include_server_header = False
-        self.config.websocket_ping_interval = state.settings.ws_ping_interval
+def protocol_settings(state: ServerState) -> dict[str, Any]:
+    """Return the arguments of anycorn's protocols that all of a server's connections share."""
+    context = WorkerContext(max_requests=None)
+    # anycorn's protocols learn of the drain from this event, and only ever call `is_set`.
+    context.terminated = cast(Any, SimpleNamespace(is_set=lambda: state.draining))
+    config = Config()
+    config.errorlog = None
+    # Past this, h2 closes the whole connection. A request that is only over `max_header_bytes`
+    # gets its own 431.
+    config.h2_max_header_list_size = 2 * max(state.settings.max_header_bytes, 2**16)
+    config.include_server_header = False
+    config.websocket_ping_interval = state.settings.ws_ping_interval
+    stored = state.lifespan_state
+    return {"app": state.app, "config": config, "context": context, "connection_state": stored}
 
 
 class TaskGroupAdapter:
     """The task group that anycorn's protocols ask for. Its tasks belong to the connection."""
 
     def __init__(self, nursery: trio.Nursery, start_request: StartRequest) -> None:
-        self._nursery = nursery
+        self.spawn = nursery.start_soon
         self._start_request = start_request
 
     async def spawn_app(
@@ -57,9 +55,6 @@ class TaskGroupAdapter:
         # This must be a bound method, because `Http2Protocol` finds the request by its `__self__`.
         return request.put
 
-    def spawn(self, async_fn: Callable[..., Awaitable[None]], *args: object) -> None:
-        self._nursery.start_soon(async_fn, *args)
-
 
 class HttpProtocol:
     """Turns one connection's input into requests, and their responses into its output.
@@ -73,7 +68,7 @@ class HttpProtocol:
 
     def __init__(
         self,
-        settings: ProtocolSettings,
+        settings: dict[str, Any],
         transport: SocketTransport,
         *,
         is_http2: bool,
@@ -81,17 +76,14 @@ class HttpProtocol:
         start_request: StartRequest,
         on_closed: Callable[[], None],
     ) -> None:
-        self._writer = transport.writer
+        self._transport = transport
         self._on_closed = on_closed
-        # Whether `feed` is running. It can wait for an app, and nothing is read meanwhile.
+        # Whether input is being handled. That can wait for an app, and nothing is read meanwhile.
         self._is_feeding = False
         self.is_http2 = is_http2
         self._protocol = (Http2Protocol if is_http2 else UpgradeProtocol)(
-            app=settings.app,
-            config=settings.config,
-            context=settings.context,
+            **settings,
             task_group=TaskGroupAdapter(nursery, start_request),
-            connection_state=settings.lifespan_state,
             client=transport.ends.client,
             server=transport.ends.server,
             send=self._handle_output,
@@ -99,38 +91,34 @@ class HttpProtocol:
             is_input_held=lambda: self._is_feeding,
         )
 
-    async def start(self) -> None:
-        """Send whatever the protocol opens with. Call this once, before `feed`."""
-        await self._protocol.initiate()
-
-    async def feed(self, data: bytes) -> None:
-        """Handle bytes from the client. If this raises, the connection must be closed.
+    async def run(self, unread: bytes) -> None:
+        """Handle *unread* and all later input. If this raises, the connection must be closed.
 
         It waits while a request's buffer is full, which is how a fast client is slowed down.
         """
-        self._is_feeding = True
-        try:
+        await self._protocol.initiate()
+        data = unread or await self._transport.receive()
+        while data:
+            self._is_feeding = True
             await self._protocol.handle(events.RawData(data))
-        finally:
             self._is_feeding = False
-        self._check_websocket_buffers()
+            self._check_websocket_buffers()
+            data = await self._transport.receive()
 
     async def close(self) -> None:
         """Give each open request its disconnect. On HTTP/2, also queue a GOAWAY frame."""
         await self._protocol.handle(events.Closed())
         if isinstance(self._protocol, Http2Protocol):
             self._protocol.connection.close_connection()
-            self._writer.write(self._protocol.connection.data_to_send())
+            self._transport.writer.write(self._protocol.connection.data_to_send())
 
     def _check_websocket_buffers(self) -> None:
         """Raise if a WebSocket message is too large.
 
         anycorn has sent close code 1009 by now, but it would go on adding to the buffer.
         """
-        protocol = self._protocol
-        streams = (
-            protocol.streams.values() if isinstance(protocol, Http2Protocol) else [protocol.stream]
-        )
+        protocol: Any = self._protocol
+        streams = protocol.streams.values() if self.is_http2 else [protocol.stream]
         for stream in streams:
             if isinstance(stream, WSStream) and stream.buffer.length > stream.buffer.max_length:
                 raise OverflowError
@@ -138,7 +126,7 @@ class HttpProtocol:
     async def _handle_output(self, event: events.Event) -> None:
         # anycorn also reports when it is idle. That is ignored, as the connection tracks it.
         if isinstance(event, events.RawData):
-            self._writer.write(event.data)
-            await self._writer.wait_for_room()
+            self._transport.writer.write(event.data)
+            await self._transport.writer.wait_for_room()
         elif isinstance(event, events.Closed):
             self._on_closed()

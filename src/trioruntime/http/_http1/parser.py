@@ -30,6 +30,9 @@ FRAMING_HEADERS = frozenset(
 class BadRequest(Exception):
     """A request that must be refused with *status*. The message never quotes the request."""
 
+    # What to write before the connection closes. It is empty if the request has had a response.
+    reply = b""
+
     def __init__(self, status: int, reason: str) -> None:
         super().__init__(reason)
         self.status = status
@@ -71,6 +74,7 @@ class RequestParser:
         # How much of `_input` has been parsed, and how much more is known to hold no blank line.
         self._start = 0
         self._searched = 0
+        self._valid_host = b""
         self._fields = HeadFields()
         self._chunks: ChunkedBody | None = None
 
@@ -133,8 +137,9 @@ class RequestParser:
         is_current = version == "1.1"
         if is_current and b"host" not in framing:
             raise BadRequest(400, "it has no Host header")
-        if not HOST.fullmatch(framing.get(b"host", b"")):
+        if (host := framing.get(b"host", b"")) != self._valid_host and not HOST.fullmatch(host):
             raise BadRequest(400, "its Host header is not a host and a port")
+        self._valid_host = host
         expects_continue = False
         if b"transfer-encoding" in framing:
             if not is_current:

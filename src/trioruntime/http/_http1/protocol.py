@@ -5,14 +5,15 @@ from collections.abc import Callable
 import trio
 
 from ...lowlevel import Notifier
+from .._access_log import AccessRecord
 from .._asgi import Event
 from .._open_requests import OpenRequests
 from .._request import AsgiRequest
 from .._server_state import ServerState
 from .._transport import SocketTransport
-from .parser import Upgrade
+from .parser import BadRequest, Upgrade
 from .response import InvalidResponse, empty_response
-from .state import Exchange, Http1Event, Http1State, Malformed, Signal
+from .state import Exchange, Http1Event, Http1State, Signal
 
 
 class Http1Protocol:
@@ -70,29 +71,23 @@ class Http1Protocol:
         if isinstance(event, Exchange):
             self.request = Http1Request(self._server, self._requests, self._changed, self, event)
             return self.request
-        if isinstance(event, Malformed):
+        if isinstance(event, BadRequest):
             self._refuse(event)
         elif event is Signal.CLOSE:
             self.on_closed()
         return event if isinstance(event, Upgrade) else None
 
-    def close(self) -> None:
-        """Give the open request its disconnect."""
-        if self.request is not None:
-            self.request.disconnect()
-
-    def _refuse(self, malformed: Malformed) -> None:
-        status = malformed.error.status
-        self.writer.write(malformed.reply)
-        self._server.log_refusal(status, str(malformed.error))
+    def _refuse(self, error: BadRequest) -> None:
+        self.writer.write(error.reply)
+        self._server.log_refusal(error.status, str(error))
         self.on_closed()
         if self.request is not None:
-            self.request.log_access(status)
+            self.request.log_access(error.status)
             # Whatever the app still sends must not follow the refusal.
             self.writer.close()
             self.request.disconnect()
-        elif malformed.reply:
-            self._server.log_unparsed(self._transport.ends.client, status)
+        elif error.reply and self._server.settings.access_log:
+            AccessRecord({"client": self._transport.ends.client}).log(error.status)
 
 
 class Http1Request(AsgiRequest):

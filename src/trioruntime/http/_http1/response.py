@@ -37,10 +37,7 @@ class ResponseEncoder(Progress):
     """
 
     def __init__(self, method: str, version: str, keep_alive: bool) -> None:
-        self.status = 0
-        self.finished = False
         self.ended = False
-        self.has_events = False
         self.keep_alive = keep_alive
         self._has_body = method != "HEAD"
         self._can_chunk = version == "1.1"

@@ -32,14 +32,6 @@ class Signal(enum.Enum):
 
 
 @dataclass(slots=True)
-class Malformed:
-    """Input that closes the connection. *reply* is empty if its request has had a response."""
-
-    error: BadRequest
-    reply: bytes
-
-
-@dataclass(slots=True)
 class Exchange:
     """A request whose head has arrived, and its response.
 
@@ -79,7 +71,7 @@ class Exchange:
 
 
 # The `Event` among these is a part of the open request's body.
-Http1Event = Exchange | Event | Malformed | Upgrade | Signal
+Http1Event = Exchange | Event | BadRequest | Upgrade | Signal
 
 
 class Http1State:
@@ -214,9 +206,10 @@ class Http1State:
             "extensions": {} if ends.tls is None else {"tls": ends.tls},
         }
 
-    def _refuse(self, error: BadRequest, *, can_reply: bool) -> Malformed:
+    def _refuse(self, error: BadRequest, *, can_reply: bool) -> BadRequest:
         self._closed = self._refused_input = True
-        return Malformed(error, empty_response(error.status) if can_reply else b"")
+        error.reply = empty_response(error.status) if can_reply else b""
+        return error
 
     def _close(self) -> None:
         self._closed = True
