@@ -28,7 +28,11 @@ _latest: ContextVar[_Completion | None] = ContextVar("latest_completion", defaul
 
 
 def record_completion() -> None:
-    """Record that the current task's work ran to its end. Call this after the last `await`."""
+    """Record that the current task's work ran to its end. Call this after the last `await`.
+
+    Use it after shielded work, such as a commit. A handler that was cancelled meanwhile, and that
+    returns with no further `await`, then has its message deleted.
+    """
     if is_cancelled(trio.lowlevel.current_task()):
         _latest.set(_Completion())
 

@@ -45,7 +45,7 @@ class PortalCall(Generic[T]):
         self._fn = fn
         self._name = name or fn
         self._closed_text = closed_text
-        self._start_soon = (
+        self._start_soon: Callable[..., object] = (
             trio.lowlevel.spawn_system_task if nursery is None else nursery.start_soon
         )
         self._context = contextvars.Context() if context is None else context

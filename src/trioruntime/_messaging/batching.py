@@ -21,7 +21,8 @@ from collections.abc import Awaitable, Callable, Sequence
 import trio
 
 from .. import Backoff, LifecycleError, Outcome, Stage
-from ..aws._errors import AwsError, Code
+from ..aws import AwsError
+from ..aws._errors import Code
 from ..lowlevel import Notifier, Observe
 from .calls import EntryResult
 from .pending import PendingMessage, Upload, WaitingMessages

@@ -13,9 +13,8 @@ import trio
 from .. import ComponentOptions, LifecycleError, Statistics
 from .._core.portal import PortalCall
 from .._core.threads import is_on_event_loop
-from .._core.unawaited import watched
 from ..aws import AwsClient, AwsComponent
-from ..lowlevel import Validator
+from ..lowlevel import Validator, watched
 from .calls import TargetAddress
 from .destination import AwsDestination, Checked
 from .outgoing import Encoded, Outgoing, SendLimits, as_outgoing, without_wrapper

@@ -5,7 +5,8 @@ When a consumer is made, `route_to` reads the signature of its handler and retur
 either to get the route, decodes the body with it, and calls its handler.
 """
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -17,11 +18,13 @@ from .decoders import DecodeError, Decoder, type_name
 from .envelopes import Sns, Unwrapper, open_sns, refuse_bare_pointer, refuse_pointer, unwrapper_for
 from .json import json_decoder
 from .message import Message
-from .scopes import refuse_shared_scope
 from .signature import HandlerSignature, is_form_of
 from .wire import Received
 
 Handler = Callable[[Any], Any]
+
+# This is an attribute of the handler, so that a decorator with `functools.wraps` keeps it.
+SCOPE_MARK = "_keyed_in_queue_scope"
 
 
 class CallNext(Protocol):
@@ -104,7 +107,7 @@ class Router:
             validator.instance("each type", kind, str)
             self._routes[kind] = _route_or_router(handler, f"Router's {kind!r}")
         self._default = None if default is None else _route_or_router(default, "Router's default")
-        refuse_shared_scope(route.handler for route in self._leaves())
+        _refuse_shared_scope(route.handler for route in self._leaves())
         # A struct with only that one field lets msgspec skip the rest of the body.
         type_field = msgspec.defstruct(
             "TypeField", [("kind", str | int | None, None)], rename={"kind": self._key}
@@ -179,3 +182,23 @@ def _route_or_router(handler: Handler | Router, subject: str) -> Route | Router:
     if isinstance(handler, Router):
         return handler
     return route_to(handler, Validator(subject))
+
+
+def mark_keyed_in_queue_scope(handler: object, table: Hashable) -> None:
+    """Note that *handler* writes keys of the user's own to *table*, in the scope of its queue."""
+    setattr(handler, SCOPE_MARK, (table, id(handler)))
+
+
+def _refuse_shared_scope(handlers: Iterable[object]) -> None:
+    """Raise `ConfigError` if two different *handlers* have been marked with the same table.
+
+    An inbox handler with no `name` records its events in the scope of its queue. If two have keys
+    of their own, such as an order's ID, "paid" and "shipped" for an order would count as one event.
+    """
+    marks = {mark for each in handlers if isinstance(mark := getattr(each, SCOPE_MARK, 0), tuple)}
+    if any(count > 1 for count in Counter(table for table, _ in marks).values()):
+        raise ConfigError(
+            "Router: several inbox.once handlers have a key= and no name=, so one would skip "
+            "another's event with the same key; give each a name= of its own. If they are meant "
+            "to share their records, or their keys always differ, give each the queue's name"
+        )

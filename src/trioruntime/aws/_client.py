@@ -13,8 +13,7 @@ import msgspec
 import trio
 
 from .. import Backoff, ConfigError
-from .._core.unawaited import watched
-from ..lowlevel import Validator
+from ..lowlevel import Validator, watched
 from ._botocore_private import botocore_session_of
 from ._errors import THROTTLES, AwsError, Code, WrongRegion, with_call_prefix
 from ._service_client import EncodedCall, ServiceClient, ServiceClients, closed_error

@@ -15,8 +15,7 @@ import trio
 from .. import Component, ComponentOptions, LifecycleError, Resource, Statistics
 from .._core.portal import PortalCall
 from .._core.resource import name_of
-from .._core.unawaited import watched
-from ..lowlevel import Validator, current_deadline, get_logger
+from ..lowlevel import Validator, current_deadline, get_logger, watched
 from ._call import BridgedCall
 from ._children import Children, package_of
 from ._loops import LoopKind, check_trio_loop, host_loop, open_loop

@@ -13,10 +13,9 @@ import sniffio
 import trio
 
 from .. import LifecycleError
-from .._core.completion import record_completion
 from .._core.threads import ForeignTask, Stack, thread_stack
 from .._core.trio_threads import is_cancelled
-from ..lowlevel import call_in_trio
+from ..lowlevel import call_in_trio, record_completion
 from ._children import Children
 
 T = TypeVar("T")

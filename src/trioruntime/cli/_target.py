@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from .. import Component, ConfigError, State
 from .._core.component import is_initialized
-from .._core.redaction import blank_secrets
+from ..lowlevel import blank_secrets
 from ._errors import SetupError
 from ._logs import escape
 

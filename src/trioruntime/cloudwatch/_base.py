@@ -12,10 +12,9 @@ from typing import Generic, TypeVar, Unpack
 import trio
 
 from .. import ComponentOptions, LifecycleError, ShutdownError, Statistics, StopReason
-from .._core.unawaited import watched
 from ..aws import AwsClient, AwsComponent, AwsError
 from ..aws._errors import Code
-from ..lowlevel import Validator, current_deadline, get_logger
+from ..lowlevel import Validator, current_deadline, get_logger, watched
 from ._buffer import Buffer
 from ._flusher import Flusher
 

@@ -9,12 +9,12 @@ import trio
 from sqlalchemy import Connection, Engine
 
 from .. import ComponentOptions, ConfigError
-from .._core.completion import record_completion
 from .._core.transactions import TransactionWatcher, transaction_watcher
 from .._core.unawaited import checking_awaits
 from ..bridge import AsyncioBridge
 from ..bridge._loops import open_loop
 from ..bridge._task import AsyncioTask
+from ..lowlevel import record_completion
 from ._async_transaction import AsyncTransaction
 from ._base import BaseDatabase, UrlSource
 from ._drivers import max_overflow, run_in_greenlet, warn_if_cannot_interrupt

@@ -11,8 +11,7 @@ import trio
 from sqlalchemy import URL, Connection, Engine
 
 from .. import Component, ComponentOptions, ConfigError, LifecycleError, Outcome, Stage, Statistics
-from .._core.outages import record_outage
-from ..lowlevel import Validator, get_logger
+from ..lowlevel import Validator, get_logger, record_outage
 from ._deadlines import MIN_CLEANUP_TIME, cleanup_shield, receive_due_cancellation
 from ._engines import make_engine, pool_size, pool_timeout, with_memory_shared
 from ._errors import CommitUnknown, DatabaseUnavailable

@@ -10,10 +10,9 @@ import trio
 from sqlalchemy import Connection, Engine
 
 from .. import ComponentOptions, ConfigError
-from .._core.completion import record_completion
 from .._core.threads import run_into_future
-from .._core.unawaited import checking_awaits, watched
-from ..lowlevel import call_in_trio
+from .._core.unawaited import checking_awaits
+from ..lowlevel import call_in_trio, record_completion, watched
 from ._base import BaseDatabase, UrlSource
 from ._deadlines import cleanup_shield
 from ._drivers import INTERRUPT_INTERVAL

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import Connection, CursorResult, Executable, Result, ScalarResult, orm
 
-from .._core.unawaited import watched
+from ..lowlevel import watched
 from ._async_transaction import AsyncTransaction
 from ._functions import call_plain
 

@@ -14,7 +14,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from .. import Component, ComponentOptions, ConfigError, LifecycleError, Outcome, Stage
 from .._core.unawaited import call_watched, mark_async
-from .._messaging.scopes import mark_keyed_in_queue_scope
+from .._messaging.routes import mark_keyed_in_queue_scope
 from ..db import BlockingDatabase, Database, TransactionError
 from ..lowlevel import Validator, current_component
 from ..sqs import Consumer, Message

@@ -19,9 +19,8 @@ from .. import (
     State,
     Statistics,
 )
-from .._core.completion import record_completion
-from .._core.unawaited import call_watched, mark_async, watched
-from ..lowlevel import Validator, get_logger
+from .._core.unawaited import call_watched, mark_async
+from ..lowlevel import Validator, get_logger, record_completion, watched
 from . import _child
 from ._cpus import usable_cpus
 from ._functions import name_of, require_body_parameter, require_importable, require_plain

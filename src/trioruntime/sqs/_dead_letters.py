@@ -9,7 +9,6 @@ from typing import Any
 
 import msgspec
 
-from .._core.redaction import blank_secrets
 from .._messaging.content import FORBIDDEN_CHARACTER, attributes_size
 from .._messaging.event_ids import EVENT_ID_ATTRIBUTE, event_id_of, sender_id_of
 from .._messaging.outgoing import SendLimits
@@ -25,7 +24,7 @@ from .._messaging.wire import (
 )
 from ..aws import AwsError
 from ..aws._errors import NO_QUEUE
-from ..lowlevel import Validator, get_logger
+from ..lowlevel import Validator, blank_secrets, get_logger
 from ._queue import Address, Queue
 
 logger = get_logger("trioruntime")

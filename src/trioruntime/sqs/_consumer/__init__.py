@@ -23,8 +23,8 @@ Within `invoke`, a message waits in the `backlog`, which keeps the order of FIFO
 its handler, `endings` says how that ended, and `verdicts` says what becomes of the message. A
 single message is a batch of one.
 
-To add a condition for taking on work, subclass `Gate` and pass it to `Gates.add`. `requirements`,
-`sharing` and `quarantine` are examples.
+To add a condition for taking on work, see `_messaging/gate.py`. `requirements`, `sharing` and
+`quarantine` are examples.
 
 To add a stage, write its module, start it in `Consumer.work` (or in `Consumer.open`, if it must
 outlast the handlers), and name it among the stages in the import contracts in `pyproject.toml`.

@@ -13,10 +13,8 @@ from typing import NamedTuple
 
 from ..._messaging.message import DELETE, Action, Verdict
 from .capacity import Slots
-from .failures import FailurePolicy
 from .lease import Lease
-from .leases import LeaseTable
-from .tries import Tries
+from .parts import ConsumerParts
 from .verdicts import GIVE_BACK, RERUN, RERUN_AFTER_OUTAGE, RERUN_IN_SMALLER_BATCH, Excused, Rerun
 
 # A group that waits for its retry frees its slot, so that other groups go on, until all such groups
@@ -57,24 +55,20 @@ class Backlog:
 
     def __init__(
         self,
+        parts: ConsumerParts,
         slots: Slots,
-        leases: LeaseTable,
-        failures: FailurePolicy,
-        tries: Tries,
         *,
-        fifo: bool,
-        now: Callable[[], float],
         may_give_back: Callable[[], bool],
         on_suspect: Callable[[], None],
     ) -> None:
         self.ready: deque[Lease] = deque()
         self.suspects: list[Lease] = []
         self._slots = slots
-        self._leases = leases
-        self._failures = failures
-        self._tries = tries
-        self._fifo = fifo
-        self._now = now
+        self._leases = parts.leases
+        self._failures = parts.failures
+        self._tries = parts.tries
+        self._fifo = parts.context.queue.address.fifo
+        self._now = parts.context.now
         self._may_give_back = may_give_back
         self._on_suspect = on_suspect
         # The messages of each group that are not deleted, in order, the running ones included.

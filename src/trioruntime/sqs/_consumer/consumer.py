@@ -100,9 +100,7 @@ class Consumer(AwsComponent):
             )
             self._acknowledger = Acknowledger(parts)
             if seconds := self._options.stop_when_idle:
-                self._idle = IdleWatch(
-                    seconds, parts.leases, parts.concurrency, self._gates, self._stop_if_all_idle
-                )
+                self._idle = IdleWatch(seconds, parts, self._stop_if_all_idle)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._acknowledger.run, name=f"{self.name} ack")
                 if self._options.heartbeat:

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable
 
-from .gates import Concurrency, Gates
-from .leases import LeaseTable
+from .parts import ConsumerParts
 
 
 class IdleWatch:
@@ -13,18 +12,11 @@ class IdleWatch:
     It calls *on_idle* at the end of each such poll, once they add up to *seconds*.
     """
 
-    def __init__(
-        self,
-        seconds: float,
-        leases: LeaseTable,
-        concurrency: Concurrency,
-        gates: Gates,
-        on_idle: Callable[[], None],
-    ) -> None:
+    def __init__(self, seconds: float, parts: ConsumerParts, on_idle: Callable[[], None]) -> None:
         self._seconds = seconds
-        self._leases = leases
-        self._concurrency = concurrency
-        self._gates = gates
+        self._leases = parts.leases
+        self._concurrency = parts.concurrency
+        self._gates = parts.gates
         self._on_idle = on_idle
         self._empty_for = 0.0
         # Time before this does not count, because it has been counted or the consumer was busy.

@@ -51,12 +51,8 @@ class Invoker:
         self._batching = context.options.batching
         self._quarantine = QuarantineGate(parts)
         self._backlog = Backlog(
+            parts,
             slots,
-            parts.leases,
-            parts.failures,
-            parts.tries,
-            fifo=self._fifo,
-            now=context.now,
             may_give_back=lambda: self._polls_have_ended or not stopping.is_set(),
             on_suspect=self._quarantine.notice_suspect,
         )

@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from ..._core.completion import was_cut_short
-from ..._core.unawaited import raise_if_await_forgotten, raise_if_unfinished, watched
+from ..._core.unawaited import raise_if_await_forgotten, raise_if_unfinished
 from ..._messaging.message import DELETE, Message
 from ..._messaging.routes import Middleware
-from ...lowlevel import split_failure
+from ...lowlevel import split_failure, watched
 from .lease import Lease
 
 

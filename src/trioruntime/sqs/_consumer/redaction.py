@@ -3,9 +3,9 @@
 import traceback
 from collections.abc import Iterator
 
-from ..._core.redaction import blank_secrets
 from ..._messaging.decoders import DecodeError
 from ..._messaging.envelopes import Sns
+from ...lowlevel import blank_secrets
 from .content import Undecodable
 from .lease import Lease
 

@@ -32,8 +32,7 @@ import sniffio
 import trio
 from trio.lowlevel import Abort, RaiseCancelT, Task
 
-from ..._core.completion import record_completion
-from ..._core.threads import Stack, call_in_trio, thread_stack
+from ..._core.threads import Stack, thread_stack
 from ..._core.trio_threads import (
     ThreadCancellation,
     attach_thread,
@@ -41,6 +40,7 @@ from ..._core.trio_threads import (
     detach_thread,
     is_cancelled,
 )
+from ...lowlevel import call_in_trio, record_completion
 from . import gil
 
 Waiting = Callable[[], contextlib.AbstractContextManager[object]]
