@@ -1,6 +1,10 @@
-"""Two rules for all of src/: a class alone assigns its fields, and imports form no circle."""
+"""Three rules for all of src/.
+
+A package imports only what it may, imports form no circle, and a class alone assigns its fields.
+"""
 
 import ast
+import copy
 import graphlib
 from pathlib import Path
 
@@ -8,6 +12,69 @@ import grimp
 import pytest
 
 SOURCE = Path(__file__).parent.parent / "src" / "trioruntime"
+
+# The packages that each package may import, besides `trioruntime` and `lowlevel`. Each comes after
+# those that it names, so imports run one way. It may use only their public names, except that every
+# module of `_messaging` is shared.
+MAY_IMPORT = {
+    "_core": "",
+    "lowlevel": "",
+    "aws": "",
+    "bridge": "",
+    "telemetry": "",
+    "_messaging": "aws",
+    "s3": "_messaging",
+    "sqs": "_messaging aws",
+    "sns": "_messaging aws s3",
+    "process": "_messaging",
+    "ecs": "_messaging sqs",
+    "cloudwatch": "aws",
+    "local": "aws",
+    "http": "bridge",
+    "db": "aws bridge",
+    "outbox": "_messaging db sns sqs",
+    "testing": "_messaging local sqs",
+    "cli": "_messaging aws db local outbox sqs telemetry",
+}
+
+# The private modules that other packages import, with those packages and the reason. This list only
+# shrinks. Make a name public if a user's component needs it too, or move the code to `_messaging`.
+EXCEPTIONS = {
+    "_core.capacity": ("sqs", "A consumer takes its slots from a shared Capacity."),
+    "_core.completion": ("sqs", "A consumer asks whether a cancellation cut a handler short."),
+    "_core.component": ("bridge cli sqs testing", "These run an App, or follow its whole stop."),
+    "_core.context": ("sqs telemetry testing", "It names the running component and message."),
+    "_core.errors": ("http sqs", "The error of code that calls asyncio names the bridge."),
+    "_core.extras": ("bridge db http outbox process telemetry", "Its error names our own extras."),
+    "_core.outages": ("sqs", "A consumer waits for the component that an error names."),
+    "_core.portal": ("_messaging bridge db", "Threads and asyncio code wait for calls in Trio."),
+    "_core.resource": ("bridge", "An asyncio resource is named as a Resource is."),
+    "_core.runner": ("cli", "The command's flags have the runner's limits."),
+    "_core.stacks": ("cli sqs testing", "Every report shows a task's stack in the same way."),
+    "_core.threads": ("_messaging bridge db sqs", "These run code in threads, and show its stack."),
+    "_core.transactions": ("db http", "A response waits for the transactions of its request."),
+    "_core.trio_threads": ("bridge sqs", "Trio's private names stand in this one module."),
+    "_core.unawaited": (
+        "_messaging bridge db outbox process sns sqs",
+        "These check a handler for a missing await, or note a call without the cost of `watched`.",
+    ),
+    "_core.validation": ("_messaging db local outbox", "Their values follow Validator's rules."),
+    "aws._errors": ("_messaging cloudwatch sns sqs", "These make and reword the client's errors."),
+    "aws._override": ("cli local", "These point every client at a stand-in for AWS."),
+    "aws._rds": ("db", "An IAM token is signed with the client's keys."),
+    "aws._s3": ("_messaging", "S3Payloads refuses the buckets that the client would."),
+    "bridge._loops": ("db", "A Database without a bridge opens a loop of its own."),
+    "bridge._task": ("db", "A transaction is one asyncio task, which its commit shields."),
+    "db._base": ("outbox", "The relay runs on either kind of database."),
+    "db._commit_hook": ("outbox", "Rows are inserted just before the user's commit."),
+    "db._lookup": ("outbox", "`add` finds the transaction behind a connection or a session."),
+    "db._urls": ("cli", "The outbox's commands read a URL as a database does."),
+    "outbox._admin": ("cli", "It holds the SQL of the outbox's commands."),
+    "outbox._tables": ("cli", "The outbox's commands read the table without an Outbox."),
+    "sqs._consumer.consumer": ("ecs", "TaskProtection adds a gate to its consumers."),
+    "sqs._dead_letters": ("cli", "A redrive copies a message as a consumer does."),
+    "sqs._queue": ("cli", "The queue commands call SQS without a consumer."),
+}
 
 # Attributes of other libraries' objects, which offer no method to call instead. Each key is the
 # package in which the assignment is allowed, or "*" for any, and the attribute's name.
@@ -69,6 +136,81 @@ def find_import_circle(package, ignoring=None):
     except graphlib.CycleError as error:
         return error.args[1]
     return []
+
+
+def boundary_faults(graph, may_import, exceptions):
+    """Return a line for each import that breaks the contract, and for each entry that is unused."""
+    faults = []
+    allowed = {(name, other) for name, others in may_import.items() for other in others.split()}
+    order = list(may_import)
+    for name, other in sorted(allowed):
+        if other not in order[: order.index(name)]:
+            faults.append(f"{name} must be listed after {other}")
+    allowed |= {
+        (name, module) for module, (names, _) in exceptions.items() for name in names.split()
+    }
+    unused = set(allowed)
+    for importer in sorted(graph.modules - {"trioruntime"}):
+        package = importer.split(".")[1]
+        if package not in may_import:
+            faults.append(f"{package} is not in MAY_IMPORT")
+        for imported in sorted(graph.find_modules_directly_imported_by(importer)):
+            module = imported.partition(".")[2]
+            other = module.partition(".")[0]
+            if other == package or (package, other) == ("lowlevel", "_core"):
+                continue
+            needed = set()
+            if other not in ("", "lowlevel", "_core") or package in ("_core", "lowlevel"):
+                needed.add((package, other))
+            if other == "_core" or other not in (module, "_messaging"):
+                needed.add((package, module))
+            unused -= needed
+            if not needed <= allowed:
+                faults.append(f"{importer} may not import {imported}")
+    return faults + [f"{name} no longer imports {other}" for name, other in sorted(unused)]
+
+
+@pytest.fixture(scope="module")
+def graph():
+    return grimp.build_graph("trioruntime", cache_dir=None)
+
+
+def test_each_package_imports_only_what_it_may(graph):
+    faults = boundary_faults(graph, MAY_IMPORT, EXCEPTIONS)
+    assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize(
+    ("importer", "imported", "is_allowed"),
+    [
+        ("sns._topic", "aws", True),
+        ("sns._topic", "lowlevel", True),
+        ("sns._topic", "_messaging.wire", True),
+        ("sns._topic", "aws._errors", True),
+        ("sns._topic", "aws._client", False),
+        ("sns._topic", "sqs", False),
+        ("sns._topic", "_core.runner", False),
+        ("outbox._relay", "sqs._queue", False),
+        ("aws._client", "_messaging.wire", False),
+        ("_core.runner", "lowlevel", False),
+        ("lowlevel", "aws", False),
+    ],
+)
+def test_an_import_across_a_boundary_is_found(graph, importer, imported, is_allowed):
+    importer, imported = f"trioruntime.{importer}", f"trioruntime.{imported}"
+    changed = copy.deepcopy(graph)
+    changed.add_import(importer=importer, imported=imported)
+    faults = boundary_faults(changed, MAY_IMPORT, EXCEPTIONS)
+    assert (f"{importer} may not import {imported}" not in faults) is is_allowed
+
+
+def test_a_stale_exception_an_unlisted_package_and_a_backward_entry_are_found(graph):
+    stale = EXCEPTIONS | {"sqs._queue": ("cli sns", "SNS once used it.")}
+    assert "sns no longer imports sqs._queue" in boundary_faults(graph, MAY_IMPORT, stale)
+    unlisted = {name: others for name, others in MAY_IMPORT.items() if name != "ecs"}
+    assert "ecs is not in MAY_IMPORT" in boundary_faults(graph, unlisted, EXCEPTIONS)
+    backward = MAY_IMPORT | {"aws": "sqs"}
+    assert "aws must be listed after sqs" in boundary_faults(graph, backward, EXCEPTIONS)
 
 
 def test_a_field_is_assigned_only_by_its_own_class():
