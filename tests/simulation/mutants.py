@@ -355,7 +355,7 @@ MUTANTS = [
     Mutant(
         "an error from a log filter reaches the runtime",
         "_core/logs.py",
-        "self._failures += 1",
+        "self._report_failure()",
         "raise",
     ),
     Mutant(
