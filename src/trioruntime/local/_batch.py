@@ -1,11 +1,15 @@
 """The rules of a batch request, which are the same in SQS and in SNS."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ._service import ErrorReply, Json, Shape, parse
 
+# The most entries in one batch request, which is also the most messages in one receive.
 MAX_ENTRIES = 10
+
+# The parameter in which the gateway passes the errors that a test injected, by the entry's index.
+INJECTED_ERRORS = "InjectedErrors"
 
 # The form of a batch entry's Id.
 ENTRY_ID = re.compile(r"[\w-]{1,80}", re.ASCII)
@@ -30,10 +34,17 @@ def check_entries(entries: Sequence[Json]) -> None:
         raise ErrorReply("BatchEntryIdsNotDistinct", "Two entries have the same Id.")
 
 
-def failed_entry(entry: Json, error: ErrorReply) -> Json:
-    return {
-        "Id": entry["Id"],
-        "Code": error.code,
-        "Message": str(error),
-        "SenderFault": error.is_sender_fault,
-    }
+def perform_entries(params: Json, entries: Sequence[Json], perform: Callable[[Json], Json]) -> Json:
+    """Perform the *entries* of *params* in order. One that fails does not affect the others."""
+    reply: dict[str, list[Json]] = {"Successful": [], "Failed": []}
+    for index, entry in enumerate(entries):
+        error = params[INJECTED_ERRORS].get(index)
+        if error is None:
+            try:
+                reply["Successful"].append({"Id": entry["Id"]} | perform(entry))
+                continue
+            except ErrorReply as raised:
+                error = raised.in_batch or raised
+        failure = {"Code": error.code, "Message": str(error), "SenderFault": error.is_sender_fault}
+        reply["Failed"].append({"Id": entry["Id"]} | failure)
+    return reply

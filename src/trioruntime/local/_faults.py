@@ -86,57 +86,32 @@ class Fault:
 NO_FAULT = Fault()
 
 
+@dataclass(eq=False)
 class Injection:
     """A fault that the next *times* calls of *operation* are to get. *times* may be infinite.
 
     With a *queue_name*, only the calls that name that queue get it.
     """
 
-    def __init__(self, operation: str, fault: Fault, times: float, queue_name: str | None) -> None:
-        self.fault = fault
-        self._operation = operation
-        self._remaining = times
-        self._queue_name = queue_name
-
-    @property
-    def is_used_up(self) -> bool:
-        return self._remaining == 0
+    operation: str
+    fault: Fault
+    times: float
+    queue_name: str | None
 
     def applies_to(self, operation: str) -> bool:
         # Only a batch operation has entries that can fail.
         if self.fault._entry_errors and not operation.endswith("Batch"):
             return False
-        return self._operation in ("*", operation)
+        return self.operation in ("*", operation)
 
     def covers(self, params: Json) -> bool:
         """Say whether a call with *params* is to the queue that this injection is limited to."""
-        if self._queue_name is None:
+        if self.queue_name is None:
             return True
         address = params.get("QueueUrl") or params.get("QueueName")
-        return isinstance(address, str) and address.rpartition("/")[2] == self._queue_name
+        return isinstance(address, str) and address.rpartition("/")[2] == self.queue_name
 
-    def use_once(self) -> None:
-        self._remaining -= 1
-
-
-class FaultPlan:
-    """The injections that are not used up yet, earliest first."""
-
-    def __init__(self) -> None:
-        self._injections: list[Injection] = []
-
-    def add(self, injection: Injection) -> None:
-        self._injections.append(injection)
-
-    def clear(self) -> None:
-        self._injections.clear()
-
-    def take_fault(self, operation: str, params: Json) -> Fault:
-        """Return the fault of the earliest injection that applies, and count this call for it."""
-        for injection in self._injections:
-            if injection.applies_to(operation) and injection.covers(params):
-                injection.use_once()
-                if injection.is_used_up:
-                    self._injections.remove(injection)
-                return injection.fault
-        return NO_FAULT
+    def use_once(self) -> bool:
+        """Count one call, and say whether it was the last."""
+        self.times -= 1
+        return self.times == 0

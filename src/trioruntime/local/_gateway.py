@@ -9,7 +9,8 @@ from typing import Any, Protocol
 import httpx
 import trio
 
-from ._faults import Fault, FaultPlan
+from ._batch import INJECTED_ERRORS
+from ._faults import NO_FAULT, Fault, Injection
 from ._http import Codec, Decoded, HttpReply, HttpRequest
 from ._json_codec import JsonCodec
 from ._service import ErrorReply, Json
@@ -33,13 +34,8 @@ class Service(Protocol):
     @property
     def operations(self) -> Collection[str]: ...
 
-    async def perform(
-        self, operation: str, params: Json, entry_errors: Mapping[int, ErrorReply]
-    ) -> Json:
-        """Return the reply, or raise `ErrorReply`.
-
-        A batch entry whose index is in *entry_errors* is not performed, and fails with that error.
-        """
+    async def perform(self, operation: str, params: Json) -> Json:
+        """Return the reply, or raise `ErrorReply`."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +57,8 @@ class Gateway:
     def __init__(self, services: Mapping[str, Service]) -> None:
         self.services = services
         self.calls: deque[Call] = deque(maxlen=MAX_RECORDED_CALLS)
-        self.faults = FaultPlan()
+        # The injections that are not used up yet, earliest first.
+        self.injections: list[Injection] = []
         self.latency = 0.0
 
     def set_latency(self, seconds: float) -> None:
@@ -88,7 +85,7 @@ class Gateway:
             return service.codec.encode_error(error)
 
         self.calls.append(Call(decoded.operation, decoded.params, trio.current_time()))
-        fault = self.faults.take_fault(decoded.operation, decoded.params)
+        fault = self._take_fault(decoded)
         # Half of the latency passes before the operation and half after it, so a client can be
         # cancelled when the operation has been performed but the reply has not arrived.
         one_way_latency = self.latency / 2
@@ -102,6 +99,15 @@ class Gateway:
         if fault._loses_reply:
             raise ConnectionDropped("LocalAws dropped the connection")
         return reply
+
+    def _take_fault(self, call: Decoded) -> Fault:
+        """Return the fault of the earliest injection that applies, and count this call for it."""
+        for injection in self.injections:
+            if injection.applies_to(call.operation) and injection.covers(call.params):
+                if injection.use_once():
+                    self.injections.remove(injection)
+                return injection.fault
+        return NO_FAULT
 
 
 class Transport(httpx.AsyncBaseTransport):
@@ -147,13 +153,14 @@ async def _perform(service: Service, decoded: Decoded, fault: Fault) -> HttpRepl
         status, body = fault._reply
         return HttpReply(status, {}, body)
     if fault._throttles:
-        code, status = codec.throttling
-        return codec.encode_error(ErrorReply(code, "Rate exceeded.", status=status))
+        return codec.encode_error(codec.throttling)
     if fault._error:
         return codec.encode_error(fault._error)
     params = decoded.params | decoded.unrecorded
+    if decoded.operation.endswith("Batch"):
+        params[INJECTED_ERRORS] = fault._entry_errors
     try:
-        result = await service.perform(decoded.operation, params, fault._entry_errors)
+        result = await service.perform(decoded.operation, params)
     except ErrorReply as error:
         return codec.encode_error(error)
     return codec.encode(decoded.operation, result)

@@ -4,7 +4,7 @@ import re
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from ._service import ErrorReply, Json
 
@@ -50,17 +50,11 @@ class Decoded:
     unrecorded: Json = field(default_factory=dict)
 
 
-class Throttling(NamedTuple):
-    """The error with which a service asks its caller to slow down."""
-
-    code: str
-    status: int
-
-
 class Codec(Protocol):
     """Translates between HTTP and one service's parameters, results and errors."""
 
-    throttling: Throttling
+    # The error with which the service asks its caller to slow down.
+    throttling: ErrorReply
 
     def decode(self, request: HttpRequest) -> Decoded:
         """Return what *request* asks for, or raise `ErrorReply`."""
@@ -77,6 +71,11 @@ def max_body_bytes(method: str) -> int:
 def too_large(limit: int) -> ErrorReply:
     text = f"A request may have {limit:,} bytes at most."
     return ErrorReply("RequestEntityTooLarge", text, status=413)
+
+
+def check_size(body: bytes) -> None:
+    if len(body) > MAX_REQUEST_BYTES:
+        raise too_large(MAX_REQUEST_BYTES)
 
 
 def new_request_id() -> str:

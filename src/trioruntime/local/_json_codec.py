@@ -5,15 +5,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 
-from ._http import (
-    MAX_REQUEST_BYTES,
-    Decoded,
-    HttpReply,
-    HttpRequest,
-    Throttling,
-    new_request_id,
-    too_large,
-)
+from ._http import MAX_REQUEST_BYTES, Decoded, HttpReply, HttpRequest, check_size, new_request_id
 from ._service import ErrorReply, Json
 
 # The first bytes of gzip data, and the `wbits` that makes zlib read that format.
@@ -27,7 +19,7 @@ class JsonCodec:
     If the service once spoke the query protocol, *legacy_code* returns an error's name there.
     """
 
-    throttling = Throttling("RequestThrottled", 403)
+    throttling = ErrorReply("RequestThrottled", "Rate exceeded.", status=403)
 
     def __init__(self, content_type: str, legacy_code: Callable[[str], str] | None = None) -> None:
         self._content_type = content_type
@@ -59,8 +51,7 @@ def _decode(body: bytes) -> Json:
         # stops one byte past the limit, which is enough to refuse the request.
         with suppress(zlib.error):
             body = zlib.decompressobj(wbits=GZIP_WBITS).decompress(body, MAX_REQUEST_BYTES + 1)
-    if len(body) > MAX_REQUEST_BYTES:
-        raise too_large(MAX_REQUEST_BYTES)
+    check_size(body)
     try:
         # Unlike msgspec, `json` accepts a lone surrogate. The service can then refuse it with the
         # error that AWS gives for an invalid character.

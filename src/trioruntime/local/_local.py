@@ -40,11 +40,16 @@ class LocalAws:
 
     Args:
         auto_create: Make a queue, a topic or a bucket when a client first names it.
+
+    Attributes:
+        polls_outlive_clients: Whether a long poll whose client has gone still takes messages, as
+            on SQS it can.
     """
 
     def __init__(self, *, region: str = "us-east-1", auto_create: bool = False) -> None:
         self._account = Account(region=region)
-        self._sqs = Sqs(self._account, auto_create=auto_create)
+        self.polls_outlive_clients = False
+        self._sqs = Sqs(self._account, lambda: self.polls_outlive_clients, auto_create=auto_create)
         self._sns = Sns(self._account, self._sqs.queues, auto_create=auto_create)
         self._s3 = S3(self._account, auto_create=auto_create)
         self._logs = Logs(self._account)
@@ -88,15 +93,6 @@ class LocalAws:
     @latency.setter
     def latency(self, seconds: float) -> None:
         self._gateway.set_latency(_validator.between("latency", seconds, 0))
-
-    @property
-    def polls_outlive_clients(self) -> bool:
-        """Whether a long poll whose client has gone still takes messages, as on SQS it can."""
-        return self._sqs.polls_outlive_clients
-
-    @polls_outlive_clients.setter
-    def polls_outlive_clients(self, outlive: bool) -> None:
-        self._sqs.set_polls_outlive_clients(outlive)
 
     def create_queue(
         self,
@@ -201,11 +197,11 @@ class LocalAws:
         injection = Injection(operation, fault, call_count, queue_name)
         if operation != "*" and not injection.applies_to(operation):
             _validator.refuse("operation", "a batch operation for Fault.entries", operation)
-        self._gateway.faults.add(injection)
+        self._gateway.injections.append(injection)
 
     def clear_faults(self) -> None:
         """Remove every injected fault. A call that already hangs goes on hanging."""
-        self._gateway.faults.clear()
+        self._gateway.injections.clear()
 
     def standing_in(self, url: str | None = None) -> AbstractContextManager[None]:
         """Serve every `AwsClient` made in this block: in process, or over sockets to *url*."""

@@ -3,7 +3,7 @@
 import bisect
 import re
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
@@ -69,9 +69,7 @@ class Logs:
         }
         self._clock = account.clock
 
-    async def perform(
-        self, operation: str, params: Json, entry_errors: Mapping[int, ErrorReply]
-    ) -> Json:
+    async def perform(self, operation: str, params: Json) -> Json:
         return self.operations[operation](params)
 
     def _create_group(self, params: Json) -> Json:

@@ -77,9 +77,7 @@ class Metrics:
         self.data: deque[MetricDatum] = deque(maxlen=MAX_KEPT_DATUMS)
         self._clock = account.clock
 
-    async def perform(
-        self, operation: str, params: Json, entry_errors: Mapping[int, ErrorReply]
-    ) -> Json:
+    async def perform(self, operation: str, params: Json) -> Json:
         request = parse(params, PutRequest)
         if len(msgspec.json.encode(params)) > MAX_REQUEST_BYTES:
             raise ErrorReply(

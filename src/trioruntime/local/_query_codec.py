@@ -4,15 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 from urllib.parse import parse_qsl
 
-from ._http import (
-    MAX_REQUEST_BYTES,
-    Decoded,
-    HttpReply,
-    HttpRequest,
-    Throttling,
-    new_request_id,
-    too_large,
-)
+from ._http import Decoded, HttpReply, HttpRequest, check_size, new_request_id
 from ._service import ErrorReply, Json
 from ._xml import document
 
@@ -24,14 +16,13 @@ MAX_DEPTH = 16
 class QueryCodec:
     """Implements `Codec`. Parameters and results have the form that they would have in JSON."""
 
-    throttling = Throttling("Throttling", 400)
+    throttling = ErrorReply("Throttling", "Rate exceeded.")
 
     def __init__(self, namespace: str) -> None:
         self._namespace = namespace
 
     def decode(self, request: HttpRequest) -> Decoded:
-        if len(request.body) > MAX_REQUEST_BYTES:
-            raise too_large(MAX_REQUEST_BYTES)
+        check_size(request.body)
         try:
             fields = parse_qsl(
                 request.body.decode(),

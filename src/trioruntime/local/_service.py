@@ -12,12 +12,16 @@ class ErrorReply(ValueError):
     """An error that AWS would report. *code* is its name on the wire.
 
     It is a `ValueError` because methods such as `LocalQueue.send` raise it to their callers.
+    *in_batch* takes its place for an entry of a batch, where AWS words it differently.
     """
 
-    def __init__(self, code: str, message: str, *, status: int = 400) -> None:
+    def __init__(
+        self, code: str, message: str, *, status: int = 400, in_batch: "ErrorReply | None" = None
+    ) -> None:
         super().__init__(message)
         self.code = code
         self.status = status
+        self.in_batch = in_batch
 
     @property
     def is_sender_fault(self) -> bool:

@@ -1,11 +1,9 @@
 """The STS service, which tells a client the account that a topic's ARN needs."""
 
-from collections.abc import Mapping
-
 from ._account import ACCOUNT_ID
 from ._http import Codec
 from ._query_codec import QueryCodec
-from ._service import ErrorReply, Json
+from ._service import Json
 
 
 class Sts:
@@ -14,8 +12,6 @@ class Sts:
     codec: Codec = QueryCodec("https://sts.amazonaws.com/doc/2011-06-15/")
     operations = ("GetCallerIdentity",)
 
-    async def perform(
-        self, operation: str, params: Json, entry_errors: Mapping[int, ErrorReply]
-    ) -> Json:
+    async def perform(self, operation: str, params: Json) -> Json:
         arn = f"arn:aws:iam::{ACCOUNT_ID}:root"
         return {"UserId": ACCOUNT_ID, "Account": ACCOUNT_ID, "Arn": arn}

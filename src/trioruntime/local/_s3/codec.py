@@ -3,7 +3,7 @@
 import re
 from urllib.parse import parse_qsl, unquote
 
-from .._http import Decoded, HttpReply, HttpRequest, Throttling, new_request_id
+from .._http import Decoded, HttpReply, HttpRequest, new_request_id
 from .._service import ErrorReply, Json
 from .._xml import document
 
@@ -92,7 +92,7 @@ class WrongRegion(ErrorReply):
 class S3Codec:
     """Implements `Codec`. Parameters and results have the names that boto3 gives them."""
 
-    throttling = Throttling("SlowDown", 503)
+    throttling = ErrorReply("SlowDown", "Rate exceeded.", status=503)
 
     def decode(self, request: HttpRequest) -> Decoded:
         try:

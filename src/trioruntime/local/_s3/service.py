@@ -1,7 +1,7 @@
 """The S3 service: it keeps the account's buckets, and dispatches each operation."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from .._account import ACCOUNT_ID, Account
 from .._http import Codec
@@ -40,9 +40,7 @@ class S3:
         }
         self.operations = {"CreateBucket", "ListBuckets", *self._bucket_operations}
 
-    async def perform(
-        self, operation: str, params: Json, entry_errors: Mapping[int, ErrorReply]
-    ) -> Json:
+    async def perform(self, operation: str, params: Json) -> Json:
         if operation == "ListBuckets":
             return self._list_buckets()
         name = params.get("Bucket", "")

@@ -1,9 +1,7 @@
 """The SNS service: it dispatches each operation, and publishes single messages and batches."""
 
-from collections.abc import Mapping
-
 from .._account import Account
-from .._batch import check_entries, failed_entry
+from .._batch import check_entries, perform_entries
 from .._http import Codec
 from .._query_codec import QueryCodec
 from .._service import ErrorReply, Json, Shape, parse
@@ -32,19 +30,14 @@ class Sns:
         self.topics = Topics(account, queues, auto_create=auto_create)
         self.operations = {"Publish", "PublishBatch", *self.topics.operations}
 
-    async def perform(
-        self, operation: str, params: Json, entry_errors: Mapping[int, ErrorReply]
-    ) -> Json:
+    async def perform(self, operation: str, params: Json) -> Json:
         if operation in self.topics.operations:
             return self.topics.perform(operation, params)
         destination = parse(params, Destination)
         topic = self.topics.find_by_arn(destination.topic_arn or destination.target_arn)
         if operation == "Publish":
             return _publish(topic, parse(params, Publication))
-        # The query protocol writes an empty list as an empty string.
-        given = {name: value for name, value in params.items() if value}
-        entries = parse(given, Batch).publish_batch_request_entries
-        return _publish_batch(topic, entries, entry_errors)
+        return _publish_batch(topic, params)
 
 
 def _publish(topic: LocalTopic, publication: Publication) -> Json:
@@ -53,10 +46,11 @@ def _publish(topic: LocalTopic, publication: Publication) -> Json:
     return {"MessageId": sent.id, "SequenceNumber": number}
 
 
-def _publish_batch(
-    topic: LocalTopic, entries: tuple[Json, ...], entry_errors: Mapping[int, ErrorReply]
-) -> Json:
-    """Publish *entries* in order. An invalid one fails alone, unless it lacks a FIFO id."""
+def _publish_batch(topic: LocalTopic, params: Json) -> Json:
+    """Publish the entries in order. An invalid one fails alone, unless it lacks a FIFO id."""
+    # The query protocol writes an empty list as an empty string.
+    given = {name: value for name, value in params.items() if value}
+    entries = parse(given, Batch).publish_batch_request_entries
     check_entries(entries)
     publications = [parse(entry, Publication) for entry in entries]
     limit = topic._settings.max_bytes
@@ -64,13 +58,4 @@ def _publish_batch(
         raise ErrorReply("BatchRequestTooLong", f"A batch may have {limit} bytes at most.")
     for publication in publications:
         check_fifo_ids(publication, topic._settings)
-    reply: dict[str, list[Json]] = {"Successful": [], "Failed": []}
-    for index, (entry, publication) in enumerate(zip(entries, publications, strict=True)):
-        if index in entry_errors:
-            reply["Failed"].append(failed_entry(entry, entry_errors[index]))
-            continue
-        try:
-            reply["Successful"].append({"Id": entry["Id"]} | _publish(topic, publication))
-        except ErrorReply as error:
-            reply["Failed"].append(failed_entry(entry, error))
-    return reply
+    return perform_entries(params, entries, lambda each: _publish(topic, parse(each, Publication)))

@@ -5,12 +5,12 @@ import re
 from collections.abc import Mapping
 
 from .._service import ErrorReply
+from .._sqs.settings import parse_choice, parse_number
 from .errors import invalid
 from .filtering import FilterPolicy
 
 # The range and the default of a topic's MaximumMessageSize.
-MIN_SIZE_LIMIT = 1024
-MAX_SIZE_LIMIT = 2**20
+SIZE_LIMITS = (1024, 2**20)
 DEFAULT_SIZE_LIMIT = 2**18
 
 # The attributes that only a FIFO topic has, with their allowed values. The default comes first.
@@ -39,9 +39,9 @@ class TopicSettings:
         self.attributes |= {name: allowed[0] for name, allowed in choices.items()}
         for name, value in attributes.items():
             if name == "MaximumMessageSize":
-                self.attributes[name] = str(_parse_size_limit(value))
+                self.attributes[name] = str(parse_number(name, value, *SIZE_LIMITS, _bad_value))
             elif name in choices:
-                self.attributes[name] = _parse_choice(name, value, choices[name])
+                self.attributes[name] = parse_choice(name, value, choices[name], _bad_value)
             elif TEXT_ATTRIBUTE.fullmatch(name):
                 self.attributes[name] = value
             elif (name, value.lower()) != ("FifoTopic", "false"):
@@ -60,9 +60,9 @@ class SubscriptionSettings:
         self.attributes = {"RawMessageDelivery": "false"}
         for name, value in attributes.items():
             if name == "RawMessageDelivery":
-                self.attributes[name] = _parse_choice(name, value, ("false", "true"))
+                self.attributes[name] = parse_choice(name, value, ("false", "true"), _bad_value)
             elif name == "FilterPolicyScope":
-                self.attributes[name] = _parse_choice(name, value, FILTER_SCOPES)
+                self.attributes[name] = parse_choice(name, value, FILTER_SCOPES, _bad_value)
             elif name not in ("DeliveryPolicy", "FilterPolicy", "RedrivePolicy"):
                 raise _unknown_attribute(name, "subscription")
             elif value:
@@ -85,17 +85,8 @@ def _unknown_attribute(name: str, owner: str) -> ErrorReply:
     return invalid("Attributes", f"LocalAws has no attribute {name[:80]!r} for this {owner}")
 
 
-def _parse_size_limit(text: str) -> int:
-    if not (re.fullmatch("[0-9]{1,10}", text) and MIN_SIZE_LIMIT <= int(text) <= MAX_SIZE_LIMIT):
-        raise invalid("MaximumMessageSize", f"Must be from {MIN_SIZE_LIMIT} to {MAX_SIZE_LIMIT}")
-    return int(text)
-
-
-def _parse_choice(name: str, text: str, allowed: tuple[str, ...]) -> str:
-    for choice in allowed:
-        if text.lower() == choice.lower():
-            return choice
-    raise invalid(name, f"Must be {' or '.join(allowed)}")
+def _bad_value(name: str, allowed: str) -> ErrorReply:
+    return invalid(name, f"Must be {allowed}")
 
 
 def _parse_redrive_policy(text: str) -> str:

@@ -21,13 +21,9 @@ HANDLE = re.compile(
 EXPIRED = "The receipt handle has expired"
 
 
-class StaleHandle(ErrorReply):
-    """A receipt handle can no longer be used. SQS names this error differently in a batch."""
-
-    def __init__(self, reason: str) -> None:
-        error = invalid("ReceiptHandle", reason)
-        super().__init__(error.code, str(error))
-        self.entry_error = ErrorReply("ReceiptHandleIsInvalid", reason)
+def stale_handle(reason: str) -> ErrorReply:
+    error, in_batch = invalid("ReceiptHandle", reason), ErrorReply("ReceiptHandleIsInvalid", reason)
+    return ErrorReply(error.code, str(error), in_batch=in_batch)
 
 
 class MessageOperations:
@@ -82,7 +78,7 @@ class MessageOperations:
         message, is_latest = self._look_up(handle)
         if message is None:
             gone = "Message does not exist or is not available for visibility timeout change"
-            raise StaleHandle(gone)
+            raise stale_handle(gone)
         # A standard queue obeys an older handle too, and hides a message that is visible again.
         self._check_not_expired(message, is_latest)
         # The limit counts from the receive, however often the timeout has been extended.
@@ -94,7 +90,7 @@ class MessageOperations:
     def _check_not_expired(self, message: StoredMessage, is_latest: bool) -> None:
         """On a FIFO queue, a handle lasts only while its receive keeps the message hidden."""
         if self._store.settings.fifo and not (is_latest and message.state is State.HIDDEN):
-            raise StaleHandle(EXPIRED)
+            raise stale_handle(EXPIRED)
 
     def _look_up(self, handle: str) -> tuple[StoredMessage | None, bool]:
         """Return the message if it is still here, and whether *handle* is its latest."""

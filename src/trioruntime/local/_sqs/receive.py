@@ -5,15 +5,13 @@ from collections.abc import Callable
 import msgspec
 
 from .._account import ACCOUNT_ID, Clock
+from .._batch import MAX_ENTRIES
 from .._service import ErrorReply, Json, Shape, check_range
 from .content import check_token, md5, md5_of_attributes
 from .ordering import State, StoredMessage
 from .queue import LocalQueue
 from .settings import MAX_VISIBILITY, MAX_WAIT
 from .store import Poll
-
-# The most messages in one receive, and the most entries in one batch request.
-MAX_BATCH = 10
 
 # A standard queue refuses receives while this many of its messages are hidden.
 MAX_IN_FLIGHT = 120_000
@@ -43,7 +41,7 @@ async def receive(
     now = store.catch_up()
     poll = Poll(
         max_messages=check_range(
-            "MaxNumberOfMessages", request.max_number_of_messages, 1, MAX_BATCH
+            "MaxNumberOfMessages", request.max_number_of_messages, 1, MAX_ENTRIES
         ),
         visibility=check_range("VisibilityTimeout", visibility, 0, MAX_VISIBILITY),
         ends_at=now + check_range("WaitTimeSeconds", wait, 0, MAX_WAIT),

@@ -1,13 +1,12 @@
 """The SQS service: it dispatches each operation, and applies the rules of batch requests."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from .._account import Account
-from .._batch import check_entries, failed_entry
+from .._batch import check_entries, perform_entries
 from .._json_codec import JsonCodec
 from .._service import ErrorReply, Json, Shape, parse
 from .content import MAX_BYTES, Content
-from .operations import StaleHandle
 from .queue import LocalQueue
 from .queues import Queues
 from .receive import ReceiveRequest, receive, sequence_number
@@ -80,26 +79,21 @@ class Sqs:
 
     codec = JsonCodec("application/x-amz-json-1.0", lambda code: LEGACY_CODES.get(code, code))
 
-    def __init__(self, account: Account, *, auto_create: bool) -> None:
+    def __init__(
+        self, account: Account, polls_outlive_clients: Callable[[], bool], *, auto_create: bool
+    ) -> None:
         self.queues = Queues(account, auto_create=auto_create)
-        self.polls_outlive_clients = False
+        # The setting is a function because a test may change it during a poll.
+        self._polls_outlive_clients = polls_outlive_clients
         batches = (f"{name}Batch" for name in ACTIONS)
         self.operations = {"ReceiveMessage", *ACTIONS, *batches, *self.queues.operations}
 
-    def set_polls_outlive_clients(self, outlive: bool) -> None:
-        self.polls_outlive_clients = outlive
-
-    async def perform(
-        self, operation: str, params: Json, entry_errors: Mapping[int, ErrorReply]
-    ) -> Json:
+    async def perform(self, operation: str, params: Json) -> Json:
         if operation in self.queues.operations:
             return self.queues.operations[operation](params)
         queue = self.queues.find_by_url(params)
         if operation == "ReceiveMessage":
-            # The setting is passed as a function because a test may change it during the poll.
-            return await receive(
-                queue, parse(params, ReceiveRequest), lambda: self.polls_outlive_clients
-            )
+            return await receive(queue, parse(params, ReceiveRequest), self._polls_outlive_clients)
         action = ACTIONS[operation.removesuffix("Batch")]
         now = queue._store.catch_up()
         if operation in ACTIONS:
@@ -109,7 +103,7 @@ class Sqs:
             check_entries(entries)
             if action is _send:
                 _check_sends(queue, [parse(entry, Content) for entry in entries])
-            reply = _perform_batch(action, queue, entries, now, entry_errors)
+            reply = perform_entries(params, entries, lambda entry: action(queue, entry, now))
         queue._store.notify_changed(now)
         return reply
 
@@ -124,25 +118,3 @@ def _check_sends(queue: LocalQueue, contents: list[Content]) -> None:
         except ErrorReply as error:
             # A batch gets this code even where a single send gets MissingParameter.
             raise ErrorReply("InvalidParameterValue", str(error)) from None
-
-
-def _perform_batch(
-    action: Action,
-    queue: LocalQueue,
-    entries: tuple[Json, ...],
-    now: float,
-    entry_errors: Mapping[int, ErrorReply],
-) -> Json:
-    """Perform *action* for each entry. An entry that fails does not affect the others."""
-    reply: dict[str, list[Json]] = {"Successful": [], "Failed": []}
-    for index, entry in enumerate(entries):
-        if index in entry_errors:
-            reply["Failed"].append(failed_entry(entry, entry_errors[index]))
-            continue
-        try:
-            reply["Successful"].append({"Id": entry["Id"]} | action(queue, entry, now))
-        except StaleHandle as error:
-            reply["Failed"].append(failed_entry(entry, error.entry_error))
-        except ErrorReply as error:
-            reply["Failed"].append(failed_entry(entry, error))
-    return reply

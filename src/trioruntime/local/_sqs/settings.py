@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -16,6 +16,9 @@ MAX_WAIT = 20
 # The maxReceiveCount of a redrive policy that gives none, and the highest that SQS allows.
 DEFAULT_RECEIVE_COUNT = 10
 MAX_RECEIVE_COUNT = 1000
+
+# Makes the error for an attribute, from its name and what is allowed. SNS has one of its own.
+Refusal = Callable[[str, str], ErrorReply]
 
 
 class NumberRule(NamedTuple):
@@ -67,7 +70,7 @@ class RedrivePolicy:
                 "RedrivePolicy", "Must be a JSON object with deadLetterTargetArn"
             ) from None
         try:
-            return cls(str(arn), _parse_number("maxReceiveCount", str(count), 1, MAX_RECEIVE_COUNT))
+            return cls(str(arn), parse_number("maxReceiveCount", str(count), 1, MAX_RECEIVE_COUNT))
         except ErrorReply as error:
             raise invalid("RedrivePolicy", str(error).removesuffix(".")) from None
 
@@ -82,9 +85,9 @@ class QueueSettings:
         for name, value in attributes.items():
             if name in NUMBER_ATTRIBUTES:
                 rule = NUMBER_ATTRIBUTES[name]
-                self.attributes[name] = str(_parse_number(name, value, rule.low, rule.high))
+                self.attributes[name] = str(parse_number(name, value, rule.low, rule.high))
             elif name in choices:
-                self.attributes[name] = _parse_choice(name, value, choices[name])
+                self.attributes[name] = parse_choice(name, value, choices[name])
             elif name not in TEXT_ATTRIBUTES:
                 raise unknown_attribute(name)
             elif value:
@@ -111,14 +114,14 @@ def bad_value(name: str, allowed: str) -> ErrorReply:
     return ErrorReply("InvalidAttributeValue", f"The value of {name} must be {allowed}.")
 
 
-def _parse_number(name: str, text: str, low: int, high: int) -> int:
+def parse_number(name: str, text: str, low: int, high: int, refusal: Refusal = bad_value) -> int:
     if not (re.fullmatch("[0-9]{1,10}", text) and low <= int(text) <= high):
-        raise bad_value(name, f"a whole number from {low} to {high}")
+        raise refusal(name, f"a whole number from {low} to {high}")
     return int(text)
 
 
-def _parse_choice(name: str, text: str, allowed: tuple[str, ...]) -> str:
+def parse_choice(name: str, text: str, allowed: Sequence[str], refusal: Refusal = bad_value) -> str:
     for choice in allowed:
         if text.lower() == choice.lower():
             return choice
-    raise bad_value(name, " or ".join(allowed))
+    raise refusal(name, " or ".join(allowed))

@@ -11,7 +11,7 @@ There is no checkpoint between the steps, which is why the store needs no lock.
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import trio
 
@@ -22,18 +22,16 @@ from .ordering import FifoOrder, StandardOrder, State, StoredMessage
 from .settings import QueueSettings
 
 
+@dataclass(eq=False, kw_only=True)
 class Poll:
     """One ReceiveMessage call, which takes up to *max_messages* and waits until *ends_at*."""
 
-    def __init__(
-        self, *, max_messages: int, visibility: int, ends_at: float, attempt_id: str | None
-    ) -> None:
-        self.attempt_id = attempt_id
-        self.max_messages = max_messages
-        self.visibility = visibility
-        self.ends_at = ends_at
-        self.taken: list[StoredMessage] = []
-        self._sleep_scope = trio.CancelScope()
+    max_messages: int
+    visibility: int
+    ends_at: float
+    attempt_id: str | None
+    taken: list[StoredMessage] = field(default_factory=list)
+    _sleep_scope: trio.CancelScope = field(default_factory=trio.CancelScope)
 
     def take(self, message: StoredMessage) -> None:
         # The reply is rendered when the poll's task next runs. By then another poll may have
