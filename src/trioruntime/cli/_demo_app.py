@@ -11,8 +11,9 @@ import trio
 from .. import App, Component, Job, Outcome, Stage, Supervision
 from ..local import LocalAws, QueueStatistics
 from ..sqs import Consumer, Message, Publisher
+from ..testing import Observations
 from ._screen import Screen
-from ._summary import Summary
+from ._summary import summary_table
 from ._text import counted, messages
 
 logger = logging.getLogger("trioruntime")
@@ -51,7 +52,7 @@ class DemoApp(Component):
         self._source = source
         self._work_time = min(MAX_WORK_TIME, MAX_TOTAL_WORK_TIME * CONCURRENCY / len(bodies))
         self._screen = Screen()
-        self._summary = Summary()
+        self._observed = Observations()
         # The ID of the one message whose first delivery fails.
         self._failed_id: str | None = None
         # The IDs of the messages whose handler has begun, not counting that failure.
@@ -60,14 +61,14 @@ class DemoApp(Component):
         self._handled = Counter[str]()
         self._handled_before_stop = 0
         self._stop_shown = trio.Event()
-        self._publisher = Publisher(QUEUE, observers=[self._summary])
+        self._publisher = Publisher(QUEUE, observers=[self._observed])
         consumer = Consumer(
             QUEUE,
             self._handle,
             concurrency=CONCURRENCY,
             retry=RETRY_DELAY,
             wait_time=WAIT_TIME,
-            observers=[self._summary],
+            observers=[self._observed],
         )
         publishing = Job(self._publish, supervision=Supervision(restarts=0))
         self._app = App(self._publisher, consumer, self, publishing, signals=True)
@@ -125,13 +126,13 @@ class DemoApp(Component):
 
     def _show_drain(self) -> None:
         finished = self._handled.total() - self._handled_before_stop
-        cancelled = self._summary.counts[Stage.INVOKE, Outcome.CANCELLED]
+        cancelled = self._observed.total(Stage.INVOKE, Outcome.CANCELLED)
         self._screen.print_event(
             "stopped", f"{finished:,} finished in the drain, {cancelled:,} cancelled"
         )
 
     def _show_summary(self, queue: QueueStatistics) -> None:
-        heading, *rows = self._summary.table()
+        heading, *rows = summary_table(self._observed)
         click.secho(f"\n  {heading}", bold=True)
         for row in rows:
             click.echo(f"  {row}")

@@ -1,9 +1,9 @@
 """`trioruntime local`: the command."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 import trio
@@ -14,6 +14,8 @@ from ._errors import SetupError
 if TYPE_CHECKING:
     from ..local import LocalTopic
 
+F = TypeVar("F", bound=Callable[..., None])
+
 # LocalStack's port, which many development setups already point at.
 DEFAULT_PORT = 4566
 
@@ -21,37 +23,19 @@ DEFAULT_PORT = 4566
 LISTEN_PORTS = click.IntRange(0, 65_535)
 
 
+def _repeatable(flag: str, name: str, metavar: str, text: str) -> Callable[[F], F]:
+    return click.option(flag, name, metavar=metavar, multiple=True, help=f"{text}; repeatable.")
+
+
 @click.command(short_help="Serve a local SQS, SNS, S3 and CloudWatch.")
 @click.option(
     "--port", type=LISTEN_PORTS, default=DEFAULT_PORT, show_default=True, help="0 for any."
 )
-@click.option(
-    "--queue", "queues", metavar="NAME", multiple=True, help="Make this queue now; may be repeated."
-)
-@click.option(
-    "--topic", "topics", metavar="NAME", multiple=True, help="Make this topic now; may be repeated."
-)
-@click.option(
-    "--bucket",
-    "buckets",
-    metavar="NAME",
-    multiple=True,
-    help="Make this bucket now; may be repeated.",
-)
-@click.option(
-    "--subscribe",
-    "wrapped",
-    metavar="TOPIC:QUEUE",
-    multiple=True,
-    help="Deliver a topic's messages to a queue, in SNS's envelope; may be repeated.",
-)
-@click.option(
-    "--subscribe-raw",
-    "raw",
-    metavar="TOPIC:QUEUE",
-    multiple=True,
-    help="The same, with raw delivery.",
-)
+@_repeatable("--queue", "queues", "NAME", "Make this queue now")
+@_repeatable("--topic", "topics", "NAME", "Make this topic now")
+@_repeatable("--bucket", "buckets", "NAME", "Make this bucket now")
+@_repeatable("--subscribe", "wrapped", "TOPIC:QUEUE", "Deliver to a queue, in SNS's envelope")
+@_repeatable("--subscribe-raw", "raw", "TOPIC:QUEUE", "The same, with raw delivery")
 def local(
     *,
     port: int,

@@ -1,11 +1,8 @@
 """The options and help of `trioruntime outbox`. Each command imports `_outbox` as it runs."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
 import click
 
-F = TypeVar("F", bound=Callable[..., None])
+from ._local import F
 
 DEFAULT_TABLE = "trioruntime_outbox"
 MAX_LIMIT = 10_000

@@ -1,32 +1,27 @@
 """`trioruntime peek`: show or count messages, and leave them in their queue."""
 
 from collections import Counter
+from collections.abc import Callable
 
 import click
 import trio
 
 from .._messaging.wire import NOTE
 from ..sqs._queue import Queue
-from ._progress import show_progress
 from ._reasons import summary_lines
 from ._scan import MOVED_BY_SQS, QueueScan, ScannedMessage, refuse_redrive_policy
-from ._text import escaped, messages
+from ._text import escaped, messages, show_progress
 
 
 async def show_messages(limit: int, queue: Queue, stop: trio.Event, *, force: bool = False) -> None:
     """Print up to *limit* messages of *queue*, and then make them visible again."""
+
+    def show(message: ScannedMessage) -> None:
+        show_progress("")
+        click.echo(_describe(message))
+
     scan = await _new_scan(queue, force)
-    unread = None
-    async with scan.releasing():
-        while scan.seen < limit and not stop.is_set():
-            batch = await scan.take(limit - scan.seen)
-            if not batch:
-                unread = _describe_unread(scan)
-                break
-            show_progress("")
-            for message in batch:
-                click.echo(_describe(message))
-            show_progress(f"{scan.seen:,} read")
+    unread = await _read(scan, limit, stop, show)
     click.echo(f"Showed {messages(scan.seen)} of {queue.address.name}.")
     if unread:
         click.echo(unread)
@@ -35,18 +30,9 @@ async def show_messages(limit: int, queue: Queue, stop: trio.Event, *, force: bo
 async def show_summary(limit: int, queue: Queue, stop: trio.Event, *, force: bool = False) -> None:
     """Count up to *limit* messages of *queue* by reason, and then make them visible again."""
     scan = await _new_scan(queue, force)
-    expected = "" if scan.total is None else f" of about {min(scan.total, limit):,}"
     reasons = Counter[str]()
-    unread = None
     try:
-        async with scan.releasing():
-            while scan.seen < limit and not stop.is_set():
-                show_progress(f"{scan.seen:,}{expected} read")
-                batch = await scan.take(limit - scan.seen)
-                if not batch:
-                    unread = _describe_unread(scan)
-                    break
-                reasons.update(message.reason for message in batch)
+        unread = await _read(scan, limit, stop, lambda message: reasons.update([message.reason]))
     finally:
         # What was counted before a failure is still of use.
         for line in summary_lines(reasons):
@@ -67,8 +53,20 @@ async def _new_scan(queue: Queue, force: bool) -> QueueScan:
     return QueueScan(queue, attributes)
 
 
-def _describe_unread(scan: QueueScan) -> str | None:
-    return scan.describe_unread(scan.unread) if scan.unread else None
+async def _read(
+    scan: QueueScan, limit: int, stop: trio.Event, use: Callable[[ScannedMessage], None]
+) -> str | None:
+    """Give up to *limit* messages to *use*. Return a sentence on any that could not be read."""
+    expected = "" if scan.total is None else f" of about {min(scan.total, limit):,}"
+    async with scan.releasing():
+        while scan.seen < limit and not stop.is_set():
+            show_progress(f"{scan.seen:,}{expected} read")
+            batch = await scan.take(limit - scan.seen)
+            if not batch:
+                return scan.describe_unread(scan.unread) if scan.unread else None
+            for message in batch:
+                use(message)
+    return None
 
 
 def _describe(message: ScannedMessage) -> str:

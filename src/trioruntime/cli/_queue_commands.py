@@ -4,16 +4,13 @@ Each command imports its implementation as it runs, from the module of the same 
 """
 
 import math
-from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from ._local import DEFAULT_PORT
-
-F = TypeVar("F", bound=Callable[..., None])
+from ._local import DEFAULT_PORT, F
 
 DEFAULT_INTERVAL = 5
 DEFAULT_SUMMARY_LIMIT = 10_000
@@ -155,19 +152,7 @@ def peek(
 )
 @force_option
 @local_options
-def redrive(
-    *,
-    dlq: str,
-    to: str | None,
-    limit: int | None,
-    reasons: tuple[str, ...],
-    dry_run: bool,
-    rate: float | None,
-    unordered: bool,
-    force: bool,
-    local: bool,
-    port: int | None,
-) -> None:
+def redrive(*, dlq: str, local: bool, port: int | None, **chosen: Any) -> None:
     """Move the messages of DLQ (a name, URL or ARN) back to where they came from.
 
     A message is deleted only after its copy was accepted. One with no known source or a failed copy
@@ -178,16 +163,8 @@ def redrive(
     from ._queues import run_on_queue
     from ._redrive import RedriveOptions, redrive_messages
 
+    options = RedriveOptions(**chosen)
     # An unset shell variable gives an empty text, which would match every message.
-    if not all(text.strip() for text in reasons):
+    if not all(text.strip() for text in options.reasons):
         raise click.UsageError("--reason must not be empty; leave it out to move every message")
-    options = RedriveOptions(
-        to=to,
-        limit=limit,
-        reasons=reasons,
-        dry_run=dry_run,
-        rate=rate,
-        unordered=unordered,
-        force=force,
-    )
     run_on_queue(dlq, local, port, partial(redrive_messages, options))

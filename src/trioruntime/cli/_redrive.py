@@ -11,12 +11,11 @@ import trio
 
 from .._messaging.wire import MAX_BATCH
 from ..sqs._queue import Queue
-from ._progress import show_progress
 from ._reasons import matches
 from ._redrive_mover import Mover, Target, Targets, size_of
 from ._redrive_order import in_rounds, in_source_order
 from ._scan import QueueScan, ScannedMessage, count_messages, for_each, refuse_redrive_policy
-from ._text import escaped, messages
+from ._text import escaped, messages, show_progress
 
 # Some of the reasons that are printed for a message that stays in the dead-letter queue. The first
 # two are the only ones that do not make the command fail.

@@ -12,8 +12,7 @@ import trio
 from .._messaging.wire import MAX_BATCH, NOTE, Received, in_batches
 from ..sqs._dead_letters import MAX_REASON_LENGTH
 from ..sqs._queue import Queue
-from ._progress import show_progress
-from ._text import messages
+from ._text import messages, show_progress
 
 T = TypeVar("T")
 

@@ -10,8 +10,7 @@ from ..aws import AwsError
 from ..sqs import Outgoing, Publisher, PublishError
 from ..sqs._queue import Queue
 from ._jsonl import InputError, read_numbered
-from ._progress import show_progress
-from ._text import messages
+from ._text import messages, show_progress
 
 # A line's number in the file, and its body.
 Line = tuple[int, str]

@@ -1,7 +1,5 @@
 """Serves a component as the whole program, and turns the way it ends into an exit status."""
 
-from collections.abc import Iterable
-
 import trio
 
 from .. import Component, ComponentError, ComponentFailed, ConfigError, ShutdownStuck, StartError
@@ -35,7 +33,7 @@ def serve(root: Component) -> int:
         logger.error("%s", error)
         return EXIT_BAD_SETTING
     except ComponentError as error:
-        if _any_stuck([error, *error.errors]):
+        if any(isinstance(each, ShutdownStuck) for each in (error, *error.errors)):
             # Every task has ended by now, so only threads have stacks to show.
             exit_stuck(STUCK, task_stacks="")
         if isinstance(error, StartError):
@@ -67,7 +65,3 @@ async def _exit_if_stuck(root: Component, main: trio.lowlevel.Task) -> None:
         await trio.sleep(STACK_DUMP_DELAY)
         tasks = [task for nursery in main.child_nurseries for task in nursery.child_tasks]
         exit_stuck(STUCK, "".join(map(format_stacks, tasks)))
-
-
-def _any_stuck(errors: Iterable[BaseException]) -> bool:
-    return any(isinstance(error, ShutdownStuck) for error in errors)

@@ -1,7 +1,20 @@
 """Text for a terminal."""
 
+import sys
+from contextlib import suppress
+
+import click
+
 # Moves the cursor to the start of its line, and clears the line.
 ERASE_LINE = "\r\033[K"
+
+
+def show_progress(text: str) -> None:
+    """Replace the progress line on standard error with *text*. An empty string erases it."""
+    # A terminal that has gone away must not stop a command from releasing its messages.
+    with suppress(OSError):
+        if sys.stderr.isatty():
+            click.echo(ERASE_LINE + text, nl=False, err=True)
 
 
 def escaped(text: str) -> str:
