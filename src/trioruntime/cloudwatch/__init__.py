@@ -1,6 +1,7 @@
 """Logs and metrics for CloudWatch, with every event either delivered or counted as dropped."""
 
 from ._base import (
+    ShippingOptions,
     ShippingStatistics,
     ShutdownFlushTimeout,
     ShutdownObservation,
@@ -13,6 +14,7 @@ from ._metrics import CloudWatchMetrics
 __all__ = [
     "CloudWatchLogs",
     "CloudWatchMetrics",
+    "ShippingOptions",
     "ShippingStatistics",
     "ShutdownFlushTimeout",
     "ShutdownObservation",

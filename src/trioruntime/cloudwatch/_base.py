@@ -79,6 +79,21 @@ class ShutdownObservation:
 ShutdownObserver = Callable[[ShutdownObservation], object]
 
 
+class ShippingOptions(ComponentOptions, total=False):
+    """The options that `CloudWatchLogs` and `CloudWatchMetrics` take for their last flush.
+
+    Attributes:
+        shutdown_flush_timeout: The seconds for the last flush, on top of `close_timeout`.
+            The default is 5, or less if the grace period leaves less.
+        shutdown_policy: Whether it is an error if that runs out. By default it is not.
+        shutdown_observers: Callables that are given the `ShutdownObservation`.
+    """
+
+    shutdown_flush_timeout: float | None
+    shutdown_policy: ShutdownPolicy | str
+    shutdown_observers: Iterable[ShutdownObserver]
+
+
 class ShutdownFlushTimeout(ShutdownError):
     """The last flush ran out of time under `RAISE_ON_TIMEOUT`. Everything has been closed."""
 
@@ -109,9 +124,9 @@ class BufferedComponent(AwsComponent, abc.ABC, Generic[T]):
         *,
         aws: AwsClient | None,
         flush_interval: float,
-        shutdown_flush_timeout: float | None,
-        shutdown_policy: str,
-        shutdown_observers: Iterable[ShutdownObserver],
+        shutdown_flush_timeout: float | None = None,
+        shutdown_policy: str = ShutdownPolicy.WARN_AND_CONTINUE,
+        shutdown_observers: Iterable[ShutdownObserver] = (),
         **options: Unpack[ComponentOptions],
     ) -> None:
         super().__init__(aws=aws, **options)

@@ -3,19 +3,13 @@
 import logging
 import re
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import Unpack
 
-from .. import ComponentOptions
 from ..aws import AwsClient, AwsError
 from ..lowlevel import RepeatedFault, Validator, current_component, get_logger
-from ._base import (
-    BufferedComponent,
-    ShutdownObserver,
-    ShutdownPolicy,
-    check_settings,
-)
+from ._base import BufferedComponent, ShippingOptions, check_settings
 from ._feedback import is_marked, mark_records
 from ._log_buffer import EVENT_OVERHEAD, LogBuffer, LogEvent
 
@@ -43,15 +37,13 @@ REJECTION_REASONS = {
 class CloudWatchLogs(BufferedComponent[LogEvent]):
     """Sends lines to *stream* in *group*. Listed first in an App, it closes last.
 
+    `ShippingOptions` describes the *options*.
+
     Args:
         aws: A client to borrow. Without one, it makes and closes its own.
         create: Whether to make the group and the stream at the start, and if they are deleted.
         flush_interval: The seconds between flushes. A full batch goes sooner.
         max_buffer_bytes: Past this, the oldest lines are dropped and counted.
-        shutdown_flush_timeout: The seconds for the last flush, on top of `close_timeout`.
-            The default is 5, or less if the grace period leaves less.
-        shutdown_policy: Whether it is an error if that runs out.
-        shutdown_observers: Callables that are given the `ShutdownObservation`.
         capture: A level, such as `logging.INFO`. While this component is open, it ships every
             record from that level up that reaches the root logger.
     """
@@ -69,20 +61,10 @@ class CloudWatchLogs(BufferedComponent[LogEvent]):
         create: bool = True,
         flush_interval: float = 5,
         max_buffer_bytes: int = 16 * 2**20,
-        shutdown_flush_timeout: float | None = None,
-        shutdown_policy: ShutdownPolicy | str = ShutdownPolicy.WARN_AND_CONTINUE,
-        shutdown_observers: Iterable[ShutdownObserver] = (),
         capture: int | str | None = None,
-        **options: Unpack[ComponentOptions],
+        **options: Unpack[ShippingOptions],
     ) -> None:
-        super().__init__(
-            aws=aws,
-            flush_interval=flush_interval,
-            shutdown_flush_timeout=shutdown_flush_timeout,
-            shutdown_policy=shutdown_policy,
-            shutdown_observers=shutdown_observers,
-            **options,
-        )
+        super().__init__(aws=aws, flush_interval=flush_interval, **options)
         validator = Validator(self)
         group_rule = "1 to 512 letters, digits and '._-/#', not beginning with 'aws/'"
         validator.matching("group", group, GROUP_NAME, group_rule)

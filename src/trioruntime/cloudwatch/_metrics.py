@@ -2,20 +2,15 @@
 
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Unpack
 
 import trio
 
-from .. import ComponentOptions, Observation, Stage, Statistics
+from .. import Observation, Stage, Statistics
 from ..aws import AwsClient
 from ..lowlevel import GaugeReader, RepeatedFault, Validator, get_logger
-from ._base import (
-    BufferedComponent,
-    ShutdownObserver,
-    ShutdownPolicy,
-    check_settings,
-)
+from ._base import BufferedComponent, ShippingOptions, check_settings
 from ._metric_buffer import Datum, MetricBuffer
 from ._series import MAX_DIMENSION_VALUE_LENGTH, Series, series_of
 
@@ -30,15 +25,11 @@ MAX_VALUE = 2.0**360
 # The seconds between two samples of the gauges.
 GAUGE_INTERVAL = 10
 
-# A caller may build an `Observation` whose stage is a plain `str`, which has no `timed`. Looking
-# the stage up in this set works for both.
-UNTIMED_STAGES = frozenset(stage for stage in Stage if not stage.timed)
-
 
 class CloudWatchMetrics(BufferedComponent[Datum]):
     """Gathers samples by the minute, as values with counts, and sends them to *namespace*.
 
-    It closes as `CloudWatchLogs` does, and takes the same options for that. An event is a sample.
+    `ShippingOptions` describes the *options*. An event is a sample.
     It samples the gauges that the components of its App declare, every 10 seconds.
 
     Args:
@@ -58,19 +49,9 @@ class CloudWatchMetrics(BufferedComponent[Datum]):
         aws: AwsClient | None = None,
         flush_interval: float = 60,
         max_series: int = 5000,
-        shutdown_flush_timeout: float | None = None,
-        shutdown_policy: ShutdownPolicy | str = ShutdownPolicy.WARN_AND_CONTINUE,
-        shutdown_observers: Iterable[ShutdownObserver] = (),
-        **options: Unpack[ComponentOptions],
+        **options: Unpack[ShippingOptions],
     ) -> None:
-        super().__init__(
-            aws=aws,
-            flush_interval=flush_interval,
-            shutdown_flush_timeout=shutdown_flush_timeout,
-            shutdown_policy=shutdown_policy,
-            shutdown_observers=shutdown_observers,
-            **options,
-        )
+        super().__init__(aws=aws, flush_interval=flush_interval, **options)
         validator = Validator(self)
         rule = "1 to 255 printable ASCII characters, not beginning with ':' or 'AWS/'"
         self._namespace = validator.matching("namespace", namespace, NAMESPACE, rule)
@@ -130,7 +111,7 @@ class CloudWatchMetrics(BufferedComponent[Datum]):
 
     def _add_stage(self, observation: Observation, dimensions: tuple[tuple[str, str], ...]) -> None:
         self._add(series_of("Events", "Count", dimensions), observation.count)
-        if observation.stage not in UNTIMED_STAGES:
+        if Stage(observation.stage).timed:
             # Two significant digits are enough for a percentile. Rounding to them lets similar
             # durations share one value in the buffer.
             seconds = float(f"{observation.seconds:.2g}")

@@ -1,14 +1,8 @@
 """What the Prometheus and OpenTelemetry exporters share: descriptions and buckets."""
 
-from .. import Stage
-
 # The upper bounds of the duration histograms, in seconds. They cover everything from decoding one
 # body to running a long job.
 BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900)
-
-# The stages that have no duration. A caller may build an `Observation` whose stage is a plain
-# `str`, which has no `timed`. Looking the stage up in this set works for both.
-UNTIMED_STAGES = frozenset(stage for stage in Stage if not stage.timed)
 
 # The help text of each metric.
 DESCRIPTIONS = {

@@ -12,7 +12,7 @@ import trio
 from .. import Component, ComponentOptions, Observation, Stage, State
 from .._core.extras import needing_extra
 from ..lowlevel import Gauge, GaugeReader, Validator
-from ._instruments import BUCKETS, DESCRIPTIONS, UNTIMED_STAGES
+from ._instruments import BUCKETS, DESCRIPTIONS
 
 if TYPE_CHECKING:
     from opentelemetry import metrics
@@ -110,7 +110,7 @@ class OpenTelemetryMetrics(Component):
         if observation.route:
             tags["route"] = observation.route
         self._events.add(observation.count, tags)
-        if observation.stage not in UNTIMED_STAGES:
+        if observation.stage.timed:
             self._durations.record(observation.seconds, tags)
         if observation.stage is Stage.SHUTDOWN:
             self._shutdown.record(observation.seconds, {"component": observation.component})

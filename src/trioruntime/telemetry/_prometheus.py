@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from .. import Component, ComponentOptions, Observation, Stage, State
 from .._core.extras import needing_extra
 from ..lowlevel import GaugeReader, Validator
-from ._instruments import BUCKETS, DESCRIPTIONS, UNTIMED_STAGES
+from ._instruments import BUCKETS, DESCRIPTIONS
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
@@ -111,7 +111,7 @@ class PrometheusMetrics(Component):
     ) -> tuple[Counter, Histogram | None]:
         """Return the counter for these labels, and the histogram if the stage has a duration."""
         events = self._events.labels(component, backend, stage, outcome, route)
-        if stage in UNTIMED_STAGES:
+        if not Stage(stage).timed:
             return events, None
         return events, self._durations.labels(component, backend, stage, outcome, route)
 
