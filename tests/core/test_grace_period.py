@@ -160,7 +160,9 @@ def test_any_stop_ends_in_time_and_leaves_every_hook_some_time():
         try:
             plan = StopPlan(root, grace_period)
         except ConfigError:
-            assert grace_period and any(node.given for node in root.downward()), seed
+            assert grace_period and any(node.given.keys() - {"name"} for node in root.downward()), (
+                seed
+            )
             continue
         planned += 1
         root.replace_defaults(plan.defaults())

@@ -133,8 +133,8 @@ class App(Component):
         """Add a number to a default name that is taken. A name that the user gave is kept."""
         taken = {each.name: each for each in self.components}
         if rival := taken.get(member.name):
-            renamed = rival if member._lifecycle.name_is_given else member
-            if renamed._lifecycle.name_is_given:
+            renamed = rival if "name" in member._lifecycle.given else member
+            if "name" in renamed._lifecycle.given:
                 raise ConfigError(f"App {self.name!r}: two members have name={member.name!r}")
             names = (f"{member.name}-{number}" for number in itertools.count(2))
             renamed._take_name(next(name for name in names if name not in taken))

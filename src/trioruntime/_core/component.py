@@ -97,7 +97,7 @@ class Component:
             Validator(type(self).__name__).refuse("name", NAME_RULE, name)
         validator = Validator(self)
         validator.instance("readiness", self.readiness, bool)
-        given: dict[str, Any] = {}
+        given: dict[str, Any] = {} if name is None else {"name": name}
         if start_timeout is not None:
             given["start_timeout"] = validator.positive("start_timeout", start_timeout)
         if shutdown_timeout is not None:
@@ -107,7 +107,7 @@ class Component:
         if supervision is not None:
             given["supervision"] = validator.instance("supervision", supervision, Supervision)
         observers = validator.observers("observers", observers)
-        self._lifecycle = Lifecycle(self, given, observers, name_is_given=name is not None)
+        self._lifecycle = Lifecycle(self, given, observers)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} {self.state}>"

@@ -1,32 +1,31 @@
 """The state of one component, and the runs of its hooks from the start to the close."""
 
+from __future__ import annotations
+
 import logging
 import math
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Protocol, TypeVarTuple
 
 import trio
 
 from . import stop_report
 from .context import hook_deadline, running_components
-from .errors import (
-    ComponentError,
-    ShutdownError,
-    StartError,
-    StartTimeout,
-    describe_error,
-)
+from .errors import ComponentError, ShutdownError, StartError, StartTimeout, describe_error
 from .hook_run import HookRun, Limit
 from .hooks import Hooks, backend_error, observe_safely
 from .logs import RepeatedFault, logger
-from .observations import Observer, Outcome, Stage
+from .observations import Outcome, Stage
 from .restarts import Restarter
+from .signals import StopRequest
 from .states import NEXT_STATES, State, Status, StopReason
+from .stop_plan import StopPlan
 from .stop_report import component_error
-from .supervisor import Supervisor
-from .tree import TreeNode
+from .tree import Observers, TreeNode
+
+ArgsT = TypeVarTuple("ArgsT")
 
 # The seconds after which a health check is cancelled. A check outlives the probe that began it,
 # and later probes share it. Otherwise every probe of a frozen database would add another check.
@@ -44,6 +43,38 @@ async def _call_unprotected(hook: Callable[[], Awaitable[None]]) -> None:
     await hook()
 
 
+class Supervisor(Protocol):
+    """The part of `Runner` that a lifecycle uses. Its methods are described there."""
+
+    @property
+    def plan(self) -> StopPlan: ...
+
+    @property
+    def request(self) -> StopRequest: ...
+
+    @property
+    def exit_deadline(self) -> float: ...
+
+    @property
+    def stuck(self) -> bool: ...
+
+    def spawn(
+        self, fn: Callable[[*ArgsT], Awaitable[None]], *args: *ArgsT, name: str | None = None
+    ) -> None: ...
+
+    def stop(
+        self, lifecycle: Lifecycle, reason: StopReason, timeout: float | None = None
+    ) -> None: ...
+
+    def request_stop(self, lifecycle: Lifecycle, timeout: float | None) -> None: ...
+
+    def escalate(self, failed: Lifecycle, *, can_stay_open: bool) -> bool: ...
+
+    def notice_exit(self, error: BaseException) -> None: ...
+
+    def report(self, error: ComponentError) -> None: ...
+
+
 class Lifecycle(TreeNode):
     """Runs the hooks of one component, each in a task of its own.
 
@@ -54,17 +85,10 @@ class Lifecycle(TreeNode):
     """
 
     # This is set by `start`, and only a lifecycle that has started runs any hook.
-    _runner: Supervisor["Lifecycle"]
+    _runner: Supervisor
 
-    def __init__(
-        self,
-        component: Hooks,
-        given: Mapping[str, Any],
-        observers: tuple[Observer, ...],
-        *,
-        name_is_given: bool,
-    ) -> None:
-        super().__init__(component, given, observers, name_is_given=name_is_given)
+    def __init__(self, component: Hooks, given: Mapping[str, Any], observers: Observers) -> None:
+        super().__init__(component, given, observers)
         self.state = State.NEW
         self.stop_reason: StopReason | None = None
         self.has_started = False  # It has been STARTING.
@@ -124,7 +148,7 @@ class Lifecycle(TreeNode):
     async def wait_stopped(self) -> None:
         await self._stopped.wait()
 
-    def start(self, runner: Supervisor["Lifecycle"]) -> None:
+    def start(self, runner: Supervisor) -> None:
         """Attach this component and all under it to *runner*, and become STARTING if NEW."""
         with _leaving_new:
             if self.state is State.NEW:
@@ -343,32 +367,26 @@ class Lifecycle(TreeNode):
 
     def _report_stop(self) -> None:
         seconds = trio.current_time() - self._stop_began
-        errors = list(self._shutdown_errors())
+        name = self.component.name
+        errors = list(stop_report.stuck_errors(name, self._runs()))
+        may_have_raised = [self._working, self._settling]
+        if self._crashed:
+            errors.append(stop_report.crash_error(name, self._closing, has_run=self.has_run))
+        elif self._closing.begun:
+            may_have_raised.append(self._closing)
+            errors += stop_report.overrun_errors(name, self._closing)
+        errors += stop_report.raised_errors(name, may_have_raised)
         for error in errors:
             self._report(error, fatal=self._crash_was_fatal or isinstance(error, ShutdownError))
+        drain_overran = self._working.cut_short and self.component.drains
         outcome, remark = stop_report.summarize_stop(
-            self.stop_reason,
-            failed=bool(errors),
-            drain_overran=self._working.cut_short and self.component.drains,
-            settle_overran=self._settling.cut_short,
-            close_overran=bool(self._closing.waiting_at),
+            self.stop_reason, errors, self._settling, self._closing, drain_overran=drain_overran
         )
         # A component whose turn to open never came has nothing to report.
         if self._opening.begun:
             observe_safely(self.component, Stage.SHUTDOWN, outcome, seconds)
             level = logging.WARNING if outcome is Outcome.TIMEOUT else logging.INFO
-            logger.log(level, "%s stopped in %.3f s%s", self.component.name, seconds, remark)
-
-    def _shutdown_errors(self) -> Iterator[ComponentError]:
-        name = self.component.name
-        yield from stop_report.stuck_errors(name, self._runs())
-        may_have_raised = [self._working, self._settling]
-        if self._crashed:
-            yield stop_report.crash_error(name, self._closing, has_run=self.has_run)
-        elif self._closing.begun:
-            may_have_raised.append(self._closing)
-            yield from stop_report.overrun_errors(name, self._closing)
-        yield from stop_report.raised_errors(name, may_have_raised)
+            logger.log(level, "%s stopped in %.3f s%s", name, seconds, remark)
 
     def _report(self, error: ComponentError, fatal: bool) -> None:
         logger.error("%s", error, exc_info=error.cause)

@@ -9,9 +9,10 @@ and every run has a deadline once the stop has begun. Those deadlines are what b
 """
 
 import contextvars
+import itertools
 import math
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -35,7 +36,6 @@ from .logs import logger
 from .observations import Outcome, Stage
 from .signals import StopRequest, handling_signals
 from .states import State, StopReason
-from .status_report import describe_tree
 from .stop_plan import StopPlan
 from .stop_report import component_error
 from .threads import call_in_trio
@@ -48,6 +48,9 @@ GRACE_PERIOD_VARIABLE = "TRIORUNTIME_GRACE_PERIOD"
 # One second of a grace period is left for the process to exit, and the stop needs one too.
 MIN_GRACE_PERIOD = 2
 DEFAULT_STALL_AFTER = 5.0
+
+# The most lines that one component may add to SIGUSR1's report, so that it cannot flood the log.
+MAX_WORK_LINES = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +84,7 @@ async def open_runner(root: Lifecycle, options: RunOptions) -> AsyncIterator[Non
     """Start *root* beside the block, stop it after the block, and raise how that went."""
     for lifecycle in root.downward():
         check_attributes(lifecycle.component)
+        lifecycle.note_flush_timeout()
     plan = StopPlan(root, options.grace_period)
     root.replace_defaults(plan.defaults())
     for lifecycle in root.downward():
@@ -128,6 +132,27 @@ def _is_cancellation(error: BaseException) -> bool:
 def _live(top: Lifecycle) -> list[Lifecycle]:
     """Return *top* and all under it, without those that never started or have stopped."""
     return [each for each in top.downward() if each.has_started and each.state is not State.STOPPED]
+
+
+def _describe_tree(root: Lifecycle) -> str:
+    """Return a line for each component, and an indented line for each thing that it is doing."""
+    lines = []
+    for lifecycle in root.downward():
+        indent = "  " * (len(list(lifecycle.upward())) - 1)
+        lines.append(f"{indent}{lifecycle.component.name}: {lifecycle.state}")
+        lines.extend(f"{indent}  - {line}" for line in _describe_work(lifecycle))
+    return "\n".join(lines)
+
+
+def _describe_work(lifecycle: Lifecycle) -> Iterator[str]:
+    yield from lifecycle.describe_hooks()
+    try:
+        work = iter(lifecycle.component.describe_work())
+        yield from itertools.islice(work, MAX_WORK_LINES)
+        if more := sum(1 for _ in work):
+            yield f"and {more} more"
+    except Exception as error:
+        yield f"could not describe its work: {describe_error(error)}"
 
 
 class Runner:
@@ -260,7 +285,7 @@ class Runner:
 
     async def _take_signals(self, stack: AsyncExitStack) -> None:
         stop = partial(self.stop, self._root, StopReason.REQUESTED)
-        await stack.enter_async_context(handling_signals(stop, partial(describe_tree, self._root)))
+        await stack.enter_async_context(handling_signals(stop, partial(_describe_tree, self._root)))
         stack.enter_context(open_watchdog(self._options.stall_after, self.request))
 
     def _abandon(self, cause: BaseException) -> None:

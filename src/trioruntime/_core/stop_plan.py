@@ -256,12 +256,8 @@ def _given_close(node: TreeNode) -> float:
 
 
 def _flush(node: TreeNode, *, given: bool) -> float:
-    """Return the flush timeout of *node* if it is of the kind asked for, and else 0.
-
-    One that is set on the class is a default. One that is set on the instance was given.
-    """
-    is_given = "flush_timeout" in vars(node.component)
-    return node.component.flush_timeout if is_given == given else 0
+    """Return the flush timeout of *node* if it is of the kind asked for, and else 0."""
+    return node.component.flush_timeout if ("flush_timeout" in node.given) == given else 0
 
 
 def _does_not_fit(

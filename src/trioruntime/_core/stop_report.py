@@ -1,6 +1,6 @@
 """The errors and the summary that say how a component's start and stop went."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from .errors import (
@@ -68,22 +68,22 @@ def raised_errors(name: str, runs: Iterable[HookRun]) -> Iterator[ComponentError
 
 def summarize_stop(
     reason: StopReason | None,
+    errors: Sequence[ComponentError],
+    settling: HookRun,
+    closing: HookRun,
     *,
-    failed: bool,
     drain_overran: bool,
-    settle_overran: bool,
-    close_overran: bool,
 ) -> tuple[Outcome, str]:
     """Return the outcome of a stop, and the remark that ends its log line."""
     if reason is StopReason.CANCELLED:
         return Outcome.CANCELLED, " (cancelled)"
-    if failed:
+    if errors:
         return Outcome.FAILURE, ", with errors"
     if drain_overran:
         return Outcome.TIMEOUT, "; its drain ran out of time, and the rest was cancelled"
-    if settle_overran:
+    if settling.cut_short:
         return Outcome.TIMEOUT, "; it ran out of time to settle, and the rest was cancelled"
-    if close_overran:
+    if closing.waiting_at:
         # A close that was cancelled is an error. This one went on behind a shield, and ended late.
         return Outcome.TIMEOUT, "; it took longer to close than it was allowed"
     return Outcome.SUCCESS, ""

@@ -14,33 +14,27 @@ from .supervision import Supervision
 DEFAULT_TIMEOUTS = {"start_timeout": 30.0, "shutdown_timeout": 15.0, "close_timeout": 5.0}
 DEFAULTS = {**DEFAULT_TIMEOUTS, "supervision": Supervision()}
 
+Observers = tuple[Observer, ...]
+
 
 class TreeNode:
     """One component in a tree of Apps. The tree does not change once it has started.
 
     Attributes:
         component: The component that this node stands for.
-        given: The settings that the user passed to this very component.
-        name_is_given: Whether the user chose the name, which an App may then not change.
+        given: The settings that the user passed to this very component. An App may change the
+            name only if it is not here.
         parent: The node of the App of which the component is a member.
         members: The nodes of an App's members, in the order of opening.
         observers: The component's own observers, and those of each enclosing App.
     """
 
-    def __init__(
-        self,
-        component: Hooks,
-        given: Mapping[str, Any],
-        observers: tuple[Observer, ...],
-        *,
-        name_is_given: bool,
-    ) -> None:
+    def __init__(self, component: Hooks, given: Mapping[str, Any], observers: Observers) -> None:
         self.component = component
         self.given = given
-        self.name_is_given = name_is_given
         self.parent: Self | None = None
         self.members: list[Self] = []
-        self.observers: tuple[Observer, ...] = ()
+        self.observers: Observers = ()
         self._own_observers = observers
         self._observer_errors = RepeatedFault(logger, clock=time.monotonic)
         self._defaults = DEFAULTS
@@ -73,6 +67,11 @@ class TreeNode:
     def is_given(self, option: str) -> bool:
         """Say whether the user gave *option* to this component or to an App around it."""
         return any(option in node.given for node in self.upward())
+
+    def note_flush_timeout(self) -> None:
+        """Count a `flush_timeout` that is set on the instance as given. A class's is a default."""
+        if "flush_timeout" in vars(self.component):
+            self.given = {**self.given, "flush_timeout": self.component.flush_timeout}
 
     def replace_defaults(self, defaults: Mapping[str, Any]) -> None:
         """Use *defaults* here and in every node below, for the options that were not given."""
