@@ -22,6 +22,9 @@ NAMESPACE = re.compile(r"(?!:|AWS/| *$)[ -~]{1,255}")
 # CloudWatch refuses a value that is further from zero than this.
 MAX_VALUE = 2.0**360
 
+# The stages that have no duration. The set also serves for a stage that is a plain `str`.
+UNTIMED_STAGES = frozenset(stage for stage in Stage if not stage.timed)
+
 # The seconds between two samples of the gauges.
 GAUGE_INTERVAL = 10
 
@@ -111,7 +114,7 @@ class CloudWatchMetrics(BufferedComponent[Datum]):
 
     def _add_stage(self, observation: Observation, dimensions: tuple[tuple[str, str], ...]) -> None:
         self._add(series_of("Events", "Count", dimensions), observation.count)
-        if Stage(observation.stage).timed:
+        if observation.stage not in UNTIMED_STAGES:
             # Two significant digits are enough for a percentile. Rounding to them lets similar
             # durations share one value in the buffer.
             seconds = float(f"{observation.seconds:.2g}")

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 # The labels of the stage metrics, in the order in which `_find_series` gives their values.
 LABELS = ("component", "backend", "stage", "outcome", "route")
 
+# The stages that have no duration. The set also serves for a stage that is a plain `str`.
+UNTIMED_STAGES = frozenset(stage for stage in Stage if not stage.timed)
+
 # The fields of `Statistics` that only rise.
 COUNTERS = ("dropped_events", "restarts")
 
@@ -111,7 +114,7 @@ class PrometheusMetrics(Component):
     ) -> tuple[Counter, Histogram | None]:
         """Return the counter for these labels, and the histogram if the stage has a duration."""
         events = self._events.labels(component, backend, stage, outcome, route)
-        if not Stage(stage).timed:
+        if stage in UNTIMED_STAGES:
             return events, None
         return events, self._durations.labels(component, backend, stage, outcome, route)
 
