@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from ._errors import SetupError
+from ._exit import SetupError
 
 if TYPE_CHECKING:
     from ..local import LocalAws

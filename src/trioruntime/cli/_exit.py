@@ -1,4 +1,4 @@
-"""Ends a process whose stop is stuck, or has used up its grace period."""
+"""How a command ends badly: with an error before it starts, or by force if its stop is stuck."""
 
 import logging
 import math
@@ -10,6 +10,8 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
+
+import click
 
 from ..lowlevel import get_logger
 
@@ -23,6 +25,12 @@ POLL_INTERVAL = 0.2
 LEAD_TIME = 0.15
 # The process ends this many seconds after that, even if a log handler blocks.
 LAST_LOG_TIMEOUT = 0.1
+
+
+class SetupError(click.ClickException):
+    """A command cannot start, because its target or one of its settings is wrong."""
+
+    exit_code = 2
 
 
 @contextmanager

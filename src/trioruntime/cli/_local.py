@@ -9,7 +9,7 @@ import click
 import trio
 
 from ._endpoint import environment, serving_in_thread
-from ._errors import SetupError
+from ._exit import SetupError
 
 if TYPE_CHECKING:
     from ..local import LocalTopic

@@ -17,7 +17,7 @@ import click
 import trio
 
 from .. import ConfigError, StartError
-from ._errors import SetupError
+from ._exit import SetupError
 from ._text import counted, escaped
 
 try:

@@ -62,22 +62,6 @@ class Targets:
         return self._sources[name]
 
 
-class RateLimiter:
-    """Spaces messages evenly, at *rate* a second. Time that was not used is not saved up."""
-
-    def __init__(self, rate: float) -> None:
-        self._interval = 1 / rate
-        self._next_turn = -math.inf
-        self._lock = trio.Lock()
-
-    async def wait(self, count: int, stop: trio.Event) -> None:
-        """Return when it is the turn of *count* messages, or as soon as *stop* is set."""
-        async with self._lock:
-            with trio.move_on_at(self._next_turn):
-                await stop.wait()
-            self._next_turn = trio.current_time() + count * self._interval
-
-
 class Mover:
     """Copies messages that *scan* holds, and then deletes them from *dlq*.
 
@@ -90,7 +74,9 @@ class Mover:
         self._dlq = dlq
         self._scan = scan
         self._stop = stop
-        self._limiter = RateLimiter(rate) if rate else None
+        self._rate = rate
+        self._next_turn = -math.inf
+        self._turn_lock = trio.Lock()
         self._batch_size = max(1, int(min(MAX_BATCH, rate * BURST))) if rate else MAX_BATCH
 
     def in_batches(
@@ -118,8 +104,12 @@ class Mover:
 
         After a stop, nothing is tried and the list is empty.
         """
-        if self._limiter:
-            await self._limiter.wait(len(batch), self._stop)
+        if self._rate:
+            # The messages are spaced evenly. Time that was not used is not saved up.
+            async with self._turn_lock:
+                with trio.move_on_at(self._next_turn):
+                    await self._stop.wait()
+                self._next_turn = trio.current_time() + len(batch) / self._rate
         if self._stop.is_set():
             return []
         outcomes: list[tuple[ScannedMessage, str | None]] = []

@@ -1,8 +1,7 @@
 """`trioruntime run`: the command."""
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import click
 
@@ -58,9 +57,9 @@ def run(
     """
     if port is not None and not local:
         raise click.UsageError("--port is the port of --local; give both or neither")
+    if grace_period is not None:
+        os.environ[GRACE_PERIOD_VARIABLE] = str(grace_period)
     with ExitStack() as stack:
-        if grace_period is not None:
-            stack.enter_context(_with_variable(GRACE_PERIOD_VARIABLE, str(grace_period)))
         with logging_around_import(log_format, log_level):
             if local:
                 from ..local import LocalAws
@@ -74,18 +73,6 @@ def run(
             root = load(target)
         status = serve(root)
     raise SystemExit(status)
-
-
-@contextmanager
-def _with_variable(name: str, value: str) -> Iterator[None]:
-    before = os.environ.get(name)
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        del os.environ[name]
-        if before is not None:
-            os.environ[name] = before
 
 
 def _point_boto3_at(variables: dict[str, str]) -> None:

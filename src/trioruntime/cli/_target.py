@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from .. import Component, ConfigError, State
 from .._core.component import is_initialized
 from ..lowlevel import blank_secrets
-from ._errors import SetupError
+from ._exit import SetupError
 from ._logs import escape
 
 PACKAGE_DIRECTORY = os.path.dirname(os.path.dirname(__file__))
