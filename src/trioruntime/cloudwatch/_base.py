@@ -168,7 +168,6 @@ class BufferedComponent(AwsComponent, abc.ABC, Generic[T]):
             flush_outcome = ShutdownOutcome(flusher.last_outcome)
         finally:
             observation = self._close_buffer(flush_outcome)
-            self._report_shutdown(flush_outcome, observation)
         timed_out = observation.outcome is ShutdownOutcome.TIMEOUT
         if timed_out and self._policy is ShutdownPolicy.RAISE_ON_TIMEOUT:
             raise ShutdownFlushTimeout(
@@ -213,20 +212,16 @@ class BufferedComponent(AwsComponent, abc.ABC, Generic[T]):
         return now + min(self.flush_timeout, left - kept)
 
     def _close_buffer(self, flush_outcome: ShutdownOutcome) -> ShutdownObservation:
-        """Stop accepting events, and return the final counts."""
+        """Stop accepting events, and report and return the final counts."""
         cancelled = self.stop_reason is StopReason.CANCELLED
         # The lock is held across both steps, so the counts are those at the moment of closing.
         with self._buffer.lock:
             self._buffer.close()
-            return ShutdownObservation(
+            observation = ShutdownObservation(
                 outcome=ShutdownOutcome.CANCELLED if cancelled else flush_outcome,
                 pending=self._buffer.buffered,
                 dropped=self._buffer.buffered + self._buffer.dropped,
             )
-
-    def _report_shutdown(
-        self, flush_outcome: ShutdownOutcome, observation: ShutdownObservation
-    ) -> None:
         if observation.dropped:
             logger.warning(
                 "%s's last flush ended in %s, with %d events unsent and %d dropped in all",
@@ -240,3 +235,4 @@ class BufferedComponent(AwsComponent, abc.ABC, Generic[T]):
                 observer(observation)
             except Exception:
                 logger.exception("A shutdown observer of %s failed", self.name)
+        return observation

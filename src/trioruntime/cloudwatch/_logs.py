@@ -3,14 +3,13 @@
 import logging
 import re
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import Unpack
 
 from ..aws import AwsClient, AwsError
 from ..lowlevel import RepeatedFault, Validator, current_component, get_logger
 from ._base import BufferedComponent, ShippingOptions, check_settings
-from ._feedback import is_marked, mark_records
 from ._log_buffer import EVENT_OVERHEAD, LogBuffer, LogEvent
 
 logger = get_logger("trioruntime")
@@ -22,6 +21,9 @@ STREAM_NAME = re.compile(r"[^:*\ud800-\udfff]{1,512}")
 
 # In seconds, this is after the year 5000. A larger timestamp was most likely given in milliseconds.
 MAX_TIMESTAMP = 10**11
+
+# The attribute of a record that was caused by sending logs. It survives copying and pickling.
+MARK = "_trioruntime_log_shipping"
 
 # The error code for a group or a stream that does not exist.
 NOT_FOUND = "ResourceNotFoundException"
@@ -106,13 +108,13 @@ class CloudWatchLogs(BufferedComponent[LogEvent]):
     def handler(self, level: int | str = logging.NOTSET) -> logging.Handler:
         """Return a handler that appends each record, except those logged while sending logs."""
         self._has_handler = True
-        mark_records(_is_shipping)
+        _mark_records()
         return Handler(self, level)
 
     async def _prepare(self, aws: AwsClient) -> None:
         if self._has_handler:
             # The program may have replaced the record factory since it made the handler.
-            mark_records(_is_shipping)
+            _mark_records()
         if self._create:
             await self._create_stream(aws)
         else:
@@ -177,12 +179,36 @@ class Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Sending a batch can itself log. If those records were buffered, each flush would leave
         # more to flush.
-        if is_marked(record) or _is_shipping():
+        if hasattr(record, MARK) or _is_shipping():
             return
         try:
             self._logs.append(self.format(record), record.created)
         except Exception:
             self.handleError(record)
+
+
+class MarkingFactory:
+    """A log record factory that marks what *inner* makes while logs are being sent.
+
+    Behind a `QueueHandler`, a handler runs in another thread, where the context of the code that
+    logged is gone. The factory is the only hook that runs in that context for every logger.
+    """
+
+    def __init__(self, inner: Callable[..., logging.LogRecord]) -> None:
+        self._inner = inner
+
+    def __call__(self, *args: object, **kwargs: object) -> logging.LogRecord:
+        record = self._inner(*args, **kwargs)
+        if _is_shipping():
+            setattr(record, MARK, True)
+        return record
+
+
+def _mark_records() -> None:
+    """Wrap the process's log record factory, unless it is already ours."""
+    factory = logging.getLogRecordFactory()
+    if not isinstance(factory, MarkingFactory):
+        logging.setLogRecordFactory(MarkingFactory(factory))
 
 
 def _checked_level(validator: Validator, level: int | str) -> int:
