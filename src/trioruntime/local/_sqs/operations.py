@@ -120,11 +120,8 @@ class MessageOperations:
         self.check_fifo_ids(content)
         if content.delay_seconds:
             raise invalid("DelaySeconds", "On a FIFO queue, only the queue can have a delay")
-        dedup_id = content.message_deduplication_id or _sha256(content.message_body)
+        body = content.message_body.encode()
+        dedup_id = content.message_deduplication_id or hashlib.sha256(body).hexdigest()
         dedup_scope = content.message_group_id if settings.dedup_by_group else None
         add = partial(self._add, content, now, settings.delay, dedup_id)
         return self._recent_sends.send_once((dedup_scope, dedup_id), now, add)
-
-
-def _sha256(body: str) -> str:
-    return hashlib.sha256(body.encode()).hexdigest()

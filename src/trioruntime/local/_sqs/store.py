@@ -82,8 +82,8 @@ class Store:
         self._timers: Heap[StoredMessage] = Heap()
         # The polls that have no messages yet. This is an ordered set, with the oldest first.
         self._polls: OrderedDict[Poll, None] = OrderedDict()
-        # There is one scope for each task in `wait_for_change`. Cancelling it wakes the task.
-        self._watchers: list[trio.CancelScope] = []
+        # The tasks in `wait_for_change`.
+        self._watchers = trio.lowlevel.ParkingLot()
         # Invariant: no poll sleeps past this time.
         self._polls_wake_by = math.inf
 
@@ -132,8 +132,7 @@ class Store:
                     break
             del self._polls[poll]
             poll.wake()
-        for watcher in self._watchers:
-            watcher.cancel()
+        self._watchers.unpark_all()
         # The change may have set a timer that is due before the polls would wake. Nothing else
         # would replay that event in time, so the polls have to wake earlier.
         next_event = self._next_event()
@@ -165,13 +164,8 @@ class Store:
 
     async def wait_for_change(self) -> None:
         """Wait until an operation changes the queue, or until the next event falls due."""
-        watcher = trio.CancelScope(deadline=self._clock.to_trio_time(self._next_event()))
-        self._watchers.append(watcher)
-        try:
-            with watcher:
-                await trio.sleep_forever()
-        finally:
-            self._watchers.remove(watcher)
+        with trio.move_on_at(self._clock.to_trio_time(self._next_event())):
+            await self._watchers.park()
 
     def update_settings(self, changes: dict[str, str]) -> None:
         """Apply attributes that the caller has checked."""
