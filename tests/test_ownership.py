@@ -34,7 +34,7 @@ MAY_IMPORT = {
     "db": "aws bridge",
     "outbox": "_messaging db sns sqs",
     "testing": "_messaging local sqs",
-    "cli": "_messaging aws db local outbox sqs telemetry",
+    "cli": "_messaging aws db local outbox sqs telemetry testing",
 }
 
 # The private modules that other packages import, with those packages and the reason. This list only

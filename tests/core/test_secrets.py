@@ -15,7 +15,7 @@ import trio
 from tests.http.clients import client_of
 from trioruntime import ComponentFailed, ConfigError, Job, Supervision
 from trioruntime._core.redaction import blank_secrets
-from trioruntime.cli._errors import SetupError
+from trioruntime.cli._exit import SetupError
 from trioruntime.cli._target import load
 from trioruntime.db import BlockingDatabase
 from trioruntime.http import HttpServer
