@@ -58,6 +58,9 @@ class Replica:
         wanted = self.observed.total("poll") + count
         await self.until(lambda: self.observed.total("poll") >= wanted)
 
+    async def first_poll(self):
+        await self.until(lambda: self.observed.total("poll"))
+
     def claimed(self):
         return self.outbox.statistics().active_jobs
 

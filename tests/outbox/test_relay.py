@@ -17,7 +17,7 @@ async def test_a_commit_is_sent_without_waiting_for_a_poll(target, local_aws):
     async with running_replica(target, local_aws, poll_interval=3600) as r:
         subscriber = local_aws.create_queue("subscriber")
         r.events.subscribe(subscriber, raw=True)
-        await r.polls(1)
+        await r.first_poll()
         [event_id] = await r.add("a", attributes={"kind": "x"})
         await r.add("b", "c", group="g")
         await r.add("d", to=r.topic)
@@ -60,7 +60,11 @@ async def relay_together(replicas, groups=3, each=40):
 @pytest.mark.slow
 async def test_several_relays_drain_a_group_in_the_order_written(target, local_aws):
     local_aws.latency = 0.002
-    await relay_together([Replica(target, local_aws, poll_interval=0.005) for _ in range(3)])
+    # SQLite's write lock has no queue. A writer can be overtaken until the others have finished,
+    # which on a busy machine takes longer than the 5 s for which the driver waits by default.
+    options = {} if target.is_postgres else {"connect_args": {"timeout": 60}}
+    databases = [target.database(engine_options=options) for _ in range(3)]
+    await relay_together([Replica(target, local_aws, db=d, poll_interval=0.005) for d in databases])
 
 
 @pytest.mark.slow
@@ -138,7 +142,9 @@ async def test_a_large_body_goes_through_s3(target, local_aws):
 @pytest.mark.parametrize("options", [{}, {"group": "g"}], ids=["standard", "fifo"])
 async def test_claimed_bytes_have_a_bound(target, local_aws, monkeypatch, options):
     monkeypatch.setattr(_feed, "MAX_BYTES", 25_000)
-    async with running_replica(target, local_aws) as r:
+    # A poll that began during the insert would find only the first rows due, and claim too few.
+    async with running_replica(target, local_aws, poll_interval=3600) as r:
+        await r.first_poll()
         held = []
         await r.add(*["é" * 5_000] * 20, "x" * 100_000, **options)
         await r.until(lambda: held.append(r.claimed()) or r.observed.total("forward") == 21)
