@@ -10,7 +10,7 @@ import trio
 from tests.db.paths import SLEEPING, insert, transact
 from tests.postgres_server import PASSWORD, free_port
 from trioruntime import App, Component, ShutdownError, StartError, Status
-from trioruntime.db import Databases, DatabaseUnavailable, TransactionConflict, TransactionError
+from trioruntime.db import Databases, DatabaseUnavailable, TransactionError
 from trioruntime.sqs import Consumer
 
 
@@ -141,8 +141,9 @@ async def test_one_transactions_own_limit_is_no_outage(on_postgres, steps, code)
 
 async def test_a_missing_value_is_the_programs_error(target):
     async with target.database().running() as db:
-        with pytest.raises(TransactionConflict) as raised:
+        with pytest.raises(TransactionError, match="refused a null value") as raised:
             await transact(db, "CREATE TABLE t (a int NOT NULL)", "INSERT INTO t VALUES (NULL)")
+    assert type(raised.value) is TransactionError
     assert (raised.value.status, raised.value.code) == (500, "transaction_failed")
 
 

@@ -21,7 +21,7 @@ async def test_own_transactions_go_first_and_take_turns_with_those_of_handlers(t
                 nursery.start_soon(transact, db, lambda _: order.append("handler"))
             await trio.testing.wait_all_tasks_blocked()
             for _ in range(2):
-                nursery.start_soon(db._run_blocking, lambda _: order.append("own"))
+                nursery.start_soon(db._run_own, lambda _: order.append("own"))
             await trio.testing.wait_all_tasks_blocked()
             assert db.statistics().buffered_events == 6
             held.release()

@@ -56,14 +56,14 @@ def test_the_commit_of_one_sqlalchemy_connection_can_be_replaced_and_restored():
     engine = sqlalchemy.create_engine("sqlite://", poolclass=sqlalchemy.NullPool)
     with engine.connect() as connection:
         transaction = connection.begin()
-        _drivers.replace_commit(connection, refuse)
+        vars(connection)["commit"] = refuse
         with pytest.raises(RuntimeError, match="refused"):
             connection.commit()
         # The transaction's own commit must not go through the connection's.
         transaction.commit()
 
         connection.begin()
-        _drivers.restore_commit(connection)
+        del connection.commit
         connection.commit()
         assert not connection.in_transaction()
 

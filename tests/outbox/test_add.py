@@ -92,12 +92,12 @@ async def test_the_relay_is_woken_on_trios_thread_after_a_commit_that_stored_row
         w.add(connection, "lost")
         savepoint.rollback()
 
-    def look():
+    def look(destination):
         woken.append((trio.lowlevel.in_trio_task(), w.db.statistics().active_jobs, w.stored()))
 
     woken = []
     async with open_writer(target) as w:
-        w.outbox._writer.on_commit = look
+        w.outbox._relay.wake = look
         await transact(w.db, insert(1))
         await transact(w.db, undone)
         with pytest.raises(TransactionConflict):
@@ -110,7 +110,7 @@ async def test_two_outboxes_share_a_transaction(target):
     target.sql("DROP TABLE IF EXISTS second")
     async with open_writer(target) as w:
         second = Outbox(w.db, w.queue, table="second")
-        await w.db._run_blocking(second._table.create)
+        await w.db._run_own(second._table.create)
         await transact(w.db, w.adding("a"), lambda c: second.add(c, w.queue, "b"), w.adding("c"))
         assert (w.stored(), target.sql("SELECT body FROM second")) == (["a", "c"], ["b"])
 

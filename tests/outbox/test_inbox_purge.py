@@ -1,6 +1,7 @@
 """The inbox's purge of old records, on each path to each database."""
 
 import logging
+import re
 from datetime import timedelta
 
 import trio
@@ -87,7 +88,8 @@ async def test_a_purge_that_fails_backs_off_quietly_and_recovers(site, start, mo
     await recovered.wait()
     assert (attempts, keys(site)) == ([*range(1, 21)], [])
     warnings = [record for record in caplog.records if record.levelno >= logging.WARNING]
-    assert [record.args[2] for record in warnings] == [1, 2, 4, 8, 16]
+    counts = [re.findall(r"(\d+) times so far", record.getMessage()) for record in warnings]
+    assert counts == [[], ["2"], ["4"], ["8"], ["16"]]
 
 
 @only_postgres

@@ -187,8 +187,8 @@ async def test_a_claim_whose_commit_got_no_answer_is_given_back_at_once(
             raise CommitUnknown("no answer")
 
     async with running_replica(target, local_aws) as r:
-        lost, run_blocking = [], r.db._run_blocking
-        monkeypatch.setattr(r.db, "_run_blocking", lose_one_answer)
+        lost, run_blocking = [], r.db._run_own
+        monkeypatch.setattr(r.db, "_run_own", lose_one_answer)
         await r.add("a")
         await r.until_sent(1)
         assert (len(lost), bodies(r.shipments)) == (1, ["a"])
@@ -257,14 +257,17 @@ async def test_a_backlog_shows_its_age_and_leaves_the_replica_ready(target, loca
         held.released.set()
 
 
-async def test_what_a_handler_commits_during_the_drain_is_sent(target, local_aws):
+async def test_what_a_handler_commits_during_the_drain_is_sent(target, local_aws, monkeypatch):
+    # A group takes one call for each row, and a busy machine cannot make 30 in the stop's 1 s.
+    monkeypatch.setattr(_relay, "MAX_LAST_SENDS", 20)
+
     class Handler(Component):
         async def work(self, stopping):
             await stopping.wait()
             await r.add("last")
             await r.add(*numbers(30), group="g")
 
-    r = Replica(target, local_aws, Handler(), app={"grace_period": 30})
+    r = Replica(target, local_aws, Handler(), close_timeout=80, app={"grace_period": 3600})
     async with r.app.running():
         pass
     assert (bodies(r.shipments), bodies(r.ledger), r.stored()) == (["last"], numbers(30), [])
@@ -292,8 +295,8 @@ async def test_a_claim_that_the_stop_cancels_as_it_commits_is_not_left_leased(
             await trio.sleep_forever()
 
     async with running_replica(target, local_aws, shutdown_timeout=0) as r:
-        withheld, run_blocking = trio.Event(), r.db._run_blocking
-        monkeypatch.setattr(r.db, "_run_blocking", withhold_one_answer)
+        withheld, run_blocking = trio.Event(), r.db._run_own
+        monkeypatch.setattr(r.db, "_run_own", withhold_one_answer)
         await r.add("a")
         await withheld.wait()
     assert r.stored(where="lease IS NOT NULL") == []

@@ -34,7 +34,7 @@ class Writer:
 async def open_writer(target, *publishers, **options):
     async with target.database(**options).running() as db:
         writer = Writer(target, db, *publishers)
-        await db._run_blocking(writer.outbox._table.metadata.create_all)
+        await db._run_own(writer.outbox._table.metadata.create_all)
         yield writer
 
 

@@ -18,9 +18,9 @@ from ..lowlevel import record_completion
 from ._async_transaction import AsyncTransaction
 from ._base import BaseDatabase, UrlSource
 from ._drivers import max_overflow, run_in_greenlet, warn_if_cannot_interrupt
+from ._interface import HandlerCall, HandlerForm
 from ._permit import ConnectionPermit
 from ._proxies import Session, Transaction
-from ._transaction import ping
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
@@ -42,7 +42,7 @@ class Database(BaseDatabase):
         cancel_timeout: How long a cancelled caller waits for its rollback, or for its commit.
     """
 
-    _is_async = True
+    _handler_form = HandlerForm(True, ("body", "tx"), Session, "trioruntime.db.Session")
 
     def __init__(
         self,
@@ -82,26 +82,24 @@ class Database(BaseDatabase):
             LifecycleError: The database is not open.
             RuntimeError: The block called a method such as `execute`, and did not await it.
         """
-        return self._observed_transaction(Transaction)
+        return self._users_transaction(Transaction)
 
     def session(self) -> AbstractAsyncContextManager[Session]:
         """Like `transaction`, for the ORM."""
-        return self._observed_transaction(Session)
+        return self._users_transaction(Session)
 
     @asynccontextmanager
-    async def _observed_transaction(
-        self, make_proxy: Callable[[AsyncTransaction], T], *, is_users: bool = True
+    async def _users_transaction(
+        self, make_proxy: Callable[[AsyncTransaction], T]
     ) -> AsyncIterator[T]:
-        watcher = transaction_watcher.get() if is_users else None
-        with self._observe_transaction():
-            permit = await self._acquire_permit_if_open(priority=not is_users)
-            with self._inform_health_check():
-                async with self._transact(
-                    permit, self._cancel_timeout, is_users=is_users, watcher=watcher
-                ) as transaction:
-                    proxy = make_proxy(transaction)
-                    with checking_awaits(ending=proxy):
-                        yield proxy
+        watcher = transaction_watcher.get()
+        async with (
+            self._admit(priority=False) as permit,
+            self._transact(permit, self._cancel_timeout, watcher, is_users=True) as transaction,
+        ):
+            proxy = make_proxy(transaction)
+            with checking_awaits(ending=proxy):
+                yield proxy
         if watcher is not None:
             # A transaction that has committed is never reported as cancelled. The next checkpoint
             # raises `Cancelled` again.
@@ -114,16 +112,14 @@ class Database(BaseDatabase):
         self,
         permit: ConnectionPermit,
         cancel_timeout: float,
+        watcher: TransactionWatcher | None = None,
         *,
         is_users: bool,
-        watcher: TransactionWatcher | None = None,
     ) -> AsyncIterator[AsyncTransaction]:
-        transaction = AsyncTransaction(
-            self.name, self._engine, self._write_access, self._loop, permit, cancel_timeout
-        )
+        transaction = AsyncTransaction(self.name, self._engine, self._loop, permit, cancel_timeout)
         is_committing = False
         try:
-            await transaction.connect(is_users=is_users)
+            await transaction.connect(lambda: self._begin(is_users))
             if watcher is not None:
                 transaction.core.watch_local_state()
                 watcher.transaction_began(transaction)
@@ -139,14 +135,18 @@ class Database(BaseDatabase):
             # This does nothing if the commit has begun.
             await transaction.roll_back()  # noqa: ASYNC102 - it has its own shield
 
-    async def _run_blocking(self, fn: Callable[[Connection], T]) -> T:
-        async with self._observed_transaction(lambda each: each, is_users=False) as transaction:
+    async def _run_with(
+        self, permit: ConnectionPermit, fn: Callable[[Connection], T], cancel_timeout: float
+    ) -> T:
+        async with self._transact(permit, cancel_timeout, is_users=False) as transaction:
             return await transaction.run_step(lambda: fn(transaction.core.connection))
 
-    async def _ping(self, permit: ConnectionPermit) -> None:
-        async with self._transact(permit, cancel_timeout=0, is_users=False) as transaction:
-            connection = transaction.core.connection
-            await transaction.run_step(lambda: ping(connection, self.name, self._write_access))
+    async def _run_handler(self, call: HandlerCall) -> bool:
+        async with self.session() if call.wants_session else self.transaction() as transaction:
+            if None in [await transaction.scalar(record) for record in call.records]:
+                return False
+            call.check_result(await call.handler(transaction))
+        return True
 
     @asynccontextmanager
     async def _open_driver(self) -> AsyncIterator[None]:

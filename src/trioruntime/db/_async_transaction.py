@@ -28,7 +28,6 @@ from ._drivers import (
 from ._errors import TransactionError, unanswered_commit_error
 from ._permit import ConnectionPermit
 from ._transaction import TransactionCore
-from ._write_access import WriteAccess
 
 T = TypeVar("T")
 
@@ -49,14 +48,12 @@ class AsyncTransaction:
         self,
         database_name: str,
         engine: Engine,
-        write_access: WriteAccess,
         loop: LoopHandle,
         permit: ConnectionPermit,
         cancel_timeout: float,
     ) -> None:
         self._database_name = database_name
         self._engine = engine
-        self._write_access = write_access
         self._loop = loop
         self._permit = permit
         self._cancel_timeout = cancel_timeout
@@ -87,8 +84,12 @@ class AsyncTransaction:
 
         permit.on_revoke(self._revoke)
 
-    async def connect(self, *, is_users: bool) -> None:
-        await self.run_step(lambda: self._connect(is_users))
+    async def connect(self, begin: Callable[[], TransactionCore]) -> None:
+        def begin_on_loop() -> None:
+            self.core = begin()
+            self._connected = True
+
+        await self.run_step(begin_on_loop)
 
     async def run_step(self, fn: Callable[[], T]) -> T:
         """Call *fn*, which uses SQLAlchemy's blocking API, once the earlier steps have ended.
@@ -235,12 +236,6 @@ class AsyncTransaction:
         AsyncioTask(self._loop, lambda: self._interrupt_until_ended(step, delay))
 
     # The methods below run on the asyncio loop.
-
-    def _connect(self, is_users: bool) -> None:
-        self.core = TransactionCore(
-            self._database_name, self._engine, self._write_access, is_users=is_users
-        )
-        self._connected = True
 
     async def _run_step_on_loop(self, fn: Callable[[], T]) -> T:
         def call_fn() -> T:

@@ -1,22 +1,26 @@
-"""What both kinds of database share: the engine, the permits, metrics and the health check."""
+"""What both SQLAlchemy databases share: the engine, the permits, metrics and the health check."""
 
 import abc
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar, Unpack
 
 import trio
-from sqlalchemy import URL, Connection, Engine
+from sqlalchemy import URL, Connection, Engine, orm
 
-from .. import Component, ComponentOptions, ConfigError, LifecycleError, Outcome, Stage, Statistics
+from .. import ComponentOptions, ConfigError, LifecycleError, Outcome, Stage, Statistics
 from ..lowlevel import Validator, get_logger, record_outage
 from ._deadlines import MIN_CLEANUP_TIME, cleanup_shield, receive_due_cancellation
 from ._engines import make_engine, pool_size, pool_timeout, with_memory_shared
-from ._errors import CommitUnknown, DatabaseUnavailable
+from ._errors import CommitUnknown, DatabaseUnavailable, TransactionError
 from ._health import HealthCheck
+from ._interface import AbstractDatabase, HookT
 from ._permit import ConnectionPermit, Permits
+from ._proxies import Session, Transaction
+from ._transaction import TransactionCore, ping
 from ._url_function import Reconnector, UrlCache
 from ._urls import Address, parse_address
 from ._write_access import WriteAccess
@@ -52,12 +56,10 @@ class DatabaseStatistics(Statistics):
         return self.active_jobs >= self.capacity
 
 
-class BaseDatabase(Component, abc.ABC):
+class BaseDatabase(AbstractDatabase):
     """Owns or borrows an engine, and gives each transaction a `ConnectionPermit`."""
 
-    default_name = "db"
     backend = "database"
-    _is_async: bool  # Each subclass says whether it needs an async driver.
 
     def __init__(
         self,
@@ -71,6 +73,7 @@ class BaseDatabase(Component, abc.ABC):
     ) -> None:
         super().__init__(**options)
         self._validator = Validator(self)
+        self._is_async = self._handler_form.is_async
         self._query_timeout = self._validator.positive("query_timeout", query_timeout)
         self._cancel_timeout = self._validator.positive("cancel_timeout", cancel_timeout)
         if limiter is not None:
@@ -91,13 +94,12 @@ class BaseDatabase(Component, abc.ABC):
         )
         # This is `None` unless the database is open.
         self._nursery: trio.Nursery | None = None
+        subject = self._validator.subject
         if engine_options and not self._owns_engine:
-            subject = self._validator.subject
             raise ConfigError(f"{subject}: engine_options go with a URL, not an engine")
         if isinstance(source, Engine):
             self._set_engine(source)
         elif not callable(source):
-            subject = self._validator.subject
             self._make_engine(parse_address(subject, source, is_async=self._is_async))
 
     @abc.abstractmethod
@@ -105,15 +107,10 @@ class BaseDatabase(Component, abc.ABC):
         """Return the limiter that bounds how many transactions run at once."""
 
     @abc.abstractmethod
-    async def _run_blocking(self, fn: Callable[[Connection], T]) -> T:
-        """Call `fn(connection)` as one transaction, ahead of the users' transactions that wait.
-
-        The outbox, the inbox's purge and schedules use both kinds of database so.
-        """
-
-    @abc.abstractmethod
-    async def _ping(self, permit: ConnectionPermit) -> None:
-        """Run the health check's query. If cancelled, do not wait for the rollback.
+    async def _run_with(
+        self, permit: ConnectionPermit, fn: Callable[[Connection], T], cancel_timeout: float
+    ) -> T:
+        """Call `fn(connection)` as a transaction of the runtime's own.
 
         However this ends, *permit* is released once the connection is back in the pool.
         """
@@ -170,11 +167,50 @@ class BaseDatabase(Component, abc.ABC):
 
     @property
     def _dialect_name(self) -> str | None:
-        """SQLAlchemy's name for the database. It is `None` until a URL function has been called."""
+        # There is no engine until a URL function has been called.
         return self._engine.dialect.name if hasattr(self, "_engine") else None
 
-    def _has_engine(self, engine: Engine) -> bool:
-        return getattr(self, "_engine", None) is engine
+    async def _run_own(self, fn: Callable[[Connection], T]) -> T:
+        async with self._admit(priority=True) as permit:
+            return await self._run_with(permit, fn, self._cancel_timeout)
+
+    def _stage(
+        self, subject: str, transaction: object, kind: type[HookT], add: Callable[[HookT], None]
+    ) -> None:
+        core: TransactionCore | None
+        if isinstance(transaction, Transaction | Session):
+            core = transaction._transaction.core_for_staging()
+        elif isinstance(transaction, Connection):
+            core = TransactionCore.of(transaction)
+        elif isinstance(transaction, orm.Session):
+            core = TransactionCore.of(transaction.bind)
+        else:
+            raise TypeError(
+                f"{subject} takes the connection, session or `tx` of a transaction first, "
+                f"got {type(transaction).__name__}"
+            )
+        if core is None or core.connection.engine is not getattr(self, "_engine", None):
+            raise TransactionError(
+                f"{subject}: this {type(transaction).__name__} is not in a running transaction of "
+                f"{self.name}; use the one that its run(), transaction() or session() gives, "
+                "before that ends"
+            )
+        core.check_can_stage()
+        # A session joins the transaction, and sends a SAVEPOINT, only when it first needs the
+        # connection. That must come before the staging, or its rollback would not undo that.
+        if isinstance(transaction, orm.Session):
+            transaction.connection()
+        elif core.session is not None and core.session.in_nested_transaction():
+            core.session.connection()
+        add(core.commit_hook(kind))
+
+    def _begin(self, is_users: bool) -> TransactionCore:
+        return TransactionCore(self.name, self._engine, self._write_access, is_users=is_users)
+
+    async def _ping(self, permit: ConnectionPermit) -> None:
+        """Run the health check's query. If cancelled, do not wait for the rollback."""
+        query = partial(ping, database_name=self.name, write_access=self._write_access)
+        await self._run_with(permit, query, cancel_timeout=0)
 
     async def _close(self, at_least: float) -> None:
         """Roll back the transactions that are still running, and dispose of an owned engine."""
@@ -233,10 +269,6 @@ class BaseDatabase(Component, abc.ABC):
         return permit
 
     async def _acquire_permit_if_open(self, *, priority: bool) -> ConnectionPermit:
-        """Return a permit for a transaction, or raise if the database is not open.
-
-        The caller must call `on_revoke` before its next checkpoint, or a close could miss it.
-        """
         if self._is_open:
             permit = await self._acquire_observed_permit(priority=priority)
             # The close may have begun during the wait. It revokes only the permits that were held
@@ -246,27 +278,27 @@ class BaseDatabase(Component, abc.ABC):
             permit.release()
         raise LifecycleError(f"{self.name} is not open; list it before whatever uses it")
 
-    @contextmanager
-    def _observe_transaction(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def _admit(self, *, priority: bool) -> AsyncIterator[ConnectionPermit]:
+        """Give the block a permit, and report its transaction to observers and the health check.
+
+        The block must call `on_revoke` before its first checkpoint, or a close could miss it.
+        """
         began = trio.current_time()
         outcome = Outcome.CANCELLED  # It stays so unless the block ends or fails.
+        permit = None
         try:
-            yield
+            permit = await self._acquire_permit_if_open(priority=priority)
+            yield permit
+            self._health_check.record_success()
             outcome = Outcome.SUCCESS
         except (Exception, SystemExit) as error:
             outcome = Outcome.FAILURE
             if isinstance(error, DatabaseUnavailable | CommitUnknown):
                 record_outage(error, self)
+                # A wait for a permit that timed out shows nothing about the server.
+                if permit is not None:
+                    self._health_check.record_failure()
             raise
         finally:
             self.observe(Stage.TRANSACTION, outcome, seconds=trio.current_time() - began)
-
-    @contextmanager
-    def _inform_health_check(self) -> Iterator[None]:
-        """Tell the health check what the transaction in the block showed about the server."""
-        try:
-            yield
-        except (DatabaseUnavailable, CommitUnknown):
-            self._health_check.record_failure()
-            raise
-        self._health_check.record_success()

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar, TypeVarTuple, Unpack
 
 import trio
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Connection, Engine, orm
 
 from .. import ComponentOptions, ConfigError
 from .._core.threads import run_into_future
@@ -18,9 +18,9 @@ from ._deadlines import cleanup_shield
 from ._drivers import INTERRUPT_INTERVAL
 from ._errors import unanswered_commit_error
 from ._functions import call_plain
+from ._interface import HandlerCall, HandlerForm
 from ._permit import ConnectionPermit
 from ._thread_transaction import ThreadTransaction
-from ._transaction import ping
 
 T = TypeVar("T")
 ArgsT = TypeVarTuple("ArgsT")
@@ -39,7 +39,9 @@ class BlockingDatabase(BaseDatabase):
         cancel_timeout: How long a cancelled caller waits for its rollback, or for its commit.
     """
 
-    _is_async = False
+    _handler_form = HandlerForm(
+        False, ("body", "connection"), orm.Session, "sqlalchemy.orm.Session"
+    )
 
     def __init__(
         self,
@@ -85,37 +87,37 @@ class BlockingDatabase(BaseDatabase):
             with checking_awaits():
                 return call_plain(f"{self.name}.run", fn, connection, *args)
 
-        return await self._run(call_fn, is_users=True)
-
-    async def _run_blocking(self, fn: Callable[[Connection], T]) -> T:
-        return await self._run(fn, is_users=False)
-
-    async def _run(self, fn: Callable[[Connection], T], *, is_users: bool) -> T:
-        with self._observe_transaction():
-            permit = await self._acquire_permit_if_open(priority=not is_users)
-            with self._inform_health_check():
-                result = await self._transact(permit, fn, self._cancel_timeout, is_users=is_users)
+        async with self._admit(priority=False) as permit:
+            result = await self._run_with(permit, call_fn, self._cancel_timeout, is_users=True)
         record_completion()
         return result
 
-    async def _ping(self, permit: ConnectionPermit) -> None:
-        def run_query(connection: Connection) -> None:
-            ping(connection, self.name, self._write_access)
+    async def _run_handler(self, call: HandlerCall) -> bool:
+        def record_and_call(connection: Connection) -> bool:
+            if None in [connection.scalar(record) for record in call.records]:
+                return False
+            if not call.wants_session:
+                call.check_result(call.handler(connection))
+                return True
+            # In this mode the session's commit only flushes, and `run` commits the transaction.
+            with orm.Session(
+                connection, expire_on_commit=False, join_transaction_mode="rollback_only"
+            ) as session:
+                call.check_result(call.handler(session))
+                session.commit()
+            return True
 
-        await self._transact(permit, run_query, cancel_timeout=0, is_users=False)
+        return await self.run(record_and_call)
 
-    async def _transact(
+    async def _run_with(
         self,
         permit: ConnectionPermit,
         fn: Callable[[Connection], T],
         cancel_timeout: float,
         *,
-        is_users: bool,
+        is_users: bool = False,
     ) -> T:
-        """Run *fn* as one transaction, and release *permit* when its thread has ended."""
-        transaction = ThreadTransaction(
-            self.name, self._engine, self._write_access, fn, is_users=is_users
-        )
+        transaction = ThreadTransaction(self.name, lambda: self._begin(is_users), fn)
         # Trio discards the result of a thread whose caller was cancelled. The outcome of a commit
         # is still needed then, so the thread puts it in this future.
         result = Future[T]()

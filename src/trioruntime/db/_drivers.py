@@ -7,7 +7,7 @@ The one other such name is psycopg's, in `bridge/_trio_loop.py`.
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Engine, orm
 from sqlalchemy.util import await_, greenlet_spawn
@@ -56,31 +56,6 @@ def max_overflow(engine: Engine) -> int:
     """Return how many connections the pool may open beyond its size. Below 0 means no limit."""
     # Only a `QueuePool` has this attribute, and it has no public way to read it.
     return getattr(engine.pool, "_max_overflow", 0)
-
-
-def replace_commit(connection: Connection, replacement: Callable[[], NoReturn]) -> None:
-    """Make `commit()` on this one connection call *replacement*."""
-    vars(connection)["commit"] = replacement
-
-
-def commit_replacement(connection: Connection) -> object:
-    """Return what `replace_commit` was given for *connection*, or `None`."""
-    return vars(connection).get("commit")
-
-
-def restore_commit(connection: Connection) -> None:
-    """Undo `replace_commit`."""
-    del connection.commit
-
-
-def replace_close(session: orm.Session, replacement: Callable[[], None]) -> None:
-    """Make `close()` on this one session call *replacement*."""
-    vars(session)["close"] = replacement
-
-
-def restore_close(session: orm.Session) -> None:
-    """Undo `replace_close`."""
-    vars(session).pop("close", None)
 
 
 def prepare_commit(session: orm.Session) -> None:

@@ -31,7 +31,7 @@ OUTAGE_CODES = (
     "57P",  # The server is shutting down or starting, or has ended the session.
 )
 
-# These become a `NotNullViolation`.
+# These are no conflict. A missing value is the program's error, so a retry would fail again.
 NOT_NULL_CODES = ("23502", "SQLITE_CONSTRAINT_NOTNULL")
 
 # A write was refused, because the transaction or the whole server is read-only.
@@ -54,6 +54,9 @@ CONNECT_REASONS = (
     (r"timeout expired|timed out|TimeoutError", "it timed out"),
     (r"SSL|certificate", "TLS could not be set up"),
 )
+
+INNER_COMMIT = "{} commits when the transaction ends; don't commit inside"
+INNER_ROLLBACK = "this transaction on {} was rolled back from inside"
 
 # What SQLAlchemy raises when a statement fails, and for later statements in the same transaction.
 STATEMENT_ERRORS = (exc.StatementError, exc.PendingRollbackError)
@@ -83,14 +86,6 @@ class TransactionConflict(TransactionError):
     code = "transaction_conflict"
     status = 409
     public_message = "The request conflicts with the current data."
-
-
-class NotNullViolation(TransactionConflict):
-    """A required column got no value. That is the program's error, whatever data is stored."""
-
-    code = TransactionError.code
-    status = TransactionError.status
-    public_message = TransactionError.public_message
 
 
 class CommitUnknown(TransactionError):
@@ -140,7 +135,7 @@ def translate_error(
     elif connection_lost or code.startswith(OUTAGE_CODES):
         failure = DatabaseUnavailable(f"{database_name} became unavailable ({description})")
     elif code in NOT_NULL_CODES:
-        failure = NotNullViolation(f"{database_name} refused a null value ({description})")
+        failure = TransactionError(f"{database_name} refused a null value ({description})")
     elif isinstance(error, exc.IntegrityError) or code.startswith(CONFLICT_CODES):
         failure = TransactionConflict(f"{database_name} refused the transaction ({description})")
     else:

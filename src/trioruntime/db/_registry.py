@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from .. import App, ComponentOptions, ConfigError
 from .._core.validation import NAME_RULE, is_name
-from ._base import BaseDatabase
+from ._interface import AbstractDatabase
 
 
 class Databases(App):
@@ -17,7 +17,7 @@ class Databases(App):
     default_name = "databases"
 
     def __init__(
-        self, databases: Mapping[str, BaseDatabase], **options: Unpack[ComponentOptions]
+        self, databases: Mapping[str, AbstractDatabase], **options: Unpack[ComponentOptions]
     ) -> None:
         super().__init__(**options)
         subject = f"Databases {self.name!r}"
@@ -26,7 +26,7 @@ class Databases(App):
         for name, database in databases.items():
             if not is_name(name):
                 raise ConfigError(f"{subject}: a name must be {NAME_RULE}, got {name!r}")
-            if not isinstance(database, BaseDatabase):
+            if not isinstance(database, AbstractDatabase):
                 # The value may be a URL with a password, so the error does not quote it.
                 raise ConfigError(f"{subject}: {name!r} must be a Database or a BlockingDatabase")
             # A database that is already in an App keeps its name, and `add` refuses it.

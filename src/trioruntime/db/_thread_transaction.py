@@ -5,18 +5,17 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Connection
 
 from .. import LifecycleError
 from ._drivers import interrupt
 from ._transaction import TransactionCore
-from ._write_access import WriteAccess
 
 T = TypeVar("T")
 
 
 class ThreadTransaction(Generic[T]):
-    """Calls `fn(connection)` as one transaction.
+    """Calls `fn(connection)` in the transaction that *begin* returns.
 
     A worker thread calls `run`, Trio's thread calls `forbid_commit`, and any other thread may call
     `interrupt`.
@@ -30,17 +29,12 @@ class ThreadTransaction(Generic[T]):
     def __init__(
         self,
         database_name: str,
-        engine: Engine,
-        write_access: WriteAccess,
+        begin: Callable[[], TransactionCore],
         fn: Callable[[Connection], T],
-        *,
-        is_users: bool,
     ) -> None:
         self._database_name = database_name
-        self._engine = engine
-        self._write_access = write_access
+        self._begin = begin
         self._fn = fn
-        self._is_users = is_users
         # A cancellation races with the commit. Each side tries to take this lock without waiting,
         # and it is never released, so exactly one of them wins. A caller that sees `Cancelled`
         # can therefore be sure that nothing was committed.
@@ -62,9 +56,7 @@ class ThreadTransaction(Generic[T]):
 
     def run(self) -> T:
         """Connect, call the function, commit and close. This blocks."""
-        self.core = core = TransactionCore(
-            self._database_name, self._engine, self._write_access, is_users=self._is_users
-        )
+        self.core = core = self._begin()
         with contextlib.closing(core):
             # Connecting may have taken long enough for the caller to give up.
             if self._commit_forbidden:

@@ -5,22 +5,20 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, cast
 
 from sqlalchemy import Connection, Engine, Integer, event, literal_column, orm, select, text
 
 from ..lowlevel import get_logger
-from ._commit_hook import CommitHook, HookGuard
 from ._drivers import (
-    commit_replacement,
     discard_pooled_connections,
     is_autocommitting,
     is_in_failed_transaction,
     prepare_commit,
-    replace_commit,
-    restore_commit,
 )
 from ._errors import (
+    INNER_COMMIT,
+    INNER_ROLLBACK,
     DatabaseUnavailable,
     TransactionError,
     connect_error,
@@ -28,14 +26,14 @@ from ._errors import (
     read_only_error,
     translate_error,
 )
+from ._hook_guard import HookGuard
+from ._interface import CommitHook, HookT
 from ._redaction import redact_chain
 from ._sqlite import begin_when_needed
 from ._user_sessions import UserSessions
 from ._write_access import WriteAccess
 
 logger = get_logger("trioruntime")
-
-HookT = TypeVar("HookT", bound=CommitHook)
 
 # The query that tests a connection. SQLAlchemy words it to suit each database.
 SELECT_ONE = select(literal_column("1", Integer))
@@ -83,15 +81,15 @@ class TransactionCore:
         self._write_access = write_access
         self._transaction = self.connection.begin()
         # A commit by the user's code would save part of a transaction that may yet be cancelled.
-        replace_commit(self.connection, self._refuse_commit)
+        vars(self.connection)["commit"] = self._refuse_commit
         if engine.dialect.name == "sqlite":
             begin_when_needed(self.connection, self.driver_connection, for_reads=is_users)
 
     @staticmethod
-    def of(connection: Connection) -> "TransactionCore | None":
+    def of(connection: object) -> "TransactionCore | None":
         """Return the transaction that holds *connection*, unless there is none or it has closed."""
-        # The replacement is a method of the transaction, so no other record has to be kept.
-        core = getattr(commit_replacement(connection), "__self__", None)
+        # Its `commit` is a method of the transaction, so no other record has to be kept.
+        core = getattr(getattr(connection, "commit", None), "__self__", None)
         return core if isinstance(core, TransactionCore) else None
 
     def check_can_stage(self) -> None:
@@ -182,9 +180,7 @@ class TransactionCore:
             always_query: Run the statement even if neither SQLAlchemy nor the driver shows a sign.
         """
         if not self._transaction.is_active:
-            raise TransactionError(
-                f"this transaction on {self._database_name} was rolled back from inside"
-            )
+            raise TransactionError(INNER_ROLLBACK.format(self._database_name))
         if (
             always_query
             or self.connection.invalidated
@@ -236,7 +232,7 @@ class TransactionCore:
         self.user_sessions.clear()
         self._clean_up(self.connection.close)
         # The replacement refers to this object, so leaving it would leave a reference cycle.
-        restore_commit(self.connection)
+        del self.connection.commit
 
     def _is_read_only_after_rollback(self) -> bool:
         """Tell a read-only server from a transaction that the caller itself made read-only."""
@@ -255,9 +251,7 @@ class TransactionCore:
             logger.debug("%s could not clean up a connection: %s", self._database_name, kind)
 
     def _refuse_commit(self) -> NoReturn:
-        raise TransactionError(
-            f"{self._database_name} commits when the transaction ends; don't commit inside"
-        )
+        raise TransactionError(INNER_COMMIT.format(self._database_name))
 
 
 def ping(connection: Connection, database_name: str, write_access: WriteAccess) -> None:
@@ -278,6 +272,6 @@ def _is_read_only(connection: Connection) -> bool:
 @event.listens_for(orm.Session, "after_transaction_create")
 def _note_session(session: orm.Session, _: object) -> None:
     """Tell a transaction of each session that begins work on its connection, as `add` does."""
-    core = TransactionCore.of(session.bind) if isinstance(session.bind, Connection) else None
+    core = TransactionCore.of(session.bind)
     if core is not None and session is not core.session:
         core.user_sessions.add(session)

@@ -4,8 +4,6 @@ import sys
 
 from sqlalchemy import orm
 
-from ._drivers import replace_close, restore_close
-
 
 class UserSessions:
     """The ORM sessions that the user's code has opened on one transaction's connection."""
@@ -29,7 +27,7 @@ class UserSessions:
                     self._dropped_changes_on_error = True
             type(session).close(session)
 
-        replace_close(session, close)
+        vars(session)["close"] = close
 
     def have_unflushed_changes(self, *, even_after_error: bool) -> bool:
         """Say whether a session has changes that it never wrote, or had some when it closed.
@@ -44,7 +42,7 @@ class UserSessions:
 
     def clear(self) -> None:
         while self._sessions:
-            restore_close(self._sessions.pop())
+            vars(self._sessions.pop()).pop("close", None)
 
 
 def _has_changes(session: orm.Session) -> bool:

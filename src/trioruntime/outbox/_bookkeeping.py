@@ -10,9 +10,9 @@ from datetime import datetime
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Table, exists, func, select
-from sqlalchemy.dialects import postgresql, sqlite
 
 from ._clock import as_time
+from ._tables import insert_into
 
 
 class StoredValue:
@@ -41,8 +41,8 @@ class StoredValue:
 
     def add(self, connection: Connection, value: str, time: ColumnElement[Any]) -> None:
         """Store a value where there is none. The caller must hold a lock, as for `write`."""
-        insert = sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert
-        row = insert(self._table).values(name=self.row_name(value), last_at=time)
+        insert = insert_into(self._table, connection.dialect)
+        row = insert.values(name=self.row_name(value), last_at=time)
         # In a snapshot, a row may be there and not be seen.
         connection.execute(row.on_conflict_do_nothing())
 

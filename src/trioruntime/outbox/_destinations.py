@@ -1,6 +1,4 @@
-"""Keeps rows from going astray: to another table, or to another destination."""
-
-from collections.abc import Mapping
+"""Keeps rows from going to another destination that has the same name."""
 
 from sqlalchemy import Connection, Table, func, inspect, select
 
@@ -8,9 +6,6 @@ from .. import Component, ConfigError
 from ._bookkeeping import StoredValue
 from ._clock import current_time
 from ._location import TableLocation
-from ._relay import Relay
-from ._rows import RowValues
-from ._staging import StagedRows, TableWriter
 from ._tables import take_turns
 
 
@@ -78,45 +73,3 @@ class NameReservation:
                 f"{self._stored.row_name(kind)!r} from {self._table.fullname}"
             )
         return True
-
-
-class DestinationWriter(TableWriter):
-    """Inserts rows into the table that *relay* reads, and tells it which destinations have some.
-
-    Args:
-        reservations: That of each destination.
-    """
-
-    def __init__(
-        self,
-        table: Table,
-        location: TableLocation,
-        reservations: Mapping[str, NameReservation],
-        relay: Relay,
-    ) -> None:
-        super().__init__(table, on_commit=relay.wake)
-        self._location = location
-        self._reservations = reservations
-        self._relay = relay
-
-    def insert(self, connection: Connection, rows: list[RowValues]) -> None:
-        with self._location.pinned(connection):
-            super().insert(connection, rows)
-        # A process may add messages and never start its outbox.
-        for destination in {row["destination"] for row in rows}:
-            self._reservations[destination].make(connection, has_written=True)
-
-    def committed(self, destination: str) -> None:
-        """Note that rows for *destination* have been committed. `on_commit` follows."""
-        self._reservations[destination].committed()
-        self._relay.expect_rows(destination)
-
-
-class StagedMessages(StagedRows):
-    """Staged rows, whose writers learn after the commit which destinations they were for."""
-
-    def after_commit(self) -> None:
-        for writer, destination in {(row.writer, row.values["destination"]) for row in self._rows}:
-            assert isinstance(writer, DestinationWriter), "`Outbox` has no other kind"
-            writer.committed(destination)
-        super().after_commit()

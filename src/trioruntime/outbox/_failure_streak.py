@@ -7,8 +7,8 @@ import trio
 from sqlalchemy import Connection
 
 from .. import Backoff
-from ..db._base import BaseDatabase
-from ..lowlevel import describe_error, get_logger, should_log
+from ..db._interface import AbstractDatabase
+from ..lowlevel import RepeatedFault, describe_error, get_logger
 
 logger = get_logger("trioruntime")
 
@@ -20,11 +20,11 @@ BACKOFF = Backoff(1, limit=30)
 TRANSACTION_TIMEOUT = 30.0
 
 
-async def transact_in_time(db: BaseDatabase, fn: Callable[[Connection], T]) -> T:
+async def transact_in_time(db: AbstractDatabase, fn: Callable[[Connection], T]) -> T:
     """Call `fn(connection)` as one transaction, or raise `TimeoutError` if that takes too long."""
     seconds = TRANSACTION_TIMEOUT
     with trio.move_on_after(seconds):
-        return await db._run_blocking(fn)
+        return await db._run_own(fn)
     raise TimeoutError(f"no answer within {seconds:g} s")
 
 
@@ -34,14 +34,14 @@ class FailureStreak:
     def __init__(self, name: str, action: str) -> None:
         self._name = name
         self._action = action
+        self._fault = RepeatedFault(logger)
         self.count = 0
 
     def record_failure(self, error: Exception) -> float:
-        """Log the 1st, 2nd, 4th... failure, and return the seconds to wait for the next attempt."""
+        """Report *error*, and return the seconds to wait for the next attempt."""
         self.count += 1
-        if should_log(self.count):
-            text = "%s could not %s (attempt %d), and will try again: %s"
-            logger.warning(text, self._name, self._action, self.count, describe_error(error))
+        text = "%s could not %s, and will try again: %s"
+        self._fault.warning(text, self._name, self._action, describe_error(error))
         return BACKOFF.delay(self.count)
 
     def record_success(self) -> None:

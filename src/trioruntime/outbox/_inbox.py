@@ -2,7 +2,6 @@
 
 import inspect
 import random
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from datetime import timedelta
@@ -10,22 +9,19 @@ from typing import Any, Unpack
 
 import trio
 from sqlalchemy import Connection, Dialect, Executable, MetaData, delete, select, tuple_
-from sqlalchemy.dialects import postgresql, sqlite
 
 from .. import Component, ComponentOptions, ConfigError, LifecycleError, Outcome, Stage
 from .._core.unawaited import call_watched, mark_async
 from .._messaging.routes import mark_keyed_in_queue_scope
-from ..db import BlockingDatabase, Database, TransactionError
+from ..db import TransactionError
+from ..db._interface import AbstractDatabase
 from ..lowlevel import Validator, current_component
 from ..sqs import Consumer, Message
 from ._clock import current_time, plus_seconds, transaction_time
 from ._failure_streak import FailureStreak, transact_in_time
 from ._keys import default_keys, storable
 from ._once import TransactionalHandler
-from ._tables import inbox_table, read_committed, require_tables
-
-# PostgreSQL cuts a name at 63 bytes, and the names of the key and the index begin with this one.
-TABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,47}")
+from ._tables import check_table_options, inbox_table, insert_into, read_committed, require_tables
 
 DAY = 24 * 60 * 60
 
@@ -62,7 +58,7 @@ class Inbox(Component):
 
     def __init__(
         self,
-        db: BlockingDatabase | Database,
+        db: AbstractDatabase,
         *,
         metadata: MetaData | None = None,
         table: str = "trioruntime_inbox",
@@ -72,13 +68,9 @@ class Inbox(Component):
     ) -> None:
         super().__init__(**options)
         validator = self._validator = Validator(self)
-        if not isinstance(db, BlockingDatabase | Database):
+        if not isinstance(db, AbstractDatabase):
             validator.refuse("db", "a Database or a BlockingDatabase", db)
-        if metadata is None:
-            metadata = MetaData()
-        validator.instance("metadata", metadata, MetaData)
-        allowed = "1 to 48 ASCII letters, digits or underscores, with no digit first"
-        validator.matching("table", table, TABLE_NAME, allowed)
+        metadata = check_table_options(validator, metadata, table)
         seconds = keep.total_seconds() if isinstance(keep, timedelta) else keep
         self._keep = validator.between("keep", seconds, 1, MAX_KEEP)
         self._create = validator.instance("create", create, bool)
@@ -152,7 +144,7 @@ class Inbox(Component):
             require_tables(connection, self._validator.subject, [self._table], self._create)
             return connection.dialect
 
-        self._dialect = await self._db._run_blocking(prepare)
+        self._dialect = await self._db._run_own(prepare)
         try:
             yield
         finally:
@@ -196,10 +188,9 @@ class Inbox(Component):
         if not (isinstance(key, str) and key):
             found = "an empty one" if key == "" else f"a {type(key).__name__}"
             raise TypeError(f"{self._validator.subject}: key must return a string, got {found}")
-        insert = sqlite.insert if self._dialect.name == "sqlite" else postgresql.insert
         now = current_time(self._dialect)
         return (
-            insert(self._table)
+            insert_into(self._table, self._dialect)
             .values(consumer=storable(scope), key=storable(key), handled_at=now)
             .on_conflict_do_nothing()
             .returning(self._table.c["key"])

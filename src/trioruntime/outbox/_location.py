@@ -22,7 +22,7 @@ class TableLocation:
     """
 
     def __init__(self, table: Table) -> None:
-        self._table = table
+        self.table = table
         self._found_schema: str | None = None
 
     def learn(self, connection: Connection) -> None:
@@ -35,7 +35,7 @@ class TableLocation:
         """Qualify the table's name in the statements of the block."""
         before = connection.get_execution_options().get("schema_translate_map")
         schema = self.schema(connection)
-        schemas = None if schema == self._table.schema else {self._table.schema: schema}
+        schemas = None if schema == self.table.schema else {self.table.schema: schema}
         connection.execution_options(schema_translate_map=schemas)
         try:
             yield
@@ -46,7 +46,7 @@ class TableLocation:
         """Return the table's schema. It is `None` for a missing table, and by default on SQLite."""
         # The engine's map holds for the relay too. A map on one connection does not.
         schemas = connection.engine.get_execution_options().get("schema_translate_map") or {}
-        named: str | None = schemas.get(self._table.schema, self._table.schema)
+        named: str | None = schemas.get(self.table.schema, self.table.schema)
         if named is not None or connection.dialect.name != "postgresql":
             return named
         if self._found_schema is None:
@@ -59,7 +59,7 @@ class TableLocation:
         return self._found_schema
 
     def _find(self, connection: Connection) -> tuple[str | None, bool]:
-        row = connection.exec_driver_sql(FIND_SCHEMA.format(name=self._table.name)).one()
+        row = connection.exec_driver_sql(FIND_SCHEMA.format(name=self.table.name)).one()
         return row[0], row[1]
 
     def _find_on_new_connection(self, engine: Engine) -> str | None:

@@ -1,14 +1,15 @@
 """Calls a user's handler in the same transaction that records its event."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection, Executable, orm
+from sqlalchemy import Executable
 
 from .._core.unawaited import raise_if_unfinished
 from .._messaging.message import DELETE
 from .._messaging.signature import HandlerSignature
-from ..db import BlockingDatabase, Database, Session
+from ..db._interface import AbstractDatabase, HandlerCall
 from ..lowlevel import Validator
 from ..sqs import Message
 
@@ -18,69 +19,42 @@ class Declined(Exception):
 
 
 class TransactionalHandler:
-    """A handler of two arguments, and the kind of transaction that its signature asks for.
+    """A handler, and the kind of transaction that its signature asks for.
 
     Attributes:
         message_type: The `Message[T]` that a consumer must decode for it.
     """
 
     def __init__(
-        self, db: BlockingDatabase | Database, handler: Callable[..., Any], validator: Validator
+        self, db: AbstractDatabase, handler: Callable[..., Any], validator: Validator
     ) -> None:
         self._db = db
         self._handler = handler
-        signature = HandlerSignature.of(handler, validator, count=2)
-        is_async = isinstance(db, Database)
-        if signature.is_async != is_async:
-            form = "an `async def (body, tx)`" if is_async else "a plain `def (body, connection)`"
-            validator.refuse("handler", f"{form} on a {type(db).__name__}", handler)
+        form, kind = db._handler_form, type(db).__name__
+        signature = HandlerSignature.of(handler, validator, count=len(form.parameters))
+        if signature.is_async != form.is_async:
+            start = "an `async def" if form.is_async else "a plain `def"
+            allowed = f"{start} ({', '.join(form.parameters)})` on a {kind}"
+            validator.refuse("handler", allowed, handler)
 
         self._wants_message = signature.wants_message
         self.message_type: Any = Message[signature.body_type]  # type: ignore[name-defined]
-        second = signature.annotations[1]
-        self._wants_session = second is (Session if is_async else orm.Session)
-        if not self._wants_session and getattr(second, "__name__", "").endswith("Session"):
-            session = "trioruntime.db.Session" if is_async else "sqlalchemy.orm.Session"
-            validator.refuse(f"a session on a {type(db).__name__}", f"a {session}", second)
+        self._wants_session = False
+        if form.session_type is not None:
+            second = signature.annotations[1]
+            self._wants_session = second is form.session_type
+            if not self._wants_session and getattr(second, "__name__", "").endswith("Session"):
+                validator.refuse(f"a session on a {kind}", f"a {form.session_name}", second)
 
     async def call(self, message: Message[Any], records: Sequence[Executable]) -> bool:
         """Run all *records*, and then the handler. Return `False` instead if one gives no row."""
-        argument = message if self._wants_message else message.body
+        handler = partial(self._handler, message if self._wants_message else message.body)
+        check_result = partial(_raise_unless_done, message=message)
+        call = HandlerCall(records, handler, check_result, self._wants_session)
         try:
-            if isinstance(self._db, Database):
-                return await self._call_async(self._db, records, argument, message)
-            return await self._db.run(self._call_blocking, records, argument, message)
+            return await self._db._run_handler(call)
         except Declined:
             return True
-
-    async def _call_async(
-        self, db: Database, records: Sequence[Executable], argument: Any, message: Message[Any]
-    ) -> bool:
-        async with db.session() if self._wants_session else db.transaction() as transaction:
-            if None in [await transaction.scalar(record) for record in records]:
-                return False
-            _raise_unless_done(await self._handler(argument, transaction), message)
-        return True
-
-    def _call_blocking(
-        self,
-        connection: Connection,
-        records: Sequence[Executable],
-        argument: Any,
-        message: Message[Any],
-    ) -> bool:
-        if None in [connection.scalar(record) for record in records]:
-            return False
-        if not self._wants_session:
-            _raise_unless_done(self._handler(argument, connection), message)
-            return True
-        # In this mode the session's commit only flushes, and `db.run` commits the transaction.
-        with orm.Session(
-            connection, expire_on_commit=False, join_transaction_mode="rollback_only"
-        ) as session:
-            _raise_unless_done(self._handler(argument, session), message)
-            session.commit()
-        return True
 
 
 def _raise_unless_done(result: object, message: Message[Any]) -> None:

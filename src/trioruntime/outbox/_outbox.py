@@ -1,11 +1,11 @@
 """`Outbox`, which stores messages in the transaction that causes them, and sends them later."""
 
-import re
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import Unpack
 from uuid import UUID, uuid4
 
@@ -18,21 +18,25 @@ from .._messaging.content import AttributeValue
 from .._messaging.destination import Destination, destination_of
 from .._messaging.event_ids import EVENT_ID_ATTRIBUTE
 from .._messaging.outgoing import Encoded
-from ..db import BlockingDatabase, Database
-from ..db._lookup import TransactionHandle, running_transaction
+from ..db._interface import AbstractDatabase
 from ..lowlevel import Validator
 from ..sns import TopicPublisher
 from ..sqs import InvalidMessage, Outgoing, Publisher
 from ._clock import EPOCH
-from ._destinations import DestinationWriter, NameReservation, StagedMessages
+from ._destinations import NameReservation
 from ._location import TableLocation
 from ._monitor import OutboxStatistics
 from ._relay import Relay
 from ._rows import row_values
-from ._tables import check_dialect, outbox_table, read_committed, require_tables, schedules_table
-
-# PostgreSQL cuts a name at 63 bytes, and the schedules' table and its key add 15 to this one.
-TABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,47}")
+from ._staging import StagedRows, TableWriter
+from ._tables import (
+    check_dialect,
+    check_table_options,
+    outbox_table,
+    read_committed,
+    require_tables,
+    schedules_table,
+)
 
 # A stored time must be readable as a `datetime` in any time zone, and those end with this year.
 LATEST_TIME = datetime(9999, 1, 1, tzinfo=UTC)
@@ -83,7 +87,7 @@ class Outbox(Component):
 
     def __init__(
         self,
-        db: Database | BlockingDatabase,
+        db: AbstractDatabase,
         *publishers: Publisher | TopicPublisher,
         metadata: MetaData | None = None,
         table: str = "trioruntime_outbox",
@@ -94,38 +98,30 @@ class Outbox(Component):
         super().__init__(**options)
         validator = Validator(self)
         self._subject = validator.subject
-        if not isinstance(db, Database | BlockingDatabase):
+        if not isinstance(db, AbstractDatabase):
             validator.refuse("db", "a Database or a BlockingDatabase", db)
         # A database that gets its URL from a function has no dialect yet, so `open` checks again.
-        if db._dialect_name is not None:
-            check_dialect(self._subject, db._dialect_name)
+        check_dialect(self._subject, db._dialect_name)
         self._db = db
         # An App may rename a member later. The stored name is the one that it had here.
         self._destinations = _named_destinations(validator, publishers)
         self._create = validator.instance("create", create, bool)
-        self._poll_interval = validator.positive("poll_interval", poll_interval)
-        allowed = "1 to 48 ASCII letters, digits or underscores, with no digit first"
-        validator.matching("table", table, TABLE_NAME, allowed)
-        metadata = MetaData() if metadata is None else metadata
-        validator.instance("metadata", metadata, MetaData)
+        poll_interval = validator.positive("poll_interval", poll_interval)
+        metadata = check_table_options(validator, metadata, table)
         self._table = outbox_table(metadata, table)
-        self._schedules_table = schedules_table(metadata, table)
-        self._schedules_location = TableLocation(self._schedules_table)
-        location = self._location = TableLocation(self._table)
-        self._relay = Relay(
-            self, db, self._table, location, dict(self._destinations.values()), self._poll_interval
-        )
+        self._location = TableLocation(self._table)
+        schedules = self._schedules_location = TableLocation(schedules_table(metadata, table))
+        by_name = dict(self._destinations.values())
+        self._relay = Relay(self, db, self._location, by_name, poll_interval)
         self._reservations = {
-            name: NameReservation(
-                self._subject, publisher, each.kind, self._schedules_table, self._schedules_location
-            )
+            name: NameReservation(self._subject, publisher, each.kind, schedules.table, schedules)
             for publisher, (name, each) in self._destinations.items()
         }
-        self._writer = DestinationWriter(self._table, location, self._reservations, self._relay)
+        self._writer = TableWriter(self._location, self._reservations, self._relay)
 
     def add(
         self,
-        transaction: TransactionHandle,
+        transaction: object,
         publisher: Publisher | TopicPublisher,
         body: object,
         *,
@@ -169,8 +165,8 @@ class Outbox(Component):
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
-        await self._db._run_blocking(self._find_tables)
-        await self._db._run_blocking(self._reserve_names)
+        await self._db._run_own(self._find_tables)
+        await self._db._run_own(self._reserve_names)
         for reservation in self._reservations.values():
             reservation.committed()
         async with self._relay.open():
@@ -184,17 +180,17 @@ class Outbox(Component):
         await self._relay.settle()
 
     async def check(self) -> None:
-        self._relay.check()
+        self._relay.monitor.check()
 
     def statistics(self) -> OutboxStatistics:
-        return self._relay.statistics(super().statistics())
+        return self._relay.monitor.statistics(super().statistics(), self._relay.claimed_rows())
 
     def describe_work(self) -> Iterable[str]:
         return self._relay.describe_work()
 
     def _add(
         self,
-        transaction: TransactionHandle,
+        transaction: object,
         publisher: Component,
         message: Outgoing,
         event_id: UUID,
@@ -213,12 +209,12 @@ class Outbox(Component):
             delay=delay,
             at=None if at is None else max(at, EPOCH).astimezone(UTC),
         )
-        core = running_transaction(f"{self.name}.add", self._db, transaction)
-        check_dialect(self._subject, core.connection.dialect.name)
-        core.commit_hook(StagedMessages).add(self._subject, self._writer, values)
+        check_dialect(self._subject, self._db._dialect_name)
+        add = partial(StagedRows.add, subject=self._subject, writer=self._writer, values=values)
+        self._db._stage(f"{self.name}.add", transaction, StagedRows, add)
 
     def _find_tables(self, connection: Connection) -> None:
-        tables = [self._table, self._schedules_table]
+        tables = [self._table, self._schedules_location.table]
         require_tables(connection, self._subject, tables, self._create)
         self._location.learn(connection)
         self._schedules_location.learn(connection)

@@ -21,24 +21,23 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import trio
-from sqlalchemy import Connection, Table
+from sqlalchemy import Connection
 
-from .. import Backoff, Component, LifecycleError, Statistics
+from .. import Backoff, Component, LifecycleError
 from .._messaging.destination import Destination
 from ..db import TransactionError
-from ..db._base import BaseDatabase
+from ..db._interface import AbstractDatabase
 from ..lowlevel import current_deadline, get_logger
 from ._claims import LEASE, RENEW_INTERVAL, Batch, Claim, Demand
+from ._failure_streak import transact_in_time
 from ._feed import Feed
 from ._location import TableLocation
-from ._monitor import Monitor, OutboxStatistics
+from ._monitor import Monitor
 from ._sending import Sender
 from ._store import Store, Survey
 
 logger = get_logger("trioruntime")
 
-# A transaction is given up after this many seconds, as its connection may never answer.
-TRANSACTION_TIMEOUT = 30.0
 TRANSACTION_BACKOFF = Backoff(0.1, limit=5)
 
 # A publisher's name may have passed from a FIFO queue to a standard one, or the other way. So the
@@ -106,9 +105,9 @@ class Exchange:
 
 
 class Relay:
-    """Sends the rows of *table* that name one of *destinations*.
+    """Sends the rows at *location* that name one of *destinations*.
 
-    Call every method on Trio's thread.
+    Call every method on Trio's thread. Any thread may call `wake` of a relay that is not running.
 
     Args:
         component: The component in whose name it logs and observes.
@@ -118,18 +117,16 @@ class Relay:
     def __init__(
         self,
         component: Component,
-        db: BaseDatabase,
-        table: Table,
+        db: AbstractDatabase,
         location: TableLocation,
         destinations: Mapping[str, Destination],
         poll_interval: float,
     ) -> None:
         self._component = component
         self._db = db
-        self._table = table
         self._location = location
         self._store: Store | None = None
-        self._monitor = Monitor(component)
+        self.monitor = Monitor(component)
         self._senders = {name: Sender(each) for name, each in destinations.items()}
         self._main_feeds = {
             name: Feed(name, ordered=each.fifo, poll_interval=poll_interval)
@@ -152,12 +149,9 @@ class Relay:
         # no checkpoint in between, so it misses no change.
         self._waiting = trio.CancelScope()
 
-    def expect_rows(self, destination: str) -> None:
-        """Have the next `wake` look for new rows of *destination*."""
+    def wake(self, destination: str) -> None:
+        """Look at once for new rows of *destination*."""
         self._main_feeds[destination].wake()
-
-    def wake(self) -> None:
-        """Look at once for the rows that are expected."""
         self._waiting.cancel()
 
     @asynccontextmanager
@@ -194,18 +188,12 @@ class Relay:
                     await trio.sleep(TRANSACTION_BACKOFF.delay(attempt) if attempt else 0)
                     await self._transact(Exchange(dict(self._to_settle)))
         finally:
-            if claimed := self._claimed_rows():
+            if claimed := self.claimed_rows():
                 text = "%s could not settle %d rows; any relay will send them again after %g s"
                 logger.warning(text, self._component.name, claimed, LEASE)
 
-    def check(self) -> None:
-        self._monitor.check()
-
-    def statistics(self, base: Statistics) -> OutboxStatistics:
-        return self._monitor.statistics(base, self._claimed_rows())
-
     def describe_work(self) -> Iterator[str]:
-        yield from self._monitor.describe_backlog()
+        yield from self.monitor.describe_backlog()
         for feed in self._feeds:
             for batch in feed.batches:
                 doing = "settling" if batch in self._to_settle else "sending"
@@ -214,7 +202,7 @@ class Relay:
                     f"of which {len(batch.sent)} are sent"
                 )
 
-    def _claimed_rows(self) -> int:
+    def claimed_rows(self) -> int:
         return sum(batch.row_count for feed in self._feeds for batch in feed.batches)
 
     def _limit_sends(self, *, begin_by: float, answer_by: float = math.inf) -> None:
@@ -233,7 +221,7 @@ class Relay:
         for feed in self._main_feeds.values():
             feed.wake()
         self._paused_until = -math.inf
-        while self._claimed_rows() or self._feeds_to_claim(trio.current_time()):
+        while self.claimed_rows() or self._feeds_to_claim(trio.current_time()):
             await self._step()
             if self._failed_transactions:
                 self._limit_sends(begin_by=-math.inf)
@@ -293,27 +281,25 @@ class Relay:
                 self._nursery.start_soon(self._send, feed, batch)
         if exchange.stranded is not None:
             self._stranded_at = now + STRANDED_INTERVAL
-            self._monitor.found_stranded(exchange.stranded)
+            self.monitor.found_stranded(exchange.stranded)
         if exchange.survey is not None:
             self._survey_at = now + self._survey_interval
             oldest_head = max((feed.oldest_head(now) for feed in self._feeds), default=0)
-            self._monitor.surveyed(exchange.survey, oldest_head)
+            self.monitor.surveyed(exchange.survey, oldest_head)
 
     async def _transact(self, exchange: Exchange) -> bool:
         """Run *exchange*, and say whether it is known to have committed."""
         began = trio.current_time()
-        error: Exception | None = TimeoutError(f"no answer within {TRANSACTION_TIMEOUT:g} s")
+        error: Exception | None = None
         try:
-            with trio.move_on_after(TRANSACTION_TIMEOUT):
-                await self._db._run_blocking(partial(self._execute, exchange))
-                error = None
-        except (TransactionError, LifecycleError) as raised:
+            await transact_in_time(self._db, partial(self._execute, exchange))
+        except (TransactionError, LifecycleError, TimeoutError) as raised:
             error = raised
         except trio.Cancelled:
             self._give_back(exchange)
             raise
         now = trio.current_time()
-        self._monitor.transaction_ended(now - began, error)
+        self.monitor.transaction_ended(now - began, error)
         if error is None:
             self._failed_transactions = 0
             for batch, feed in exchange.to_settle.items():
@@ -335,7 +321,7 @@ class Relay:
     def _execute(self, exchange: Exchange, connection: Connection) -> None:
         """Run the statements of *exchange*. This may be in another thread."""
         if self._store is None:
-            self._store = Store(self._table, connection.dialect)
+            self._store = Store(self._location.table, connection.dialect)
         self._store.begin(connection)
         with self._location.pinned(connection):
             exchange.execute(self._store, connection)
@@ -352,4 +338,4 @@ class Relay:
             self._to_settle[batch] = feed
             feed.end_sending(batch, now)
             self._waiting.cancel()
-            self._monitor.batch_ended(feed.destination, batch, now - began)
+            self.monitor.batch_ended(feed.destination, batch, now - began)

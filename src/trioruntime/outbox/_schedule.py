@@ -127,19 +127,17 @@ class Schedule(Component):
         except InvalidMessage as error:
             raise ConfigError(f"{self._subject}: its message cannot be sent: {error}") from None
         self._db = outbox._db
-        self._store = ScheduleStore(
-            outbox._schedules_table, outbox._schedules_location, self.name, self._cron.text
-        )
+        self._store = ScheduleStore(outbox._schedules_location, self.name, self._cron.text)
         # While another expression is in force: its last confirmation, and when that was first read.
         self._standby: tuple[datetime, float] | None = None
         self._failures = FailureStreak(self.name, "fire its ticks")
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
-        await self._db._run_blocking(self._outbox._find_tables)
-        state = await self._db._run_blocking(self._store.read)
+        await self._db._run_own(self._outbox._find_tables)
+        state = await self._db._run_own(self._store.read)
         if state is None or state.expression != self._cron.text:
-            await self._db._run_blocking(self._store.take_over)
+            await self._db._run_own(self._store.take_over)
         yield
 
     async def work(self, stopping: trio.Event) -> None:

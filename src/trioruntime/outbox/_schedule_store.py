@@ -12,13 +12,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 
-from sqlalchemy import Connection, Table, select
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy import Connection, select
 
 from ._bookkeeping import StoredValue
 from ._clock import as_time, current_time
 from ._location import TableLocation
-from ._tables import read_committed
+from ._tables import insert_into, read_committed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +39,8 @@ class ScheduleState:
 class ScheduleStore:
     """The rows of the schedule *name*, for a replica whose expression is *expression*."""
 
-    def __init__(self, table: Table, location: TableLocation, name: str, expression: str) -> None:
-        self._table = table
+    def __init__(self, location: TableLocation, name: str, expression: str) -> None:
+        table = self._table = location.table
         self._location = location
         self._name = name
         self._expression = expression
@@ -70,8 +69,7 @@ class ScheduleStore:
         """
         with self._transaction(connection):
             table, now = self._table, current_time(connection.dialect)
-            insert = sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert
-            new_row = insert(table).values(name=self._name, last_at=now)
+            new_row = insert_into(table, connection.dialect).values(name=self._name, last_at=now)
             # The update changes nothing. It locks the row, so that replicas take turns.
             unchanged = {"last_at": table.c.last_at}
             connection.execute(

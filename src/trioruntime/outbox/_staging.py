@@ -4,13 +4,16 @@ Waiting lets `Outbox.add` be a plain method on an async driver. It also lets a t
 of its lane locks in one order, and hold them only for its inserts and its commit.
 """
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from sqlalchemy import Connection, Insert, Table, exc, text
+from sqlalchemy import Connection, Insert, text
 
 from ..db import TransactionError
-from ..db._commit_hook import CommitHook
+from ..db._interface import CommitHook
+from ._destinations import NameReservation
+from ._location import TableLocation
+from ._relay import Relay
 from ._rows import RowValues, insert_statement
 
 # What one transaction may add, to all outboxes together.
@@ -27,27 +30,33 @@ LOCK_LANES = text(
 
 
 class TableWriter:
-    """Inserts rows into one outbox's *table*.
+    """Inserts rows into the table that *relay* reads, and tells it which destinations have some.
 
-    Attributes:
-        on_commit: Called on Trio's thread after each commit that stored rows.
+    Args:
+        reservations: That of each destination.
     """
 
-    def __init__(self, table: Table, on_commit: Callable[[], None]) -> None:
-        self.on_commit = on_commit
-        self._table = table
+    def __init__(
+        self, location: TableLocation, reservations: Mapping[str, NameReservation], relay: Relay
+    ) -> None:
+        self._location = location
+        self._reservations = reservations
+        self._relay = relay
         self._statement: Insert | None = None
 
     def insert(self, connection: Connection, rows: list[RowValues]) -> None:
         """Insert *rows*, which get their IDs in the order of the list."""
         if self._statement is None:
-            self._statement = insert_statement(self._table, connection.dialect)
-        try:
+            self._statement = insert_statement(self._location.table, connection.dialect)
+        with self._location.pinned(connection):
             connection.execute(self._statement, rows)
-        except exc.StatementError as error:
-            # The parameters hold the bodies, and an engine that the user made would show them.
-            error.hide_parameters = True
-            raise
+        # A process may add messages and never start its outbox.
+        for destination in {row["destination"] for row in rows}:
+            self._reservations[destination].make(connection, has_written=True)
+
+    def committed(self, destination: str) -> None:
+        self._reservations[destination].committed()
+        self._relay.wake(destination)
 
 
 class StagedRow(NamedTuple):
@@ -103,8 +112,8 @@ class StagedRows(CommitHook):
             writer.insert(connection, rows)
 
     def after_commit(self) -> None:
-        for writer in {row.writer for row in self._rows}:
-            writer.on_commit()
+        for writer, destination in {(row.writer, row.values["destination"]) for row in self._rows}:
+            writer.committed(destination)
 
 
 def _limit_error(subject: str, limit: str) -> TransactionError:

@@ -1,6 +1,7 @@
 """The three tables. They are a stored format: users' rows must open in every later release."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import Any
@@ -9,6 +10,7 @@ from sqlalchemy import (
     BigInteger,
     Column,
     Connection,
+    Dialect,
     Index,
     Integer,
     MetaData,
@@ -20,11 +22,23 @@ from sqlalchemy import (
     select,
     text,
 )
+from sqlalchemy.dialects import postgresql, sqlite
 
 from .. import ConfigError
+from ..lowlevel import Validator
 from ._clock import TIME_COLUMN
 
 DIALECTS = ("postgresql", "sqlite")
+
+# PostgreSQL cuts a name at 63 bytes, and the names that are made from a table's add up to 15.
+TABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,47}")
+
+
+def check_table_options(validator: Validator, metadata: MetaData | None, table: str) -> MetaData:
+    """Check a component's options of these names, and return the `MetaData` for its tables."""
+    allowed = "1 to 48 ASCII letters, digits or underscores, with no digit first"
+    validator.matching("table", table, TABLE_NAME, allowed)
+    return MetaData() if metadata is None else validator.instance("metadata", metadata, MetaData)
 
 
 def outbox_table(metadata: MetaData, name: str) -> Table:
@@ -119,8 +133,13 @@ def lane_of(destination: str, group: str) -> int:
     return int.from_bytes(digest[:8], "big") >> 1
 
 
-def check_dialect(subject: str, dialect: str) -> None:
-    if dialect not in DIALECTS:
+def insert_into(table: Table, dialect: Dialect) -> postgresql.Insert | sqlite.Insert:
+    """Return an INSERT that can take ON CONFLICT."""
+    return sqlite.insert(table) if dialect.name == "sqlite" else postgresql.insert(table)
+
+
+def check_dialect(subject: str, dialect: str | None) -> None:
+    if dialect is not None and dialect not in DIALECTS:
         raise ConfigError(f"{subject} works on PostgreSQL and SQLite, and this is {dialect}")
 
 

@@ -1,12 +1,12 @@
-"""Work that a transaction keeps in memory, and does just before and just after its commit."""
+"""Undoes what a `CommitHook` has staged whenever a write of its transaction would be undone."""
 
-import abc
 import re
 from typing import Any
 
 from sqlalchemy import Connection, event
 
-from ._errors import TransactionError
+from ._errors import INNER_COMMIT, INNER_ROLLBACK, TransactionError
+from ._interface import CommitHook
 
 # The statements that begin, release or roll back a savepoint, and a ROLLBACK of everything, which
 # has no name. Spaces and comments may come first.
@@ -20,31 +20,8 @@ SAVEPOINT_STATEMENT = re.compile(
 )
 
 
-class CommitHook(abc.ABC):
-    """A list of items that one transaction has staged. `TransactionCore.commit_hook` makes it."""
-
-    @abc.abstractmethod
-    def __len__(self) -> int:
-        """Return how many items are staged."""
-
-    @abc.abstractmethod
-    def truncate(self, count: int) -> None:
-        """Keep only the first *count* items, because a savepoint has rolled back."""
-
-    @abc.abstractmethod
-    def before_commit(self, connection: Connection) -> None:
-        """Run the transaction's last statements. They can fail or be cancelled like any other."""
-
-    @abc.abstractmethod
-    def after_commit(self) -> None:
-        """React to the commit, on Trio's thread, once the connection is back in the pool.
-
-        This must not block or raise. It is not called if the commit's outcome is unknown.
-        """
-
-
 class HookGuard:
-    """Watches a connection, so that what *hook* has staged is undone whenever a write would be.
+    """Follows the savepoints and rollbacks of *connection* for *hook*.
 
     It is made with the hook, so a transaction that has no hook pays for no listener.
     """
@@ -74,9 +51,7 @@ class HookGuard:
         if self._sqlite is not None:
             self._follow_sqlite()
         if self._was_rolled_back:
-            raise TransactionError(
-                f"this transaction on {self._database_name} was rolled back from inside"
-            )
+            raise TransactionError(INNER_ROLLBACK.format(self._database_name))
         self.hook.before_commit(connection)
         self._has_run = True
 
@@ -119,6 +94,4 @@ class HookGuard:
             # SQLAlchemy takes a commit that raised to have ended the transaction, and would return
             # the connection to the pool with no rollback.
             connection.connection.rollback()
-            raise TransactionError(
-                f"{self._database_name} commits when the transaction ends; don't commit inside"
-            )
+            raise TransactionError(INNER_COMMIT.format(self._database_name))
