@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import secrets
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, ParamSpec, TypeVar, TypeVarTuple, Unpack, cast
 
 import trio
@@ -213,7 +213,7 @@ class ProcessPool(Component):
         A replacement starts here and not in a caller's task. Otherwise a handler's timeout could
         kill each new worker before a slow `init` had finished.
         """
-        async with self._open_worker() as worker:
+        async with open_worker(self.name, self._mark, self.close_timeout) as worker:
             try:
                 await worker.start(self._preparations)
             except Exception as error:
@@ -234,15 +234,11 @@ class ProcessPool(Component):
                 await trio.sleep(delay)
 
     async def _run_replacement(self) -> None:
-        async with self._open_worker() as worker:
+        async with open_worker(self.name, self._mark, self.close_timeout) as worker:
             with self._observing(Stage.RESTART), trio.fail_after(self.start_timeout):
                 await worker.start(self._preparations)
             self._last_start_failed = False
             await self._lend_until_retired(worker)
-
-    def _open_worker(self) -> AbstractAsyncContextManager[Worker]:
-        # The other half of the close is left for killing a worker that has not exited.
-        return open_worker(self.name, self._mark, exit_timeout=self.close_timeout / 2)
 
     async def _lend_until_retired(self, worker: Worker) -> None:
         self._started.add(worker)

@@ -191,9 +191,9 @@ class Worker:
 
 
 @contextlib.asynccontextmanager
-async def open_worker(pool_name: str, pool_mark: str, exit_timeout: float) -> AsyncIterator[Worker]:
-    """Yield a worker that has yet to start. It gets *exit_timeout* to exit, and is then killed."""
-    worker = Worker(pool_mark, exit_timeout)
+async def open_worker(pool_name: str, pool_mark: str, timeout: float) -> AsyncIterator[Worker]:
+    """Yield a worker that has yet to start. Half of *timeout* is for its exit, half for a kill."""
+    worker = Worker(pool_mark, exit_timeout=timeout / 2)
     try:
         yield worker
     finally:

@@ -29,19 +29,23 @@ class GcThreshold:
         self._programs_own = 0
         self._last_set: int | None = None
 
-    def add(self, needed: int) -> None:
+    @contextmanager
+    def raised_for(self, concurrency: int) -> Iterator[None]:
+        """Raise the threshold to fit *concurrency* handlers, unless it is higher or 0 (off)."""
+        needed = min(concurrency * OBJECTS_PER_HANDLER, MAX_THRESHOLD)
         with self._lock:
             if not self._needs or gc.get_threshold()[0] != self._last_set:
                 self._programs_own = gc.get_threshold()[0]
             self._needs.append(needed)
             self._apply()
-
-    def remove(self, needed: int) -> None:
-        with self._lock:
-            self._needs.remove(needed)
-            # A value that the program has set in the meantime stays.
-            if gc.get_threshold()[0] == self._last_set:
-                self._apply()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._needs.remove(needed)
+                # A value that the program has set in the meantime stays.
+                if gc.get_threshold()[0] == self._last_set:
+                    self._apply()
 
     def _apply(self) -> None:
         is_off = self._programs_own == 0
@@ -49,15 +53,4 @@ class GcThreshold:
         gc.set_threshold(self._last_set)
 
 
-_threshold = GcThreshold()
-
-
-@contextmanager
-def raised_gc_threshold(concurrency: int) -> Iterator[None]:
-    """Raise the first threshold to fit *concurrency* handlers, unless it is higher or 0 (off)."""
-    needed = min(concurrency * OBJECTS_PER_HANDLER, MAX_THRESHOLD)
-    _threshold.add(needed)
-    try:
-        yield
-    finally:
-        _threshold.remove(needed)
+raised_gc_threshold = GcThreshold().raised_for
