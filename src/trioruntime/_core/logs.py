@@ -122,9 +122,4 @@ def get_logger(name: str) -> logging.LoggerAdapter[logging.Logger]:
     return GuardedLogger(logging.getLogger(name))
 
 
-def should_log(occurrence: int) -> bool:
-    """Pick the 1st, 2nd, 4th, 8th... occurrence of a repeated fault."""
-    return occurrence.bit_count() == 1
-
-
 logger = get_logger("trioruntime")
