@@ -5,7 +5,7 @@ from ._core.component import current_component
 from ._core.context import current_deadline
 from ._core.errors import describe_error, flatten_group, split_failure
 from ._core.gauges import Gauge, GaugeReader
-from ._core.logs import RepeatedFault, get_logger
+from ._core.logs import RepeatedFault, get_logger, should_log
 from ._core.notifier import Notifier
 from ._core.observations import Observe
 from ._core.outages import record_outage
@@ -30,6 +30,7 @@ __all__ = [
     "get_logger",
     "record_completion",
     "record_outage",
+    "should_log",
     "split_failure",
     "watched",
 ]

@@ -17,6 +17,11 @@ from .redaction import blank_secrets, without_secrets
 QUIET_PERIOD = 60.0
 
 
+def should_log(occurrence: int) -> bool:
+    """Pick the 1st, 2nd, 4th, 8th... occurrence of a repeated fault."""
+    return occurrence.bit_count() == 1
+
+
 class RepeatedFault:
     """Logs the 1st, 2nd, 4th, 8th... occurrence of one fault, so that it cannot flood the log.
 
@@ -47,7 +52,7 @@ class RepeatedFault:
         now = self._clock()
         self.count = 1 if now - self._last_at > QUIET_PERIOD else self.count + 1
         self._last_at = now
-        return self.count.bit_count() == 1
+        return should_log(self.count)
 
     def warning(self, text: str, *args: object) -> None:
         """Count an occurrence, and log `text % args` as a warning if it is one to report."""

@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Callable, Sequence
 
 from ..._messaging.decoders import DecodeError
-from ...lowlevel import flatten_group, get_logger
+from ...lowlevel import flatten_group, get_logger, should_log
 from .lease import Lease
 from .redaction import redacted_traceback
 
@@ -60,7 +60,7 @@ class FailureLog:
         if not streak.add(which):
             logger.debug("%s: message %s %s with %s", name, which, what, streak.type_name)
             # A count is logged each time that it has doubled.
-            if streak.count.bit_count() == 1:
+            if should_log(streak.count):
                 streak.report(name)
         elif redact:
             logger.error("%s: message %s %s\n%s", name, which, what, redacted_traceback(error))
