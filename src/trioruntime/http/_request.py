@@ -257,7 +257,7 @@ class AsgiRequest(abc.ABC):
             self._access = None
 
     def _outcome_on_return(self) -> Outcome:
-        if self._state.stopping and trio.current_effective_deadline() == -math.inf:
+        if self._state.is_stopping() and trio.current_effective_deadline() == -math.inf:
             # The stop has cancelled the request, and the app has returned in spite of that.
             return Outcome.CANCELLED
         if self._scope["type"] != "http":

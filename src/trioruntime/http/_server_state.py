@@ -45,9 +45,8 @@ class ServerState:
         self.draining = False
         self._oversized_requests = RepeatedFault(logger)
 
-    @property
-    def stopping(self) -> bool:
-        """Whether the server has been told to stop. `draining` follows after `drain_delay`."""
+    def is_stopping(self) -> bool:
+        """Say whether the server has been told to stop. `draining` follows after `drain_delay`."""
         return self.server.state is _STOPPING
 
     def log_refusal(self, status: int, reason: str) -> None:

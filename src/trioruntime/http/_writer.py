@@ -46,7 +46,6 @@ class Writer:
             self._unsent.append(data)
             self._pending_bytes += len(data)
 
-    @property
     def is_full(self) -> bool:
         return self._pending_bytes >= HIGH_WATER_MARK
 
@@ -66,7 +65,7 @@ class Writer:
 
     async def wait_for_room(self) -> None:
         """Wait until more may be queued. If that is so already, this is no checkpoint."""
-        await self._room_freed.wait_until(lambda: not self.is_full or self._closed)
+        await self._room_freed.wait_until(lambda: not self.is_full() or self._closed)
 
     def close(self) -> None:
         """Let `run` return once what is queued has been sent."""

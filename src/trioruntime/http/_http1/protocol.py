@@ -108,8 +108,6 @@ class Http1Request(AsgiRequest):
         self._has_received = False
         if exchange.is_too_large:
             self._refuse_body()
-        elif exchange.first_event is not None:
-            self._buffer.put(exchange.first_event)
 
     def needs_reader(self) -> bool:
         """Say whether the rest of the body, a disconnect or the next request would be acted on."""
@@ -119,6 +117,9 @@ class Http1Request(AsgiRequest):
     async def _receive(self) -> Event:
         if not self._has_received:
             self._has_received = True
+            if self.exchange.first_event is not None:
+                self._buffer.put(self.exchange.first_event)
+                self._buffer.rotate()  # It goes before the parts that have arrived since.
             self._protocol.writer.hold(self.exchange.ask_for_body())
             self._protocol.on_change()
         return await super()._receive()
@@ -128,8 +129,9 @@ class Http1Request(AsgiRequest):
             await self._check_send_after_end()
         protocol, response = self._protocol, self.exchange.response
         is_start = not response.status
+        is_last = is_start and self._state.is_stopping()
         try:
-            protocol.writer.hold(self.exchange.encode(event, is_start and self._state.stopping))
+            protocol.writer.hold(self.exchange.encode(event, is_last))
         except InvalidResponse:
             # An app may cut its response short once the client has gone. That is not a failure.
             if self._disconnect is None or response.ended:
@@ -140,7 +142,7 @@ class Http1Request(AsgiRequest):
             return
         if response.finished:
             self._note_answered()
-        if protocol.writer.is_full:
+        if protocol.writer.is_full():
             await protocol.writer.wait_for_room()
         if response.ended:
             self.disconnect()

@@ -55,8 +55,10 @@ class ResponseEncoder(Progress):
         keep_alive = self.keep_alive and not is_last
         has_date = asks_for_chunks = has_events = False
         for raw_name, raw_value in headers:
-            name, lower_name = _checked_name(bytes(raw_name))
-            value = bytes(raw_value).strip()
+            # `bytes` is slow to call, even on bytes.
+            name = raw_name if type(raw_name) is bytes else bytes(raw_name)
+            name, lower_name = _checked_name(name)
+            value = (raw_value if type(raw_value) is bytes else bytes(raw_value)).strip()
             if lower_name in SERVER_HEADERS:
                 if lower_name == b"content-length":
                     length = _checked_length(value, length)
@@ -128,7 +130,7 @@ def _checked_name(name: bytes) -> tuple[bytes, bytes]:
 
 
 def _checked_length(value: bytes, earlier: int | None) -> int:
-    if not value.isdigit() or earlier not in (None, int(value)):
+    if not value.isdigit() or (earlier is not None and earlier != int(value)):
         raise InvalidResponse("a response's Content-Length must be one whole number")
     return int(value)
 
