@@ -100,6 +100,8 @@ FOREIGN_ATTRIBUTES = {
     ("outbox", "hide_parameters"): "SQLAlchemy has no method that hides one error's parameters.",
     ("aws", "verify_flags"): "The ssl module configures a context by assignment.",
     ("http", "max_concurrent_streams"): "h2 changes a setting by assignment.",
+    ("http", "request_class"): "Django's handler takes the class of its requests from this.",
+    ("http", "terminated"): "anycorn's WorkerContext takes no event as an argument.",
     ("http", "errorlog"): "anycorn's Config is filled in by assignment.",
     ("http", "include_server_header"): "anycorn's Config is filled in by assignment.",
     ("http", "websocket_ping_interval"): "anycorn's Config is filled in by assignment.",

@@ -99,6 +99,7 @@ async def test_the_tag_is_the_whole_template_through_mounts_and_routers(make_app
         "GET /tenants/acme/files/a/b.txt": (200, "/tenants/{tenant}/files/{path}"),
         "GET /tenants/acme/nothing": (404, "unmatched"),
         "GET /nothing": (404, "unmatched"),
+        "GET /orders/1/": (307, "unmatched"),
         "GET /healthz": (200, "/healthz"),
         "GET /readyz/http": (200, "/readyz/{name}"),
     }

@@ -27,6 +27,9 @@ ROUTE_KEY = "trioruntime.route"
 # A response with one of these statuses is complete once its headers have been sent.
 STATUSES_WITHOUT_BODY = (204, 304)
 
+# The status of a WebSocket's handshake, by the app's first event.
+HANDSHAKE_STATUSES = {"websocket.accept": 101, "websocket.close": 403}
+
 # A valid Host header, by RFC 9110, section 7.2. Apps build URLs from it, so one that held a path or
 # a user's name would change what those URLs mean.
 HOST = re.compile(rb"(?:[-.\w~!$&'()*+,;=%]*|\[[-.\w~:%]+\])(?::[0-9]*)?")
@@ -137,7 +140,9 @@ class ResponseProgress(Progress):
             self._record_start(event)
         elif event["type"] == "http.response.trailers":
             self.finished = not event.get("more_trailers")
-        elif self.status and not self._has_trailers:
+        elif not self.status:
+            self.status = HANDSHAKE_STATUSES.get(event["type"]) or event.get("status", 0)
+        elif not self._has_trailers:
             self._bytes_left -= len(event.get("body", b""))
             if self._bytes_left <= 0 or not event.get("more_body"):
                 self.finished = True

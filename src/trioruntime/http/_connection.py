@@ -146,7 +146,7 @@ class Connection:
                     break
             app = self._state.app if self._admission.is_admitted else self._admission.ask_again()
             if not self._admission.is_admitted:
-                request.exchange.response.keep_alive = False
+                request.exchange.response.forbid_keep_alive()
             self._phase = NEXT_PHASE[self._phase]["run"]
             if request.needs_reader():
                 self._catch_up_soon()
@@ -235,13 +235,12 @@ class Connection:
 
     async def _finish(self) -> None:
         """End the open requests once reading has stopped, and then let the writer finish."""
-        self._requests.stop_timer()
         if self._http1 is not None and self._http1.request is not None:
             self._http1.request.disconnect()
         if self._anycorn is not None:
             await self._anycorn.close()
         # If the client has really gone, a write fails, and `_write` ends this wait.
-        await self._requests.wait_for_responses()
+        await self._requests.finish()
         self._transport.writer.close()
 
     async def _write(self) -> None:

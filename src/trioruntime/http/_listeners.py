@@ -47,8 +47,7 @@ async def accept_connections(
     # this task begins.
     while listener.socket.fileno() != -1:
         try:
-            stream = await listener.accept()
-            on_connection(stream)
+            on_connection(await listener.accept())
         except trio.ClosedResourceError:
             return
         except OSError as error:

@@ -62,8 +62,10 @@ class OpenRequests(Generic[R]):
         self.may_be_read = False
         self._changed.notify()
 
-    async def wait_for_responses(self) -> None:
-        """Wait until each request has been answered, or no client can be reading."""
+    async def finish(self) -> None:
+        """Stop the timer. Wait until each request is answered, or no client can be reading."""
+        self._is_finishing = True
+        self._sleep_scope.cancel()
         await self._changed.wait_until(lambda: not (self._unanswered and self.may_be_read))
 
     def restart_timer(self) -> None:
@@ -71,15 +73,11 @@ class OpenRequests(Generic[R]):
         self._last_ended_at = self._state.now()
         self._sleep_scope.cancel()
 
-    def stop_timer(self) -> None:
-        self._is_finishing = True
-        self._sleep_scope.cancel()
-
     async def wait_for_idle_timeout(self) -> bool:
-        """Return true when the connection has been idle too long, or false after `stop_timer`."""
+        """Return true when the connection has been idle too long, or false after `finish`."""
+        state, keep_alive = self._state, self._state.settings.keep_alive_timeout
         while not self._is_finishing:
-            state = self._state
-            timeout = DRAIN_IDLE_TIMEOUT if state.draining else state.settings.keep_alive_timeout
+            timeout = DRAIN_IDLE_TIMEOUT if state.draining.is_set() else keep_alive
             deadline = math.inf if self.open else self._last_ended_at + timeout
             if deadline <= trio.current_time():
                 return True

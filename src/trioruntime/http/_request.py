@@ -2,6 +2,7 @@
 
 import abc
 import math
+from collections.abc import Callable
 
 import trio
 
@@ -61,6 +62,9 @@ class AsgiRequest(abc.ABC):
         more_body: Whether the client has more of its request to send.
     """
 
+    # A subclass sets this if its protocol must know when the request ends.
+    _on_end: Callable[[], None] | None = None
+
     def __init__(
         self,
         state: ServerState,
@@ -111,7 +115,7 @@ class AsgiRequest(abc.ABC):
         """
         state = self._state
         self._task_scope = task_scope
-        state.active_requests += 1
+        state.active_requests.add(self)
         began = state.now()
         if self._scope["type"] == "http":
             app = CommitGate(app).call
@@ -136,7 +140,7 @@ class AsgiRequest(abc.ABC):
             if to_reraise is not None:
                 raise to_reraise from to_reraise.__cause__  # noqa: ASYNC104
         finally:
-            state.active_requests -= 1
+            state.active_requests.remove(self)
             if state.server.is_observed:
                 route = state.routes.of(self._scope)
                 state.server.observe(_REQUEST, outcome, seconds=state.now() - began, route=route)
@@ -207,9 +211,6 @@ class AsgiRequest(abc.ABC):
             return
         await self._send(event)
         self._has_events = self._progress.has_events
-
-    def _on_end(self) -> None:  # noqa: B027 - most protocols need not know
-        """Tell the protocol that the request has ended."""
 
     def _refuse(self, status: int, reason: str) -> None:
         """Have `run` answer with *status*, and not call the app."""
@@ -284,7 +285,8 @@ class AsgiRequest(abc.ABC):
             self.log_access()
         self._changed.notify()
         self._requests.ended(self, self.more_body)
-        self._on_end()
+        if self._on_end is not None:
+            self._on_end()
 
     async def _receive(self) -> Event:
         """Act as the app's `receive`. Queued events come before the disconnect."""

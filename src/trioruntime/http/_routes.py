@@ -42,14 +42,17 @@ class RouteTags:
         elif router := scope.get("router") or scope.get("app"):
             path, root = scope["path"], scope.get("app_root_path", scope["root_path"])
             path = path[len(root) :] if root and path.startswith(root + "/") else path
-            template = self._match(router, scope, path, ()) or UNMATCHED
+            template = getattr(scope.get("route"), "path_format", "")
+            # The innermost route lacks the prefix of any mount or router, which holds a slash.
+            if "app_root_path" in scope or not 0 < template.count("/") == path.count("/"):
+                template = self._match(router, scope, path, ()) or UNMATCHED
         if template not in self._given and len(self._given) > MAX_ROUTES:
             return OTHER
         self._given.add(template)
         return template
 
     def _match(self, app: object, scope: Scope, path: str, mounts: Sequence[str]) -> str:
-        """Route *path* as Starlette does, since its `scope["route"]` leaves out every prefix."""
+        """Route *path* as Starlette does. Return the template, or nothing."""
         if id(app) not in self._tables:
             if len(self._tables) > MAX_ROUTES:
                 self._tables.clear()

@@ -207,8 +207,8 @@ class HttpServer(Component):
                 await stopping.wait()
                 await trio.sleep(self._choose_drain_delay())
                 close_listeners(self._listeners)
-                # A connection whose task has not begun learns of the drain from this flag alone.
-                self._server_state.draining = True
+                # A connection whose task has not begun learns of the drain from this event alone.
+                self._server_state.draining.set()
                 for connection in self._connections:
                     connection.drain()
                 background.start_soon(self._end_event_streams)
@@ -216,7 +216,7 @@ class HttpServer(Component):
 
     def statistics(self) -> Statistics:
         """`active_jobs` counts requests and WebSockets."""
-        active = self._server_state.active_requests if self._server_state else 0
+        active = len(self._server_state.active_requests) if self._server_state else 0
         return dataclasses.replace(super().statistics(), active_jobs=active)
 
     def check_timeouts(self) -> None:

@@ -27,8 +27,8 @@ class ServerState:
         server: The component, which gives its name to logs and receives the observations.
         app: The ASGI app, inside whatever middleware the server adds.
         lifespan_state: What the app stored at its startup. Each request gets a shallow copy.
-        active_requests: How many requests and WebSockets the app is running.
-        draining: Whether the server has stopped accepting.
+        active_requests: The requests and WebSockets that the app is running.
+        draining: It is set when the server stops accepting.
     """
 
     def __init__(
@@ -41,8 +41,8 @@ class ServerState:
         self.routes = RouteTags()
         self.next_turn = NextTurn()
         self.now = trio.lowlevel.current_clock().current_time
-        self.active_requests = 0
-        self.draining = False
+        self.active_requests: set[object] = set()
+        self.draining = trio.Event()
         self._oversized_requests = RepeatedFault(logger)
 
     def is_stopping(self) -> bool:

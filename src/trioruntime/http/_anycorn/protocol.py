@@ -1,7 +1,6 @@
 """An HTTP/2 or WebSocket connection, and the objects that anycorn expects a server to supply."""
 
 from collections.abc import Awaitable, Callable
-from types import SimpleNamespace
 from typing import Any, cast
 
 import trio
@@ -17,14 +16,12 @@ from .http2 import Http2Protocol
 from .request import AnycornRequest, SendToProtocol
 from .upgrade import UpgradeProtocol
 
-StartRequest = Callable[[Scope, SendToProtocol], AnycornRequest]
-
 
 def protocol_settings(state: ServerState) -> dict[str, Any]:
     """Return the arguments of anycorn's protocols that all of a server's connections share."""
     context = WorkerContext(max_requests=None)
     # anycorn's protocols learn of the drain from this event, and only ever call `is_set`.
-    context.terminated = cast(Any, SimpleNamespace(is_set=lambda: state.draining))
+    context.terminated = cast(Any, state.draining)
     config = Config()
     config.errorlog = None
     # Past this, h2 closes the whole connection. A request that is only over `max_header_bytes`
@@ -34,26 +31,6 @@ def protocol_settings(state: ServerState) -> dict[str, Any]:
     config.websocket_ping_interval = state.settings.ws_ping_interval
     stored = state.lifespan_state
     return {"app": state.app, "config": config, "context": context, "connection_state": stored}
-
-
-class TaskGroupAdapter:
-    """The task group that anycorn's protocols ask for. Its tasks belong to the connection."""
-
-    def __init__(self, nursery: trio.Nursery, start_request: StartRequest) -> None:
-        self.spawn = nursery.start_soon
-        self._start_request = start_request
-
-    async def spawn_app(
-        self, app: object, config: object, scope: Scope, send: SendToProtocol
-    ) -> Callable[[Event], Awaitable[None]]:
-        """Start a request, and return the function by which anycorn passes it input."""
-        # This extension makes anycorn emit `SendFile` events, which `HttpProtocol` does not write.
-        scope["extensions"].pop("http.response.pathsend", None)
-        # anycorn was given the path in another spelling. *send* is a method of the stream.
-        scope["raw_path"] = cast(Any, send).__self__.raw_path
-        request = self._start_request(scope, send)
-        # This must be a bound method, because `Http2Protocol` finds the request by its `__self__`.
-        return request.put
 
 
 class HttpProtocol:
@@ -73,17 +50,20 @@ class HttpProtocol:
         *,
         is_http2: bool,
         nursery: trio.Nursery,
-        start_request: StartRequest,
+        start_request: Callable[[Scope, SendToProtocol], AnycornRequest],
         on_closed: Callable[[], None],
     ) -> None:
         self._transport = transport
         self._on_closed = on_closed
+        # This object is also anycorn's task group, for which it needs `spawn` and `spawn_app`.
+        self.spawn = nursery.start_soon
+        self._start_request = start_request
         # Whether input is being handled. That can wait for an app, and nothing is read meanwhile.
         self._is_feeding = False
         self.is_http2 = is_http2
         self._protocol = (Http2Protocol if is_http2 else UpgradeProtocol)(
             **settings,
-            task_group=TaskGroupAdapter(nursery, start_request),
+            task_group=self,
             client=transport.ends.client,
             server=transport.ends.server,
             send=self._handle_output,
@@ -104,6 +84,18 @@ class HttpProtocol:
             self._is_feeding = False
             self._check_websocket_buffers()
             data = await self._transport.receive()
+
+    async def spawn_app(
+        self, app: object, config: object, scope: Scope, send: SendToProtocol
+    ) -> Callable[[Event], Awaitable[None]]:
+        """Start a request, and return the function by which anycorn passes it input."""
+        # This extension makes anycorn emit `SendFile` events, which `HttpProtocol` does not write.
+        scope["extensions"].pop("http.response.pathsend", None)
+        # anycorn was given the path in another spelling. *send* is a method of the stream.
+        scope["raw_path"] = cast(Any, send).__self__.raw_path
+        request = self._start_request(scope, send)
+        # This must be a bound method, because `Http2Protocol` finds the request by its `__self__`.
+        return request.put
 
     async def close(self) -> None:
         """Give each open request its disconnect. On HTTP/2, also queue a GOAWAY frame."""

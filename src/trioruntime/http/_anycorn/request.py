@@ -16,9 +16,6 @@ SendToProtocol = Callable[[Event | None], Awaitable[None]]
 # The WebSocket close code which tells a client that the server is restarting.
 SERVICE_RESTART = 1012
 
-# The status of a WebSocket's handshake, by the app's first event.
-HANDSHAKE_STATUSES = {"websocket.accept": 101, "websocket.close": 403}
-
 
 class AnycornRequest(AsgiRequest):
     """An `AsgiRequest` that passes the app's events to *send*."""
@@ -85,12 +82,12 @@ class AnycornRequest(AsgiRequest):
                 raise ClientGone
             return
         if not self._response.status:
-            self._response.status = HANDSHAKE_STATUSES.get(kind) or event.get("status", 0)
+            self._response.record(event)
         self._is_open_websocket = kind in ("websocket.accept", "websocket.send")
         await self._send_to_protocol(event)
         # The drain closes only the WebSockets that are open when it begins. One that the app
         # accepts after that is closed here.
-        if self._state.draining:
+        if self._state.draining.is_set():
             await self.close_websocket()
 
     async def _end_response(self) -> None:

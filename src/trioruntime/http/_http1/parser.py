@@ -28,14 +28,15 @@ FRAMING_HEADERS = frozenset(
 
 
 class BadRequest(Exception):
-    """A request that must be refused with *status*. The message never quotes the request."""
+    """A request that must be refused with *status*. The message never quotes the request.
 
-    # What to write before the connection closes. It is empty if the request has had a response.
-    reply = b""
+    `Http1State` adds the *reply* to write, unless the request has had a response.
+    """
 
-    def __init__(self, status: int, reason: str) -> None:
+    def __init__(self, status: int, reason: str, reply: bytes = b"") -> None:
         super().__init__(reason)
         self.status = status
+        self.reply = reply
 
 
 @dataclass(slots=True)

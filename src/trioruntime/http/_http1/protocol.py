@@ -19,8 +19,7 @@ from .state import Exchange, Http1Event, Http1State, Signal
 class Http1Protocol:
     """Reads one connection's requests. One task at a time may call `next_request`.
 
-    Attributes:
-        request: The request that has begun and not ended, if there is one.
+    Args:
         on_change: Called when there is output to flush, or `needs_reader` may have become true.
         on_closed: Called when the protocol wants the connection closed, perhaps more than once.
     """
@@ -35,10 +34,11 @@ class Http1Protocol:
         on_closed: Callable[[], None],
     ) -> None:
         self.state = Http1State(server.settings, transport.ends, server.lifespan_state)
+        # This is None between the end of one request and the head of the next.
         self.request: Http1Request | None = None
         self.writer = transport.writer
         self.on_change = on_change
-        self.on_closed = on_closed
+        self._on_closed = on_closed
         self._server = server
         self._transport = transport
         self._requests = requests
@@ -74,13 +74,18 @@ class Http1Protocol:
         if isinstance(event, BadRequest):
             self._refuse(event)
         elif event is Signal.CLOSE:
-            self.on_closed()
+            self._on_closed()
         return event if isinstance(event, Upgrade) else None
+
+    def request_ended(self) -> None:
+        self.request = None
+        if self.state.end_request():
+            self._on_closed()
 
     def _refuse(self, error: BadRequest) -> None:
         self.writer.write(error.reply)
         self._server.log_refusal(error.status, str(error))
-        self.on_closed()
+        self._on_closed()
         if self.request is not None:
             self.request.log_access(error.status)
             # Whatever the app still sends must not follow the refusal.
@@ -105,6 +110,7 @@ class Http1Request(AsgiRequest):
         self.exchange = exchange
         self.more_body = exchange.more_body
         self._protocol = protocol
+        self._on_end = protocol.request_ended
         self._has_received = False
         if exchange.is_too_large:
             self._refuse_body()
@@ -150,11 +156,6 @@ class Http1Request(AsgiRequest):
             # A send waits only when a buffer is full. Without this checkpoint, an endless stream
             # could keep other tasks from running, and could not be cancelled.
             await trio.lowlevel.checkpoint()
-
-    def _on_end(self) -> None:
-        self._protocol.request = None
-        if self._protocol.state.end_request():
-            self._protocol.on_closed()
 
     async def _end_response(self) -> None:
         if not self._progress.status:

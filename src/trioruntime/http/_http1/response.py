@@ -44,6 +44,9 @@ class ResponseEncoder(Progress):
         # This is None unless the response declares its length.
         self._bytes_left: int | None = None
 
+    def forbid_keep_alive(self) -> None:
+        self.keep_alive = False
+
     def start(self, status: int, headers: Iterable[tuple[bytes, bytes]], is_last: bool) -> bytes:
         """Return the status line and the headers. *is_last* closes the connection afterwards."""
         if self.status:

@@ -51,6 +51,14 @@ class Exchange:
     has_large_body: bool
     is_too_large: bool
 
+    def pass_on(self, body: bytes, more_body: bool, is_too_large: bool) -> Event | Signal | None:
+        if is_too_large:
+            self.is_too_large = True
+            return Signal.BODY_TOO_LARGE
+        self.more_body = more_body
+        event = {"type": "http.request", "body": body, "more_body": more_body}
+        return event if body or not more_body else None
+
     def ask_for_body(self) -> bytes:
         """Return what to write when the app first calls `receive`."""
         if self.expects_continue and self.more_body and not self.response.status:
@@ -176,13 +184,7 @@ class Http1State:
         if exchange is None or exchange.is_too_large:
             # The body is dropped, and another request may have come after it.
             return None if parser.in_body else self.next_event()
-        if self._allowance < 0:
-            exchange.is_too_large = True
-            return Signal.BODY_TOO_LARGE
-        if not body and parser.in_body:
-            return None
-        exchange.more_body = parser.in_body
-        return {"type": "http.request", "body": body, "more_body": parser.in_body}
+        return exchange.pass_on(body, parser.in_body, self._allowance < 0)
 
     def _make_scope(self, head: Head) -> Scope:
         target, headers, ends = head.target, head.headers, self._ends
@@ -208,8 +210,8 @@ class Http1State:
 
     def _refuse(self, error: BadRequest, *, can_reply: bool) -> BadRequest:
         self._closed = self._refused_input = True
-        error.reply = empty_response(error.status) if can_reply else b""
-        return error
+        reply = empty_response(error.status) if can_reply else b""
+        return BadRequest(error.status, str(error), reply)
 
     def _close(self) -> None:
         self._closed = True
