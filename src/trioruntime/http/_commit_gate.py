@@ -160,11 +160,8 @@ class CommitGate:
         if self._has_released_start or self._start is None:
             return
         # Without these, a browser would hide the error from the page.
-        cors = [
-            each
-            for each in self._start["headers"]
-            if each[0].lower().startswith(b"access-control-")
-        ]
+        headers = self._start["headers"]
+        cors = [each for each in headers if each[0].lower().startswith(b"access-control-")]
 
         async def send(event: Event) -> None:
             if "headers" in event:
