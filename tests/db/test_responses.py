@@ -1,12 +1,14 @@
 """A client never gets a success for a transaction that did not commit."""
 
 import contextlib
+import gc
 from typing import Annotated
 
 import fastapi
 import httpx
 import pytest
 import trio
+from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.responses import StreamingResponse
 from sqlalchemy import text
 
@@ -107,21 +109,24 @@ async def test_a_route_may_handle_a_failed_commit(target, middleware):
 
 @pytest.mark.parametrize("middleware", [None, passing])
 @on_both
-async def test_the_client_does_not_wait_for_a_background_task(target, middleware, local_aws):
+async def test_the_client_does_not_wait_for_a_background_task(
+    target, middleware, local_aws, caplog
+):
     service, answered = Service(target, middleware), trio.Event()
     queue, publisher = local_aws.create_queue("events"), Publisher("events")
     outbox = Outbox(service.db, publisher, create=True)
 
-    async def follow_up(session):
+    async def follow_up():
         await answered.wait()
-        session.add(Order(id=3, sku="later"))
-        outbox.add(session, publisher, "followed up")
+        async with service.db.session() as session:
+            session.add(Order(id=3, sku="later"))
+            outbox.add(session, publisher, "followed up")
 
     @service.api.post("/{sku}")
     async def create(sku: str, session: service.Session, tasks: fastapi.BackgroundTasks):
         session.add(Order(id=2, sku=sku))
         outbox.add(session, publisher, "ordered")
-        tasks.add_task(follow_up, session)
+        tasks.add_task(follow_up)
 
     async with service.client(publisher, outbox) as client:
         assert (await client.post("/taken")).status_code == 409
@@ -130,23 +135,78 @@ async def test_the_client_does_not_wait_for_a_background_task(target, middleware
         answered.set()
         await queue.wait_for(sent=2, timeout=20)
     assert (target.ids(), queue.statistics().sent) == ([1, 2, 3], 2)
+    assert "after its response was complete" not in caplog.text
 
 
-@pytest.mark.parametrize("target", ["async asyncpg", "async psycopg"], indirect=True)
-async def test_a_background_task_keeps_a_local_setting(target):
-    service, seen = Service(target), []
+async def insert_later(session, order):
+    await session.execute(text(insert(3, "later")))
 
-    async def follow_up(session):
-        seen.append(await session.scalar(text("SHOW app.tenant")))
+
+async def add_later(session, order):
+    session.add(Order(id=3, sku="later"))
+
+
+async def change_later(session, order):
+    order.sku = "later"
+
+
+@pytest.mark.parametrize("follow_up", [insert_later, add_later, change_later])
+@on_both
+async def test_a_background_task_is_refused_the_routes_transaction(target, follow_up, caplog):
+    # Another transaction would silently lack what a function had set, such as a tenant's schema.
+    service = Service(target)
 
     @service.api.post("/")
     async def create(session: service.Session, tasks: fastapi.BackgroundTasks):
-        await session.execute(text("SET LOCAL app.tenant = 'acme'"))
-        tasks.add_task(follow_up, session)
+        session.add(order := Order(id=2, sku="free"))
+        tasks.add_task(follow_up, session, order)
 
     async with service.client() as client:
         assert (await client.post("/")).status_code == 200
-    assert seen == ["acme"]
+    assert target.sql("SELECT sku FROM orders ORDER BY id") == ["taken", "free"]
+    assert "open a new one in the task" in caplog.text
+
+
+# Starlette drops a generator of its own when a send fails.
+@pytest.mark.filterwarnings("ignore:Async generator .starlette:ResourceWarning")
+@pytest.mark.parametrize("layers", ["", "http", "http gzip", "gzip http", "http http"])
+@pytest.mark.parametrize("target", ["async asyncpg"], indirect=True)
+async def test_a_failing_background_task_neither_delays_nor_undoes_the_write(target, layers):
+    service, (answer, answers) = Service(target), trio.open_memory_channel(1)
+    for layer in layers.split():
+        if layer == "http":
+            service.api.middleware("http")(passing)
+        else:
+            service.api.add_middleware(GZipMiddleware, minimum_size=1)
+
+    async def fail():
+        await answers.receive()
+        raise OSError("the mail server is down")
+
+    @service.api.post("/{kind}/{number}/{sku}")
+    async def create(
+        kind: str, number: int, sku: str, session: service.Session, tasks: fastapi.BackgroundTasks
+    ):
+        async def chunks():
+            yield "ordered"
+            session.add(Order(id=number, sku=sku))
+
+        tasks.add_task(fail)
+        if kind == "whole":
+            session.add(Order(id=number, sku=sku))
+            return fastapi.Response("ordered")
+        return StreamingResponse(
+            chunks(), headers={"content-length": "7"} if kind == "sized" else {}
+        )
+
+    async with service.client() as client:
+        for number, kind in enumerate(["whole", "stream", "sized"], 2):
+            reply = await client.post(f"/{kind}/{number}/{kind}", headers={"connection": "close"})
+            assert (reply.text, target.ids()[-1]) == ("ordered", number)
+            await answer.send(None)
+        assert (await client.post("/whole/5/taken")).status_code == 409
+    gc.collect()
+    assert target.ids() == [1, 2, 3, 4]
 
 
 @on_both

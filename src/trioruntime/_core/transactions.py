@@ -7,15 +7,11 @@ from typing import Protocol
 class OpenTransaction(Protocol):
     """A transaction whose block has not ended."""
 
-    @property
-    def can_commit_early(self) -> bool:
-        """Whether the block would work the same in a new transaction, after `commit_early`."""
-
     async def check_constraints(self) -> None:
         """Raise if a constraint would refuse a commit of what has been written so far."""
 
     async def commit_early(self) -> None:
-        """Commit what has been written so far. The block goes on in a new transaction."""
+        """Commit and close now. What the rest of the block does with the transaction raises."""
 
 
 class TransactionWatcher(Protocol):

@@ -121,7 +121,6 @@ class Database(BaseDatabase):
         try:
             await transaction.connect(lambda: self._begin(is_users))
             if watcher is not None:
-                transaction.core.watch_local_state()
                 watcher.transaction_began(transaction)
             yield transaction
             is_committing = True

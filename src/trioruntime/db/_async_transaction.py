@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import trio
-from sqlalchemy import Engine
+from sqlalchemy import Engine, orm
 
 from .. import LifecycleError
 from .._core.unawaited import raise_if_await_forgotten
@@ -30,6 +30,11 @@ from ._permit import ConnectionPermit
 from ._transaction import TransactionCore
 
 T = TypeVar("T")
+
+ENDED_EARLY = (
+    "committed with the response, ahead of the background tasks; open a new one in the task, and "
+    "make the route's own writes before it returns"
+)
 
 
 class AsyncTransaction:
@@ -64,7 +69,7 @@ class AsyncTransaction:
         # This counts the calls of `run_user_step` that have not returned. Trio's thread sets it.
         self._user_steps = 0
 
-        # Only Trio's thread uses the next three fields.
+        # Only Trio's thread uses the next five fields.
         # These are the steps for which a caller is still waiting.
         self._awaited_steps: set[AsyncioTask[Any]] = set()
         # Once this is set, every further step raises an error of this type and text.
@@ -72,6 +77,11 @@ class AsyncTransaction:
         # The commit, the rollback and the database's close race to end the transaction. The first
         # sets this with no checkpoint after its test, so the permit is released exactly once.
         self._is_ending = False
+
+        # `commit_early` makes this, and sets it as it returns or raises.
+        self._early_commit_ended: trio.Event | None = None
+        # Once that has committed, these are the objects that its session held.
+        self._committed_objects: list[object] | None = None
 
         # Only the asyncio loop uses the next three fields.
         self._connected = False
@@ -97,7 +107,7 @@ class AsyncTransaction:
         Cancelling this stops the statement, and the transaction can then only roll back.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
-        self._check_usable()
+        self.check_usable()
         step = AsyncioTask(self._loop, lambda: self._run_step_on_loop(fn))
         self._awaited_steps.add(step)
         try:
@@ -113,7 +123,7 @@ class AsyncTransaction:
             self._awaited_steps.remove(step)
         # The database may have closed during the step, or another task's step may have been
         # cancelled. That is then the error to raise, whatever this step's own result is.
-        self._check_usable()
+        self.check_usable()
         return step.result()
 
     async def run_user_step(self, fn: Callable[[], T]) -> T:
@@ -127,7 +137,7 @@ class AsyncTransaction:
 
     def core_for_staging(self) -> TransactionCore:
         """Return `core`, for a caller that stages something without waiting for its turn."""
-        self._check_usable()
+        self.check_usable()
         # The other task's function may be inside a savepoint, whose rollback would drop the item.
         if self._user_steps and not is_inside_greenlet():
             raise TransactionError(
@@ -138,10 +148,40 @@ class AsyncTransaction:
 
     async def commit(self) -> None:
         """Commit and close. Once the commit has begun, a cancellation only limits the wait."""
+        if (ended := self._early_commit_ended) is not None and not ended.is_set():
+            await ended.wait()
+        if self._committed_objects is None:
+            await self._commit("has ended")
+        elif any(orm.attributes.instance_state(each).modified for each in self._committed_objects):
+            raise TransactionError(
+                f"a change to an object was not saved: its transaction on {self._database_name} "
+                f"{ENDED_EARLY}"
+            )
+
+    async def commit_early(self) -> None:
+        """Commit and close, perhaps in another task, while the user's block has yet to end.
+
+        The block gets no second transaction. That would lack the first one's locks and local
+        settings, and PostgreSQL cannot say whether there were any.
+        """
+        self._early_commit_ended = trio.Event()
+        try:
+            raise_if_await_forgotten()
+            objects = list(self.core.session or ())
+            await self._commit(ENDED_EARLY)
+            self._committed_objects = objects
+        except Exception:
+            self._mark_unusable(TransactionError, "has ended, because its commit failed")
+            raise
+        finally:
+            self._early_commit_ended.set()
+
+    async def _commit(self, reason_to_refuse_steps: str) -> None:
         await self._prepare_commit()
         # This is the last point at which a cancellation causes a rollback.
         await trio.lowlevel.checkpoint_if_cancelled()
-        self._check_usable()
+        self.check_usable()
+        self._mark_unusable(TransactionError, reason_to_refuse_steps)
         ending = self._start_ending(commit=True)
         try:
             await ending.ended.wait()
@@ -155,25 +195,6 @@ class AsyncTransaction:
             raise unanswered_commit_error(self._database_name)
         ending.result()
         self.core.after_commit()
-
-    @property
-    def can_commit_early(self) -> bool:
-        core = self.core
-        return not (
-            self._user_steps or core.has_local_state or core.connection.in_nested_transaction()
-        )
-
-    async def commit_early(self) -> None:
-        """Commit and begin again. If this is cancelled, the commit's outcome is unknown."""
-        try:
-            raise_if_await_forgotten()
-            await self._prepare_commit()
-            await self.run_step(self.core.commit)
-            self.core.after_commit()
-            await self.run_step(self.core.begin_again)
-        except Exception:
-            self._mark_unusable(TransactionError, "has ended, because its commit failed")
-            raise
 
     async def check_constraints(self) -> None:
         await self.run_step(self.core.check_constraints)
@@ -210,7 +231,7 @@ class AsyncTransaction:
             text = f"this transaction on {self._database_name} {reason}"
             self._unusable_error = (error_type, text)
 
-    def _check_usable(self) -> None:
+    def check_usable(self) -> None:
         if self._unusable_error is not None:
             error_type, text = self._unusable_error
             raise error_type(text)

@@ -55,12 +55,6 @@ class HookGuard:
         self.hook.before_commit(connection)
         self._has_run = True
 
-    def restart(self) -> None:
-        """Empty the hook, for another transaction on the same connection."""
-        self.hook.truncate(0)
-        self._savepoints.clear()
-        self._has_run = self._sqlite_has_begun = False
-
     def _follow_savepoints(self, _: object, cursor: object, statement: str, *rest: object) -> None:
         if self._sqlite is not None:
             self._follow_sqlite()

@@ -59,9 +59,11 @@ class Session:
         self._session = transaction.core.open_session()
 
     def add(self, instance: object) -> None:
-        self._session.add(instance)
+        self.add_all([instance])
 
     def add_all(self, instances: Iterable[object]) -> None:
+        # SQLAlchemy's session would take them after its close, and never save them.
+        self._transaction.check_usable()
         self._session.add_all(instances)
 
     @watched

@@ -3,7 +3,6 @@
 `ThreadTransaction` runs this code in a thread, and `AsyncTransaction` runs it in a greenlet.
 """
 
-import re
 from collections.abc import Callable
 from typing import Any, NoReturn, cast
 
@@ -42,11 +41,6 @@ SELECT_ONE = select(literal_column("1", Integer))
 # `default_transaction_read_only` is set.
 SHOW_READ_ONLY = text("SHOW transaction_read_only")
 
-# What makes a setting or an object that ends with the transaction.
-LOCAL_STATE = re.compile(
-    r"\b(?:SET\s+(?:LOCAL|TRANSACTION|CONSTRAINTS)|set_config|ON\s+COMMIT|DECLARE)\b", re.IGNORECASE
-)
-
 
 class TransactionCore:
     """A connection from the pool, with a transaction begun on it. Making one may block.
@@ -61,7 +55,6 @@ class TransactionCore:
         session: The ORM session, if `open_session` was called. The commit then goes through it.
         hooks: The commit hooks that have been asked for, by their type.
         user_sessions: The other sessions that have worked on the connection.
-        has_local_state: Whether `watch_local_state` has seen a statement such as SET LOCAL.
     """
 
     def __init__(
@@ -75,7 +68,6 @@ class TransactionCore:
         self.session: orm.Session | None = None
         self.hooks: dict[type[CommitHook], HookGuard] = {}
         self.user_sessions = UserSessions()
-        self.has_local_state = False
         self._is_staging_over = False
         self._database_name = database_name
         self._write_access = write_access
@@ -200,21 +192,6 @@ class TransactionCore:
             if not self.connection.invalidated:
                 self._clean_up(self.connection.connection.rollback)
             self.raise_translated(error, committing=True)
-
-    def begin_again(self) -> None:
-        """Begin another transaction, once `after_commit` has been called. This may block."""
-        for guard in self.hooks.values():
-            guard.restart()
-        self._transaction = self.connection.begin()
-        self._is_staging_over = False
-
-    def watch_local_state(self) -> None:
-        """Keep `has_local_state` up to date from now on. This does no I/O."""
-
-        def before_statement(_: object, cursor: object, statement: str, *rest: object) -> None:
-            self.has_local_state = self.has_local_state or bool(LOCAL_STATE.search(statement))
-
-        event.listen(self.connection, "before_cursor_execute", before_statement)
 
     def check_constraints(self) -> None:
         """Flush the session, and test PostgreSQL's deferred constraints. They stay deferred."""

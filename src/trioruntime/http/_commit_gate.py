@@ -5,7 +5,7 @@ a transaction. The response is therefore held until the transaction's block has 
 only the end is held, so a failed commit leaves the client with a response that is cut short.
 
 Starlette runs background tasks between the response and the end of the block. The client must not
-wait for those, so their request's transaction is committed early.
+wait for those, so their request's transaction is committed and closed early.
 """
 
 import inspect
@@ -101,17 +101,17 @@ class CommitGate:
             # The client expects no more of the body, and holding this would have no bound.
             await trio.lowlevel.checkpoint()
             return
-        was_finished = progress.finished
         self._held.append(event := progress.record(event))
         is_start = event["type"] == "http.response.start"
         is_sized = is_start and any(key.lower() == b"content-length" for key, _ in event["headers"])
         if is_start:
             self._start = event
         try:
-            if is_sized or (progress.finished and not was_finished):
-                await self._commit_ahead_of_background(at_start=is_start)
-            elif not (progress.finished or self._has_released_start):
-                for transaction, _ in self._paused_transactions(at_start=is_start):
+            is_last = progress.finished and not (is_start or event.get("more_body"))
+            if is_start or is_last:
+                await self._commit_ahead_of_background(is_last=is_last)
+            if not (is_sized or progress.finished or self._has_released_start):
+                for transaction in self._paused_transactions(at_start=is_start):
                     await transaction.check_constraints()
         except Exception as error:
             self._commit_error = error
@@ -120,20 +120,24 @@ class CommitGate:
         if self._is_settled or not (is_sized or progress.finished):
             await self._release()
 
-    async def _commit_ahead_of_background(self, *, at_start: bool) -> None:
-        for transaction, response in self._paused_transactions(at_start=at_start):
-            if _has_background(response) and transaction.can_commit_early:
+    async def _commit_ahead_of_background(self, *, is_last: bool) -> None:
+        """Commit each transaction whose block has a response that is made, and tasks after it."""
+        for transaction, task in list(self._open.items()):
+            # Each `BaseHTTPMiddleware` has a response of its own, and runs the rest in a child.
+            if transaction in self._open and any(
+                _has_background(response) and (is_last or _has_whole_body(response))
+                for response in map(_response_sent_by, _tasks_within(task))
+            ):
                 await transaction.commit_early()
                 self._open.pop(transaction, None)
 
-    def _paused_transactions(self, *, at_start: bool) -> Iterator[tuple[OpenTransaction, object]]:
-        """Yield each transaction whose block waits for this send, and Starlette's response."""
+    def _paused_transactions(self, *, at_start: bool) -> Iterator[OpenTransaction]:
+        """Yield each transaction whose block waits for this send."""
         for transaction, task in list(self._open.items()):
-            response = _response_sent_by(task)
             # `BaseHTTPMiddleware` runs the route in another task, which waits to send the body.
-            waits = at_start and response is not None and not hasattr(response, "body_iterator")
+            waits = at_start and _has_whole_body(_response_sent_by(task))
             if transaction in self._open and (waits or _is_within(current_task(), task)):
-                yield transaction, response
+                yield transaction
 
     def _may_have_missed_failure(self) -> bool:
         """Say whether a middleware may be sending a response that was made before a failure."""
@@ -182,6 +186,13 @@ def _is_within(task: Task | None, ancestor: Task) -> bool:
     return task is ancestor
 
 
+def _tasks_within(task: Task) -> Iterator[Task]:
+    yield task
+    for nursery in task.child_nurseries:
+        for child in nursery.child_tasks:
+            yield from _tasks_within(child)
+
+
 def _response_sent_by(task: Task) -> object:
     """Return the Starlette response that *task* is sending, or `None`.
 
@@ -206,6 +217,10 @@ def _frames_of(task: Task) -> list[FrameType]:
     while frame := frame and frame.f_back:
         frames.append(frame)
     return frames[::-1]
+
+
+def _has_whole_body(response: object) -> bool:
+    return hasattr(response, "body") and not hasattr(response, "body_iterator")
 
 
 def _has_background(response: object) -> bool:
