@@ -47,6 +47,50 @@ async def test_changes_that_a_session_never_flushed_fail_the_transaction(target,
     assert target.ids() == [1]
 
 
+async def test_a_session_that_is_bound_by_its_binds_counts_too(target):
+    db = target.database()
+    async with db.open():
+        with pytest.raises(TransactionError, match="never flushed"):
+            await transact(db, lambda c: orm.Session(binds={Base: c}).add(Order(id=1, sku="A")))
+
+
+def flush_order(session):
+    session.add(Order(id=1, sku="A"))
+    session.flush()
+
+
+def flush_in_a_savepoint(session):
+    with session.begin_nested():
+        flush_order(session)
+
+
+def in_a_savepoint(how, *steps):
+    def work(connection):
+        mode = "create_savepoint" if how == "mode" else "conditional_savepoint"
+        with (
+            connection.begin_nested() if how == "nested" else contextlib.nullcontext(),
+            orm.Session(connection, join_transaction_mode=mode) as session,
+        ):
+            for step in steps:
+                step(session)
+
+    return work
+
+
+@pytest.mark.parametrize("how", ["nested", "mode"])
+async def test_writes_that_a_sessions_close_undoes_fail_the_transaction(target, how):
+    db = target.database()
+    async with db.open():
+        for write in flush_order, flush_in_a_savepoint, lambda s: s.execute(text(insert(1))):
+            with pytest.raises(TransactionError, match=r"needs session\.commit"):
+                await transact(db, insert(2), in_a_savepoint(how, write))
+        assert target.ids() == []
+        await transact(db, in_a_savepoint(how, flush_order, orm.Session.rollback))
+        read = lambda session: session.get(Order, 2)  # noqa: E731
+        await transact(db, in_a_savepoint(how, flush_order, orm.Session.commit, read))
+    assert target.ids() == [1]
+
+
 async def test_changes_that_were_flushed_or_given_up_do_not(target):
     def work(connection):
         with orm.Session(connection) as session:

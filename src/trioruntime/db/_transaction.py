@@ -113,7 +113,8 @@ class TransactionCore:
             raise TransactionError(
                 f"this transaction on {self._database_name} was rolled back, because a "
                 "Session(connection) in it had changes that were never flushed; call "
-                "session.flush() before the session closes or the function returns"
+                "session.flush() before the session closes or the function returns. A session "
+                "that works in a savepoint needs session.commit() instead"
             )
 
     def prepare_session(self) -> None:
@@ -247,8 +248,15 @@ def _is_read_only(connection: Connection) -> bool:
 
 
 @event.listens_for(orm.Session, "after_transaction_create")
-def _note_session(session: orm.Session, _: object) -> None:
+def _note_session(session: orm.Session, transaction: orm.SessionTransaction) -> None:
     """Tell a transaction of each session that begins work on its connection, as `add` does."""
-    core = TransactionCore.of(session.bind)
-    if core is not None and session is not core.session:
-        core.user_sessions.add(session)
+    for bind in (session.bind, *session.binds.values()):
+        _note_use(session, transaction, bind)
+
+
+@event.listens_for(orm.Session, "after_begin")
+def _note_use(session: orm.Session, transaction: orm.SessionTransaction, connection: object) -> None:
+    """This also finds a session whose own `get_bind` chooses the connection."""
+    core = TransactionCore.of(connection)
+    if core is not None and session is not core.session and transaction.parent is None:
+        core.user_sessions.add(session, core.connection)
