@@ -2,6 +2,7 @@
 
 import contextlib
 import traceback
+import warnings
 
 import pytest
 from sqlalchemy import exc, orm, text
@@ -72,3 +73,16 @@ async def test_a_session_does_not_repeat_the_value_of_a_failed_flush(on_postgres
         session.get(Order, 1)
 
     await failure_of(on_postgres, "ALTER TABLE orders ADD CHECK (id > 0)", work)
+
+
+async def test_no_warning_shows_a_duplicate_primary_key(target):
+    def add_again(connection):
+        session = orm.Session(connection)
+        loaded = session.get(Order, 1)
+        session.add(Order(id=loaded.id, sku="B"))
+        session.flush()
+
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.resetwarnings()
+        await failure_of(target, add(1), add_again, kind=TransactionConflict)
+    assert [each.message for each in shown if each.category is exc.SAWarning] == []

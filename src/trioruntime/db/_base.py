@@ -20,6 +20,7 @@ from ._health import HealthCheck
 from ._interface import AbstractDatabase, HookT
 from ._permit import ConnectionPermit, Permits
 from ._proxies import Session, Transaction
+from ._redaction import ignore_warnings_with_keys
 from ._transaction import TransactionCore, ping
 from ._url_function import Reconnector, UrlCache
 from ._urls import Address, parse_address
@@ -72,6 +73,7 @@ class BaseDatabase(AbstractDatabase):
         **options: Unpack[ComponentOptions],
     ) -> None:
         super().__init__(**options)
+        ignore_warnings_with_keys()
         self._validator = Validator(self)
         self._is_async = self._handler_form.is_async
         self._query_timeout = self._validator.positive("query_timeout", query_timeout)

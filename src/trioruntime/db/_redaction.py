@@ -5,6 +5,7 @@ and the fields that name a constraint, a table or a column stay.
 """
 
 import re
+import warnings
 
 from sqlalchemy import exc
 
@@ -31,6 +32,15 @@ SQL_LITERAL = re.compile(
 )
 
 HIDDEN = "the message is hidden, since it may quote a value"
+
+
+def ignore_warnings_with_keys() -> None:
+    """Drop the ORM's warning of a duplicate key, which quotes it. The database's refusal follows.
+
+    A filter of the program's own comes first.
+    """
+    text = r"New instance .* with identity key .* conflicts with persistent instance"
+    warnings.filterwarnings("ignore", f"(?s){text}", exc.SAWarning, append=True)
 
 
 def redact_chain(error: BaseException) -> None:
