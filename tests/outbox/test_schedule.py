@@ -1,6 +1,7 @@
 """Schedules, on each path to each database. Most tests set the time that the database reports."""
 
 import logging
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
@@ -8,7 +9,7 @@ import pytest
 import trio
 
 from tests.outbox.conftest import make_empty_target
-from trioruntime import App, Backoff, ConfigError, Status
+from trioruntime import App, Backoff, Component, ConfigError, StartError, Status
 from trioruntime.db import BlockingDatabase
 from trioruntime.outbox import Missed, Outbox, Schedule, _failure_streak, _schedule, _schedule_store
 from trioruntime.outbox._clock import as_time
@@ -147,9 +148,24 @@ async def test_a_changed_schedule_begins_with_its_next_tick(
 async def test_only_the_expression_that_started_last_is_in_force(site, replica, clock, start):
     await start(replica())
     await start(replica("5 9 * * *"))
-    for now in ("02 09:00", "02 09:05", "03 09:00", "03 09:05"):
+    for now in ("01 12:00", "02 09:00", "02 09:05", "03 09:00", "03 09:05"):
         await clock.move_to(january(now))
     assert fired(site) == ["02 09:05", "03 09:05"]
+
+
+async def test_a_release_that_fails_to_start_leaves_the_schedule_alone(site, replica, clock, start):
+    class Broken(Component):
+        @asynccontextmanager
+        async def open(self):
+            raise OSError("a bad setting")
+            yield
+
+    await start(replica())
+    with pytest.raises(StartError):
+        await App(replica("5 9 * * *"), Broken()).serve()
+    clock.schedules.pop()
+    await clock.move_to(january("02 09:00"))
+    assert fired(site) == ["02 09:00"]
 
 
 async def test_a_replica_takes_over_when_the_expression_in_force_has_none_left(
@@ -157,6 +173,7 @@ async def test_a_replica_takes_over_when_the_expression_in_force_has_none_left(
 ):
     await start(replica())
     async with replica("5 9 * * *").running():
+        await clock.move_to(clock.now)
         await clock.move_to(january("02 09:01"))
         clock.schedules.pop()
     monkeypatch.setattr(_schedule, "TAKEOVER_AFTER", 0)

@@ -130,14 +130,17 @@ class Schedule(Component):
         self._store = ScheduleStore(outbox._schedules_location, self.name, self._cron.text)
         # While another expression is in force: its last confirmation, and when that was first read.
         self._standby: tuple[datetime, float] | None = None
+        self._must_take_over = False
         self._failures = FailureStreak(self.name, "fire its ticks")
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         await self._db._run_own(self._outbox._find_tables)
         state = await self._db._run_own(self._store.read)
-        if state is None or state.expression != self._cron.text:
+        if state is None:
             await self._db._run_own(self._store.take_over)
+        # `work` replaces another expression, so that a start which fails leaves that one in force.
+        self._must_take_over = state is not None and state.expression != self._cron.text
         yield
 
     async def work(self, stopping: trio.Event) -> None:
@@ -163,8 +166,9 @@ class Schedule(Component):
     async def _fire_due_ticks(self) -> float:
         """Fire what is due, and return the seconds to sleep. A timer never decides what is due."""
         state = await transact_in_time(self._db, self._store.read)
-        if state is None:
+        if state is None or self._must_take_over:
             await transact_in_time(self._db, self._store.take_over)
+            self._must_take_over = False
             return MIN_SLEEP
         if state.expression != self._cron.text:
             return await self._stand_by(state)
