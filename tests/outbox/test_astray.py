@@ -1,11 +1,13 @@
 """A row goes into the table that the relay reads, and from there only to its own destination."""
 
+import contextlib
+
 import pytest
 from sqlalchemy import event
 
 from tests.db.paths import transact
 from tests.outbox.relaying import TABLE, bodies, running_replica
-from tests.outbox.writing import open_writer
+from tests.outbox.writing import Writer, open_writer
 from trioruntime import App, ConfigError, StartError
 from trioruntime.outbox import Outbox, _relay
 from trioruntime.sns import TopicPublisher
@@ -86,6 +88,46 @@ async def test_a_row_is_not_added_under_the_name_of_the_other_kind(target):
         other = Outbox(w.db, topic)
         with pytest.raises(ConfigError, match="go to a queue"):
             await transact(w.db, lambda c: other.add(c, topic, "b"))
+    assert w.stored() == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "place", "refusal"),
+    [
+        (kind, place, refusal)
+        for kind in (Publisher, TopicPublisher)
+        for place, refusal in [
+            ("us-east-1:222222222222", "go to the account 000000000000"),
+            ("eu-west-1:000000000000", "go to the region us-east-1"),
+            ("us-east-1:000000000000", None),
+        ]
+    ],
+)
+async def test_a_row_is_not_added_for_another_account_or_region(
+    target, local_aws, kind, place, refusal
+):
+    local_aws.create_queue("orders")
+    local_aws.create_topic("orders")
+    db, ours = target.database(), kind("orders")
+    theirs = kind(f"arn:aws:{'sqs' if kind is Publisher else 'sns'}:{place}:orders")
+    other = Outbox(db, theirs)
+    async with App(db, ours, Outbox(db, ours, create=True)).running():
+        with pytest.raises(ConfigError, match=refusal) if refusal else contextlib.nullcontext():
+            await transact(db, lambda c: other.add(c, theirs, "a", delay=3600))
+    assert target.sql(f"SELECT body FROM {TABLE}") == ([] if refusal else ["a"])
+
+
+@pytest.mark.parametrize("level", ["REPEATABLE READ", "SERIALIZABLE"])
+async def test_a_reservation_that_a_snapshot_misses_fails_no_transaction(on_postgres, level):
+    async with open_writer(on_postgres, engine_options={"isolation_level": level}) as w:
+        rival = Writer(on_postgres, w.db)
+
+        def add_after_the_rival(connection):
+            with on_postgres._engine.begin() as other:
+                rival.outbox._reserve_names(other)
+            w.add(connection, "a")
+
+        await transact(w.db, "SELECT 1", add_after_the_rival)
     assert w.stored() == ["a"]
 
 

@@ -24,6 +24,10 @@ EntryResult = Accepted | AwsError
 class ResolvedTarget(Protocol):
     """A queue or topic that has been found."""
 
+    @property
+    def account(self) -> str | None:
+        """The ID of the account that owns it, if that is known."""
+
     async def attributes_if_allowed(self) -> dict[str, str]:
         """Return its attributes, or none if the role may not read them."""
 
@@ -41,6 +45,7 @@ class TargetAddress(abc.ABC):
 
     name: str
     region: str | None = None
+    account: str | None = None
 
     @property
     def fifo(self) -> bool:

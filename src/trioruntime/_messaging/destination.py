@@ -39,10 +39,14 @@ class Destination(Protocol):
 
     Attributes:
         kind: A word such as "queue". An outbox stores it with the publisher's default name.
+        region: Where it is, or `None` while that is not known. An outbox stores this too.
+        account: The same for the ID of its owner.
         fifo: Whether it keeps each group in order.
     """
 
     kind: str
+    region: str | None
+    account: str | None
     fifo: bool
 
     def encode(self, message: Outgoing, *, reserved: int = 0) -> Encoded:
@@ -101,6 +105,7 @@ class AwsDestination:
         entry: Callable[[Encoded], Entry],
     ) -> None:
         self.kind: str = limits.kind
+        self.region, self.account = address.region, address.account
         self.fifo = limits.fifo
         self.sender: BatchSender | None = None
         self._name = name
@@ -119,6 +124,8 @@ class AwsDestination:
         limits = self._limits.updated_from(await target.attributes_if_allowed())
         if limits.payloads is not None:
             await aws.prepare("s3")
+        self.region = self.region or await aws._region_for(service.lower())
+        self.account = self.account or target.account
         self._limits, self._client, self._observe = limits, aws, observe
         self.sender = BatchSender(
             self._name(),

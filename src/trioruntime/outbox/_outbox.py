@@ -114,7 +114,7 @@ class Outbox(Component):
         by_name = dict(self._destinations.values())
         self._relay = Relay(self, db, self._location, by_name, poll_interval)
         self._reservations = {
-            name: NameReservation(self._subject, publisher, each.kind, schedules.table, schedules)
+            name: NameReservation(self._subject, publisher, each, schedules)
             for publisher, (name, each) in self._destinations.items()
         }
         self._writer = TableWriter(self._location, self._reservations, self._relay)

@@ -28,7 +28,7 @@ NAME_PATTERN = r"(?P<name>[\w-]{1,256}|[\w-]{1,251}\.fifo)"
 # The ways to name a topic. Each group is a field of `TopicAddress`.
 ADDRESS_PATTERNS = (
     NAME_PATTERN,
-    rf"(?P<arn>arn:[\w-]+:sns:(?P<region>[a-z0-9-]+):\d+:{NAME_PATTERN})",
+    rf"(?P<arn>arn:[\w-]+:sns:(?P<region>[a-z0-9-]+):(?P<account>\d+):{NAME_PATTERN})",
 )
 
 # The part of a caller's ARN that gives its partition and its account.
@@ -37,7 +37,7 @@ CALLER_ARN = re.compile(r"arn:(?P<partition>[\w-]+):\w+::(?P<account>\d+):", re.
 
 @dataclass(frozen=True, kw_only=True)
 class TopicAddress(TargetAddress):
-    """A topic as the user named it. A name alone has no *arn* and no *region*."""
+    """A topic as the user named it. A name alone has no *arn*, *region* or *account*."""
 
     arn: str | None = None
 
@@ -72,6 +72,10 @@ class Topic:
 
     arn: str
     aws: AwsClient
+
+    @property
+    def account(self) -> str:
+        return self.arn.split(":")[4]
 
     async def attributes_if_allowed(self) -> dict[str, str]:
         try:

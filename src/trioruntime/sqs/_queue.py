@@ -65,7 +65,6 @@ class Address(TargetAddress):
     """A queue as the user named it."""
 
     url: str | None = None
-    account: str | None = None
 
     @classmethod
     def parse(cls, subject: str, queue: str) -> Self:
@@ -137,6 +136,10 @@ class Queue:
     # The cancel scope of each batch call in flight. The queues that `trying_once` and `sibling`
     # return share this set, so that one `abort_batches` reaches their calls too.
     _batch_scopes: set[trio.CancelScope] = field(default_factory=set)
+
+    @property
+    def account(self) -> str | None:
+        return (match_address(ADDRESS_PATTERNS, self.url) or {}).get("account")
 
     def trying_once(self, timeout: float) -> "Queue":
         """Return a view whose calls make one attempt, for a stage that does its own retrying."""
