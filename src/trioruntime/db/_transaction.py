@@ -255,7 +255,9 @@ def _note_session(session: orm.Session, transaction: orm.SessionTransaction) -> 
 
 
 @event.listens_for(orm.Session, "after_begin")
-def _note_use(session: orm.Session, transaction: orm.SessionTransaction, connection: object) -> None:
+def _note_use(
+    session: orm.Session, transaction: orm.SessionTransaction, connection: object
+) -> None:
     """This also finds a session whose own `get_bind` chooses the connection."""
     core = TransactionCore.of(connection)
     if core is not None and session is not core.session and transaction.parent is None:
