@@ -174,6 +174,8 @@ async def test_a_missing_table_fails_the_start_and_racing_replicas_can_create_it
         for _ in range(3):
             nursery.start_soon(lambda: run_replica(create=True))
     await run_replica()
-    assert target.sql("SELECT name FROM trioruntime_outbox_schedules") == [
-        'trioruntime.destination "shipments-publisher" queue'
+    assert sorted(target.sql("SELECT name FROM trioruntime_outbox_schedules")) == [
+        'trioruntime.account "shipments-publisher" 000000000000',
+        'trioruntime.destination "shipments-publisher" queue',
+        'trioruntime.region "shipments-publisher" us-east-1',
     ]

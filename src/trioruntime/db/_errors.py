@@ -108,10 +108,6 @@ def read_only_error(database_name: str) -> DatabaseUnavailable:
     return DatabaseUnavailable(f"{database_name} has turned read-only ({READ_ONLY_CODE})")
 
 
-def is_serialization_failure(error: Exception) -> bool:
-    return _error_code(error) == "40001"
-
-
 def is_refused_write(error: Exception) -> bool:
     return isinstance(error, exc.DBAPIError) and _error_code(error) == READ_ONLY_CODE
 

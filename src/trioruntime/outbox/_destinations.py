@@ -4,7 +4,6 @@ from sqlalchemy import Connection, exc, func, inspect, select
 
 from .. import Component, ConfigError
 from .._messaging.destination import Destination
-from ..db._errors import is_serialization_failure
 from ._bookkeeping import StoredValue
 from ._clock import current_time
 from ._location import TableLocation
@@ -57,7 +56,7 @@ class NameReservation:
                         stored.add(connection, value, current_time(connection.dialect))
                 except exc.DBAPIError as error:
                     # The user's transaction has a snapshot, and another has since stored this row.
-                    if not is_serialization_failure(error):
+                    if not _is_serialization_failure(error):
                         raise
         return True
 
@@ -99,3 +98,7 @@ class NameReservation:
                     f"delete the row {stored.row_name(found[0])!r} from {self._table.fullname}"
                 )
         return missing
+
+
+def _is_serialization_failure(error: exc.DBAPIError) -> bool:
+    return any(getattr(error.orig, name, None) == "40001" for name in ("sqlstate", "pgcode"))
