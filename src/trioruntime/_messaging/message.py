@@ -41,6 +41,20 @@ class Verdict:
     reason: str | None = None
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Postpone(Verdict):
+    """The message is not due yet. It is deferred or, on a FIFO queue, held under the heartbeat."""
+
+    action: Action = Action.DEFER
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class GiveUp(Verdict):
+    """The message must not run again. It is rejected or, with no dead-letter queue, deleted."""
+
+    action: Action = Action.REJECT
+
+
 # Delete the message. This is the only verdict whose action is ACK, so it is compared with `is`.
 DELETE = Verdict(action=Action.ACK)
 # Make the message visible again at once.

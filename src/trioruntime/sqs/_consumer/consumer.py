@@ -15,6 +15,7 @@ from ... import Component, ConfigError, State, Statistics
 from ..._core.component import lifecycle_of, members_of
 from ..._messaging.decoders import Decoder
 from ..._messaging.gate import Gate
+from ..._messaging.hooks import hooks_of
 from ..._messaging.routes import Handler, Route, Router, route_to
 from ...aws import AwsComponent, AwsError
 from ...lowlevel import Validator, current_deadline, get_logger
@@ -80,6 +81,7 @@ class Consumer(AwsComponent):
             expected = "another queue than the one consumed"
             self._validator.refuse("dead_letter", expected, dead_letter)
         self._route = self._choose_route(handler, self._options.decode)
+        self._handler_hooks = hooks_of(handler)
         if limiter is not None and all(route.is_async for route in self._route._leaves()):
             text = "%s: limiter has no effect, because no handler is a plain def; use concurrency"
             logger.warning(text, self.name)
@@ -94,9 +96,13 @@ class Consumer(AwsComponent):
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         self._fit_polls_into_grace_period()
-        async with self.open_client(region=self._address.region) as aws:
+        hooks = self._handler_hooks
+        async with (
+            hooks.open(self.queue_name),
+            self.open_client(region=self._address.region) as aws,
+        ):
             parts = self._parts = await create_parts(
-                self, self._address, self._options, self._gates, self._pause, aws
+                self, self._address, self._options, hooks, self._gates, self._pause, aws
             )
             self._acknowledger = Acknowledger(parts)
             if seconds := self._options.stop_when_idle:

@@ -10,17 +10,18 @@ from ..._messaging.message import (
     DELETE,
     EXPIRE,
     Action,
+    GiveUp,
     Message,
     Verdict,
     retry_after,
 )
-from ...lowlevel import Validator, describe_error
+from ...lowlevel import Validator, describe_error, get_logger
 from .context import ConsumerContext
 from .failure_log import FailureLog
 from .lease import Lease
 from .lease_states import HandlerState
 from .leases import LeaseTable
-from .redaction import may_reveal_body
+from .redaction import may_reveal_body, reason_for_log
 from .tries import Tries
 from .verdicts import (
     DEAD_LETTER,
@@ -34,6 +35,8 @@ from .verdicts import (
     is_possible,
     verdict_for,
 )
+
+logger = get_logger("trioruntime")
 
 KILLED_REASON = (
     "it probably kills the process: it was run alone, and the process died before its handler ended"
@@ -82,6 +85,10 @@ class FailurePolicy:
             self.report([lease], error, Outcome.CANCELLED)
         elif verdict.action is Action.REJECT and error is None:
             self._context.observe(Stage.FAILURE, Outcome.FAILURE)
+        if isinstance(given, GiveUp) and verdict is DELETE:
+            text = "%s deletes message %s, as it has no dead-letter queue: %s"
+            reason = reason_for_log(lease, given.reason or "")
+            logger.warning(text, self._context.name, lease.received.first_id, reason)
         if verdict is DEAD_LETTER:
             return Verdict(action=Action.REJECT, reason=_reason(lease, ending.cause, error))
         if verdict is AS_CONFIGURED:

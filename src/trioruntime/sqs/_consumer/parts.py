@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import trio
 
 from ... import Component, ConfigError
+from ..._messaging.hooks import HandlerHooks
 from ..._messaging.message import DELETE
 from ..._messaging.outgoing import SendLimits
 from ...aws import AwsClient
@@ -60,6 +61,7 @@ async def create_parts(
     consumer: Component,
     address: Address,
     options: Options,
+    hooks: HandlerHooks,
     gates: Gates,
     pause: Pause,
     aws: AwsClient,
@@ -79,7 +81,7 @@ async def create_parts(
         options=options,
         aws=aws,
         queue=queue,
-        visibility=_choose_visibility(consumer, options, attributes),
+        visibility=_choose_visibility(consumer, options, hooks, attributes),
         max_bytes=SendLimits.of(fifo, attributes).max_bytes,
         observe=guard_observe(consumer),
         now=trio.lowlevel.current_clock().current_time,
@@ -116,8 +118,12 @@ async def create_parts(
     )
 
 
-def _choose_visibility(consumer: Component, options: Options, attributes: dict[str, str]) -> int:
+def _choose_visibility(
+    consumer: Component, options: Options, hooks: HandlerHooks, attributes: dict[str, str]
+) -> int:
     visibility = options.visibility_timeout or int(attributes.get("VisibilityTimeout", 0))
+    if options.heartbeat and not options.visibility_timeout:
+        visibility = min(visibility, hooks.max_visibility)
     if not visibility:
         text = "%s: the queue's visibility timeout is 0, which hides nothing; using %d s"
         logger.warning(text, consumer.name, FALLBACK_VISIBILITY)

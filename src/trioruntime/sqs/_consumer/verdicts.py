@@ -7,7 +7,7 @@ its work is known to be done, and it is dead-lettered only for its own fault.
 import enum
 from dataclasses import dataclass
 
-from ..._messaging.message import AS_CONFIGURED, DELETE, Action, Verdict
+from ..._messaging.message import AS_CONFIGURED, DELETE, Action, GiveUp, Postpone, Verdict
 from .options import OnInterrupt
 
 
@@ -121,6 +121,8 @@ def verdict_for(ending: Ending, given: Verdict | None, policy: Policy) -> Verdic
 
 def is_possible(given: Verdict, policy: Policy) -> bool:
     """Say whether the consumer can do what a handler has asked for. If not, the message fails."""
+    if isinstance(given, GiveUp | Postpone):
+        return True
     if given.action is Action.REJECT:
         return policy.can_reject
     return policy.can_defer or given.action is not Action.DEFER
@@ -129,6 +131,10 @@ def is_possible(given: Verdict, policy: Policy) -> bool:
 def _as_given(ending: Ending, given: Verdict, policy: Policy) -> Verdict:
     if not is_possible(given, policy):
         return _after_own_try(AS_CONFIGURED, policy)
+    if isinstance(given, GiveUp) and not policy.can_reject:
+        return DELETE
+    if isinstance(given, Postpone) and not policy.can_defer:
+        return Rerun(delay=given.delay)
     if given.action is not Action.RETRY:
         return given
     if ending.saw_stop or ending.cause in (Cause.STOP, Cause.LEASE_LOST, Cause.NOT_BEGUN):
