@@ -12,6 +12,7 @@ from typing import Any
 import trio
 
 from .redaction import blank_secrets, without_secrets
+from .reporting import REPORTED, Reporter, Work, reporting
 
 # A fault that stays away for longer than this many seconds is logged afresh when it returns.
 QUIET_PERIOD = 60.0
@@ -83,6 +84,8 @@ class GuardedLogger(logging.LoggerAdapter[logging.Logger]):
         # The record must name the caller's line, and not this one.
         kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1
         try:
+            if reporting.reporter and level >= logging.ERROR:
+                _report(reporting.reporter, msg, args, kwargs)
             if self.logger.isEnabledFor(level):
                 kwargs["exc_info"] = _blanked_exc_info(kwargs.get("exc_info"))
                 self.logger.log(level, *_blanked_message(msg, args), **kwargs)
@@ -97,22 +100,42 @@ class GuardedLogger(logging.LoggerAdapter[logging.Logger]):
             sys.stderr.write(text + blank_secrets(traceback.format_exc(chain=False)))
 
 
+def _report(
+    reporter: Reporter, msg: object, args: tuple[object, ...], options: dict[str, Any]
+) -> None:
+    """Report the error that a call of `log` is about, if there is one, and mark it in *options*."""
+    if options.get("extra") is REPORTED:
+        return
+    for error in (_error_in(options.get("exc_info")), *args):
+        if isinstance(error, BaseException):
+            reporter.report(error, Work(), _formatted(msg, args))
+            options["extra"] = {**(options.get("extra") or {}), **REPORTED}
+            return
+
+
+def _formatted(msg: object, args: tuple[object, ...]) -> str:
+    values = args[0] if len(args) == 1 and isinstance(args[0], Mapping) and args[0] else args
+    return str(msg) % values if args else str(msg)
+
+
 def _blanked_message(msg: object, args: tuple[object, ...]) -> tuple[object, ...]:
     """Return *msg* and *args* as they are, or only the finished text if that had to be blanked."""
-    values = args[0] if len(args) == 1 and isinstance(args[0], Mapping) and args[0] else args
-    text = str(msg) % values if args else str(msg)
+    text = _formatted(msg, args)
     blanked = blank_secrets(text)
     return (msg, *args) if blanked == text else (blanked,)
 
 
-def _blanked_exc_info(exc_info: object) -> object:
+def _error_in(exc_info: object) -> BaseException | None:
     """Take *exc_info* in any of the forms that the logging module does."""
     if isinstance(exc_info, BaseException):
-        error: BaseException | None = exc_info
-    elif not exc_info:
+        return exc_info
+    if not exc_info:
         return None
-    else:
-        error = exc_info[1] if isinstance(exc_info, tuple) else sys.exception()
+    return exc_info[1] if isinstance(exc_info, tuple) else sys.exception()
+
+
+def _blanked_exc_info(exc_info: object) -> object:
+    error = _error_in(exc_info)
     if error is None or (copy := without_secrets(error)) is error:
         return exc_info
     # A traceback takes the type's name from the copy. A filter can still compare the real type.
@@ -123,6 +146,7 @@ def get_logger(name: str) -> logging.LoggerAdapter[logging.Logger]:
     """Return `logging.getLogger(name)`, wrapped so that a failing filter or handler can't raise.
 
     The user, the password and the query of each URL are blanked, in messages and in tracebacks.
+    An exception that is logged as an error also goes to `SentryIntegration`, if that is in use.
     """
     return GuardedLogger(logging.getLogger(name))
 

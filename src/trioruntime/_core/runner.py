@@ -34,6 +34,7 @@ from .hooks import Hooks, check_attributes, observe_safely
 from .lifecycle import Lifecycle
 from .logs import logger
 from .observations import Outcome, Stage
+from .reporting import reporting
 from .signals import StopRequest, handling_signals
 from .states import State, StopReason
 from .stop_plan import StopPlan
@@ -225,6 +226,10 @@ class Runner:
                 if lifecycle.state is State.STARTING:
                     lifecycle.mark_running()
             await self._root.wait_stopped()
+            if (reporter := reporting.reporter) and reporter.needs_flush():
+                # The default limiter may be used up by the threads of stuck handlers.
+                limiter = trio.CapacityLimiter(1)
+                await trio.to_thread.run_sync(reporter.flush, self.exit_deadline, limiter=limiter)
 
     def request_stop(self, lifecycle: Lifecycle, timeout: float | None) -> None:
         """Call `stop` from any thread."""

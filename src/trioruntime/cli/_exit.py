@@ -13,6 +13,7 @@ from typing import NoReturn
 
 import click
 
+from .._core.reporting import reporting
 from ..lowlevel import get_logger
 
 logger = get_logger("trioruntime")
@@ -73,6 +74,9 @@ def exit_stuck(problem: str, task_stacks: str) -> NoReturn:
             with suppress(OSError, ValueError):
                 stream.flush()
         logging.shutdown()
+        if reporting.reporter and reporting.reporter.needs_flush():
+            # The thread of `exiting_by` cuts this short at the end of the grace period.
+            reporting.reporter.flush(math.inf)
     finally:
         os._exit(EXIT_STUCK)
 

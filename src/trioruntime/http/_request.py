@@ -3,11 +3,13 @@
 import abc
 import math
 from collections.abc import Callable
+from functools import partial
 
 import trio
 
 from .. import Outcome, Stage
 from .._core.errors import add_bridge_hint
+from .._core.reporting import Reporter, Work, reporting
 from ..lowlevel import Notifier, flatten_group, get_logger, split_failure
 from ._access_log import AccessRecord
 from ._asgi import (
@@ -16,8 +18,10 @@ from ._asgi import (
     AsgiApp,
     Event,
     Progress,
+    Receive,
     ReceiveBuffer,
     Scope,
+    Send,
     add_root_path,
     refuse,
 )
@@ -119,6 +123,8 @@ class AsgiRequest(abc.ABC):
         began = state.now()
         if self._scope["type"] == "http":
             app = CommitGate(app).call
+        if reporting.reporter is not None:
+            app = partial(_call_isolated, reporting.reporter, app)
         outcome = _CANCELLED  # It stays so unless the app returns or fails.
         try:
             if self._refusal:
@@ -315,6 +321,22 @@ class AsgiRequest(abc.ABC):
             self._sends_after_disconnect += 1
             if self._sends_after_disconnect > MAX_SENDS_AFTER_DISCONNECT:
                 raise ClientGone
+
+
+async def _call_isolated(
+    reporter: Reporter, app: AsgiApp, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Call *app* in an error tracker's scope of its own, and report its failure from within."""
+    work = Work(details={"method": scope.get("method"), "path": scope["path"]})
+    with reporter.isolating(work):
+        try:
+            await app(scope, receive, send)
+        except BaseException as raised:
+            failure = split_failure(raised)[1]
+            if failure and not _is_only_disconnect(failure):
+                add_bridge_hint(failure)
+                reporter.report(failure, Work())
+            raise
 
 
 def _is_only_disconnect(failure: BaseException) -> bool:

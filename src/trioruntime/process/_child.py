@@ -15,6 +15,7 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from .._core.reporting import Work, reporting
 from .._core.unawaited import raise_if_await_forgotten, unstarted_calls
 from ._programs import MARK_VARIABLE
 from ._replies import raised, returned
@@ -98,7 +99,11 @@ def _call(job: _Incoming) -> Chunks:
     try:
         fn, args = _load(job)
         unstarted_calls.set(set())
-        result = fn(*args)
+        if reporting.reporter is None:
+            result = fn(*args)
+        else:
+            with reporting.reporter.isolating(Work(bodies=lambda: args)):
+                result = fn(*args)
         if os.getpid() != pid:
             sys.exit()
         _refuse_forgotten_call()

@@ -2,13 +2,18 @@
 
 import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
 
+from ..._core.reporting import REPORTED
 from ..._messaging.decoders import DecodeError
 from ...lowlevel import flatten_group, get_logger, should_log
 from .lease import Lease
 from .redaction import redacted_traceback
 
 logger = get_logger("trioruntime")
+
+# An error tracker is told of each failure by itself, so it must ignore these records.
+log_error = partial(logger.error, extra=REPORTED)
 
 # Failures are alike if they have the same type and come from the same line. Of those within this
 # many seconds, the first few are logged in full, and the rest are counted.
@@ -41,7 +46,7 @@ class Streak:
         if self.count > self.reported:
             self.reported = self.count
             text = "%s: the same %s has occurred %d times within %d s, last for message %s"
-            logger.error(text, name, self.type_name, self.count, PERIOD, self.latest)
+            log_error(text, name, self.type_name, self.count, PERIOD, self.latest)
 
 
 class FailureLog:
@@ -63,12 +68,12 @@ class FailureLog:
             if should_log(streak.count):
                 streak.report(name)
         elif redact:
-            logger.error("%s: message %s %s\n%s", name, which, what, redacted_traceback(error))
+            log_error("%s: message %s %s\n%s", name, which, what, redacted_traceback(error))
         elif isinstance(error, DecodeError) or error.__traceback__ is None:
             # The error did not come from the user's code, so a traceback would not help.
-            logger.error("%s: message %s %s: %s", name, which, what, error)
+            log_error("%s: message %s %s: %s", name, which, what, error)
         else:
-            logger.error("%s: message %s %s", name, which, what, exc_info=error)
+            log_error("%s: message %s %s", name, which, what, exc_info=error)
 
     def flush(self, *, everything: bool = False) -> None:
         """Log the last count of each period that is over, or of *everything*."""

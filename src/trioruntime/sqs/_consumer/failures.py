@@ -22,6 +22,7 @@ from .lease import Lease
 from .lease_states import HandlerState
 from .leases import LeaseTable
 from .redaction import may_reveal_body, reason_for_log
+from .reports import report_failure
 from .tries import Tries
 from .verdicts import (
     DEAD_LETTER,
@@ -127,6 +128,8 @@ class FailurePolicy:
         add_bridge_hint(error)
         redact = any(may_reveal_body(lease, error) for lease in batch)
         self.log.log(batch, "failed", error, redact=redact)
+        if outcome is not Outcome.CANCELLED:
+            report_failure(self._context, batch, error)
 
     def choose_delay(self, lease: Lease) -> None:
         """Give the `retry()` of a running handler its delay, so that `message.verdict` shows it."""
@@ -148,6 +151,7 @@ class FailurePolicy:
         except Exception as retry_error:
             what = "is left to expire, because the retry function failed"
             self.log.log([lease], what, retry_error, redact=may_reveal_body(lease, retry_error))
+            report_failure(self._context, [lease], retry_error)
             return EXPIRE
         return retry_after(delay, message.id)
 

@@ -1,11 +1,13 @@
 """The invoke stage, which decides when a call of the handler begins, and applies its verdicts."""
 
 import math
+from collections.abc import Awaitable
 from contextlib import ExitStack
 
 import trio
 
 from ..._core.outages import unavailable_component
+from ..._core.reporting import Reporter, reporting
 from ..._messaging.message import Verdict
 from ...lowlevel import Notifier
 from .backlog import Backlog
@@ -18,6 +20,7 @@ from .lease import Lease
 from .parts import ConsumerParts
 from .quarantine import QuarantineGate
 from .redaction import related_errors
+from .reports import work_on
 from .sharing import STAND_BACK_TIME, Sharing
 from .threads import HandlerThreads
 from .verdicts import SUCCESS, Cause, Ending
@@ -97,7 +100,7 @@ class Invoker:
             self._parts.leases.follow_forwards(self._on_forwarded)
             async with trio.open_nursery() as self._nursery:
                 name = f"{self._context.name} handler"
-                self._workers = WorkerPool(self._nursery, self._run_call, name)
+                self._workers = WorkerPool(self._nursery, self._begin_call, name)
                 self._is_open = True
                 try:
                     await self._serve(converted)
@@ -234,6 +237,15 @@ class Invoker:
             sharing.come_back()
         else:
             self._wake_at(sharing.comes_back_at)
+
+    def _begin_call(self, call: Call, worker: Worker[Call]) -> Awaitable[None]:
+        if reporting.reporter is None:
+            return self._run_call(call, worker)
+        return self._run_isolated(reporting.reporter, call, worker)
+
+    async def _run_isolated(self, reporter: Reporter, call: Call, worker: Worker[Call]) -> None:
+        with reporter.isolating(work_on(self._context, call.batch)):
+            await self._run_call(call, worker)
 
     async def _run_call(self, call: Call, worker: Worker[Call]) -> None:
         """Make one call of the handler, in the task of *worker*."""

@@ -3,21 +3,15 @@
 import traceback
 from collections.abc import Iterator
 
+from ..._core.redaction import MAX_QUOTE_LENGTH, MIN_QUOTE_LENGTH, WITHHELD
 from ..._messaging.decoders import DecodeError
 from ..._messaging.envelopes import Sns
 from ...lowlevel import blank_secrets
 from .content import Undecodable
 from .lease import Lease
 
-# An error is searched for the first MAX_QUOTE_LENGTH characters of each of a body's first
-# MAX_QUOTED_LINES lines. The bounds keep the search quick for a large body.
-MAX_QUOTE_LENGTH = 32
+# An error is searched for the starts of only this many lines, as a body may be large.
 MAX_QUOTED_LINES = 33
-
-# A shorter line is not searched for, because it would turn up in an error by chance.
-MIN_QUOTE_LENGTH = 8
-
-WITHHELD = "<withheld, as it may quote the body>"
 
 
 def reason_for_log(lease: Lease, reason: str) -> str:
