@@ -79,6 +79,7 @@ EXCEPTIONS = {
 # package in which the assignment is allowed, or "*" for any, and the attribute's name.
 FOREIGN_ATTRIBUTES = {
     ("sqs", "context"): "Trio changes the context variables of a task by assignment.",
+    ("sqs", "atexit"): "weakref.finalize is told by assignment not to run at exit.",
     ("_core", "token"): "trio.from_thread reads this from a thread-local object.",
     ("_core", "abandon_on_cancel"): "trio.from_thread reads this from a thread-local object.",
     ("_core", "cancel_register"): "trio.from_thread reads this from a thread-local object.",

@@ -13,6 +13,7 @@ import trio
 
 from .. import LifecycleError, Outcome, Stage
 from ..aws import AwsClient, AwsError
+from ..aws._errors import Code
 from ..lowlevel import Observe, RepeatedFault, describe_error, get_logger
 from .batching import MESSAGE_FAULTS, BatchSender
 from .calls import TargetAddress
@@ -191,12 +192,29 @@ class AwsDestination:
 
     async def publish(self, messages: Iterable[Checked]) -> Results:
         """Send *messages*, and return the ID or the error of each, in order."""
+        submitted: list[PendingMessage] = []
+        await self._submit_and_wait(messages, submitted)
+        return [pending.result for pending in submitted]
+
+    async def publish_within(self, seconds: float, messages: list[Checked]) -> Results:
+        """Like `publish`, but a message with no result after *seconds* gets an error."""
+        submitted: list[PendingMessage] = []
+        with trio.move_on_after(seconds):
+            await self._submit_and_wait(messages, submitted)
+        text = f"{self._name()}: AWS did not answer within the timeout; the message may yet arrive"
+        late = AwsError(text, code=Code.TIMEOUT, retryable=True)
+        results = [pending.result or late for pending in submitted]
+        rest = messages[len(submitted) :]
+        return results + [each if isinstance(each, InvalidMessage) else late for each in rest]
+
+    async def _submit_and_wait(
+        self, messages: Iterable[Checked], submitted: list[PendingMessage]
+    ) -> None:
         sender = self.require_sender()
         # `put` is usually no checkpoint. Without this, a task that is already cancelled would
         # still send its messages.
         await trio.lowlevel.checkpoint_if_cancelled()
         request = SendRequest()
-        submitted: list[PendingMessage] = []
         for position, checked in enumerate(messages):
             if isinstance(checked, InvalidMessage):
                 # An invalid message never reaches the sender, and does not stop the others.
@@ -207,7 +225,6 @@ class AwsDestination:
                 await sender.put(pending)
             submitted.append(pending)
         await request.wait()
-        return [pending.result for pending in submitted]
 
     def _check_again(self, message: Encoded) -> Checked:
         size = message.size()

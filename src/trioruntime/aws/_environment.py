@@ -56,6 +56,17 @@ _shared: "weakref.WeakValueDictionary[object, Environment]" = weakref.WeakValueD
 _shared_lock = threading.Lock()
 
 
+def _forget_shared() -> None:
+    """Start afresh after a fork. Another thread of the parent may have held any of the locks."""
+    global _shared_lock
+    _shared_lock = threading.Lock()
+    _shared.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_shared)
+
+
 def default_environment() -> "Environment":
     """Return the environment for a client that was given no session.
 

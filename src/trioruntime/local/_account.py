@@ -5,6 +5,7 @@ import logging
 import secrets
 import time
 import uuid
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import trio
@@ -25,6 +26,7 @@ class Clock:
     def __init__(self) -> None:
         self._epoch_origin = time.time()
         self._trio_clock: trio.abc.Clock | None = None
+        self._trio_token: trio.lowlevel.TrioToken | None = None
         # What `_trio_clock` reads when this clock reads zero.
         self._trio_origin = 0.0
         self._now = 0.0
@@ -36,9 +38,18 @@ class Clock:
                 # Each run of Trio has a clock with an origin of its own. Choose ours so that this
                 # clock continues from its last reading.
                 self._trio_clock = trio_clock
+                self._trio_token = trio.lowlevel.current_trio_token()
                 self._trio_origin = trio_clock.current_time() - self._now
             self._now = trio_clock.current_time() - self._trio_origin
         return self._now
+
+    def trio_token(self) -> trio.lowlevel.TrioToken | None:
+        """Return the token of the run that last read this clock, unless that run is over."""
+        if token := self._trio_token:
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(lambda: None)
+                return token
+        return None
 
     def to_trio_time(self, moment: float) -> float:
         """Convert a time on this clock. `now` must have been called in this run of Trio."""

@@ -209,6 +209,7 @@ class LocalAws:
             region=self._account.region,
             endpoint_url=url or IN_PROCESS_URL,
             transport=None if url else self.transport,
+            trio_token=self._account.clock.trio_token,
         ).installed()
 
     @asynccontextmanager

@@ -7,6 +7,7 @@ from .._messaging.message import Action, Message, Verdict
 from .._messaging.outgoing import Outgoing
 from .._messaging.routes import Router
 from .._messaging.send_results import PublishError
+from ._blocking_publisher import BlockingPublisher
 from ._consumer.batch_consumer import BatchConsumer
 from ._consumer.consumer import Consumer, ConsumerStatistics
 from ._consumer.options import ConsumerOptions, OnInterrupt, OnLeaseLost
@@ -16,6 +17,7 @@ from ._publisher import Publisher
 __all__ = [
     "Action",
     "BatchConsumer",
+    "BlockingPublisher",
     "Consumer",
     "ConsumerOptions",
     "ConsumerStatistics",
