@@ -172,7 +172,9 @@ async def quotes_in_detail(message):
 @pytest.mark.parametrize(
     "handler", [quotes_raw, quotes_decoded, quotes_in_cause, quotes_in_group, quotes_in_detail]
 )
-async def test_an_error_that_quotes_the_body_is_withheld(local_aws, events, handler, autojump_clock):
+async def test_an_error_that_quotes_the_body_is_withheld(
+    local_aws, events, handler, autojump_clock
+):
     await fail_one(local_aws, handler)
     [event] = events
     assert error_of(event)[1] == WITHHELD
@@ -273,11 +275,12 @@ async def test_celery_s_integration_adds_no_copy_and_no_arguments(local_aws, sen
 
     @app.task(name="charge", shared=False)
     def charge(card):
-        raise ValueError("declined")
+        raise ValueError(f"{card} was declined")
 
     def handler(order: dict):
         tracer = celery.app.trace.build_tracer("charge", charge, app=app, eager=True)
-        raise tracer("task-1", [order["card"]], {}, {}).info.retval
+        error = tracer("task-1", [order["card"]], {}, {}).info.retval
+        raise RuntimeError("a stand-in").with_traceback(error.__traceback__)
 
     queue = local_aws.create_queue("orders")
     message_id = queue.send({"card": SECRET})
@@ -364,10 +367,13 @@ async def test_each_failed_request_is_one_event_with_its_own_tags(sentry, make_a
         reply = await client.post(f"{server.url}/{tenant}", json={"card": SECRET})
         assert reply.status_code == 500
 
-    async with App(bridge, server).running(), httpx.AsyncClient() as client:
-        async with trio.open_nursery() as nursery:
-            for tenant in tenants:
-                nursery.start_soon(post, tenant)
+    async with (
+        App(bridge, server).running(),
+        httpx.AsyncClient() as client,
+        trio.open_nursery() as nursery,
+    ):
+        for tenant in tenants:
+            nursery.start_soon(post, tenant)
     assert sorted(error_of(event)[1] for event in events) == tenants
     for event in events:
         tenant = error_of(event)[1]

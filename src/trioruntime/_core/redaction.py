@@ -7,14 +7,6 @@ from collections.abc import Sequence
 
 BLANK = "***"
 
-# This takes the place of a text that may quote a message's body.
-WITHHELD = "<withheld, as it may quote the body>"
-
-# A text is searched for no more than this much of a body's line, which keeps the search quick.
-MAX_QUOTE_LENGTH = 32
-# A shorter line is not searched for, because it would turn up in a text by chance.
-MIN_QUOTE_LENGTH = 8
-
 # What follows a URL's "://", up to its "@". The user is included, because some services put a token
 # there. The first branch is for a password with an unescaped "/", and passes over a host's port.
 CREDENTIALS = re.compile(r"""\A(?:[^\s/:\["]*:(?!\d+[/?#"',])\S*|[^\s/"]*)@""")

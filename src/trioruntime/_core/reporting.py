@@ -10,6 +10,13 @@ from typing import Protocol
 REPORTED_ATTRIBUTE = "_trioruntime_reported"
 REPORTED = {REPORTED_ATTRIBUTE: True}
 
+# In the log and in a report, this takes the place of a text that may quote a message's body.
+WITHHELD = "<withheld, as it may quote the body>"
+# A text is searched for no more than this much of a body's line, which keeps the search quick.
+MAX_QUOTE_LENGTH = 32
+# A shorter line is not searched for, because it would turn up in a text by chance.
+MIN_QUOTE_LENGTH = 8
+
 
 @dataclass(frozen=True, kw_only=True)
 class Work:

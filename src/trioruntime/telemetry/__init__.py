@@ -6,4 +6,10 @@ from ._prometheus import PrometheusMetrics
 from ._sentry import SentryIntegration
 from ._tracing import trace_messages
 
-__all__ = ["LogContext", "OpenTelemetryMetrics", "PrometheusMetrics", "SentryIntegration", "trace_messages"]
+__all__ = [
+    "LogContext",
+    "OpenTelemetryMetrics",
+    "PrometheusMetrics",
+    "SentryIntegration",
+    "trace_messages",
+]

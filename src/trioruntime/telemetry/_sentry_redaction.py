@@ -1,12 +1,17 @@
 """Takes bodies, and the secrets of URLs, out of an event for Sentry."""
 
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 from sentry_sdk.types import Event, Hint
 from sentry_sdk.utils import safe_repr, safe_str
 
-from .._core.redaction import MAX_QUOTE_LENGTH, MIN_QUOTE_LENGTH, WITHHELD, blank_secrets
-from .._core.reporting import Work
+from .._core.reporting import MAX_QUOTE_LENGTH, MIN_QUOTE_LENGTH, WITHHELD, Work
+from ..lowlevel import blank_secrets
+
+# A task's argument is searched for if it has this many characters, as it is for the log.
+MIN_ARGUMENT_LENGTH = 6
 
 
 def redact(work: Work, event: Event, hint: Hint) -> Event:
@@ -21,8 +26,9 @@ class Redactor:
     def __init__(self, work: Work) -> None:
         self._work = work
         # The log's rule finds a body as it was sent. These find it as Python prints it.
-        printed = (show(body) for body in work.bodies() for show in (safe_str, safe_repr))
+        printed = [show(body) for body in work.bodies() for show in (safe_str, safe_repr)]
         self._quotes = {text[:MAX_QUOTE_LENGTH] for text in printed if len(text) >= MIN_QUOTE_LENGTH}
+        self._quotes.update(_quotes_of_celery_arguments())
 
     def redact(self, event: Any, error: BaseException | None) -> None:
         exceptions = event.get("exception", {}).get("values", [])
@@ -75,6 +81,25 @@ class Redactor:
         text = value if isinstance(value, str) else safe_repr(value)
         is_printed = any(quote in text for quote in self._quotes)
         return is_printed or self._work.may_reveal_body(Exception(text))
+
+
+def _quotes_of_celery_arguments() -> Iterator[str]:
+    """Yield the start of each argument of this thread's task, which the body has only in base64."""
+    celery = sys.modules.get("celery")
+    if celery is None or not celery.current_task:
+        return
+    request = celery.current_task.request
+    # A task may have changed its arguments, and so they may contain themselves.
+    pending, seen = [request.args or (), request.kwargs or ()], set()
+    while pending:
+        value = pending.pop()
+        if not isinstance(value, dict | list | tuple):
+            text = repr(value)[2:-1] if isinstance(value, bytes) else safe_str(value)
+            if len(start := text[:MAX_QUOTE_LENGTH]) >= MIN_ARGUMENT_LENGTH:
+                yield from (start, repr(start)[1:-1])
+        elif id(value) not in seen:
+            seen.add(id(value))
+            pending.extend(value.values() if isinstance(value, dict) else value)
 
 
 def _redact_frames(stacktrace: object) -> None:

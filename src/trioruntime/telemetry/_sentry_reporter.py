@@ -5,7 +5,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
+from types import TracebackType
 
 import sentry_sdk
 from sentry_sdk.scope import add_global_event_processor
@@ -21,6 +23,11 @@ from ._sentry_redaction import redact
 EXIT_TIME = 0.5
 # A process that lives this many seconds past that deadline was not ended by the stop.
 OUTLIVED_AFTER = 1.0
+
+# The last traceback entry of each error that the current work has reported. An error whose text
+# must stay out of the log may be replaced by another, which has the same entries.
+_reported_origins: ContextVar[list[TracebackType] | None] = ContextVar("origins", default=None)
+MAX_ORIGINS = 10
 
 
 def install(identifier: str) -> None:
@@ -45,7 +52,14 @@ class SentryReporter:
             scope.clear_breadcrumbs()
             sentry_sdk.new_trace()
             _describe(scope, work)
-            yield
+            origins: list[TracebackType] = []
+            token = _reported_origins.set(origins)
+            try:
+                yield
+            finally:
+                _reported_origins.reset(token)
+                # Their frames hold the body, and a copy of this context may outlive the work.
+                origins.clear()
 
     def report(self, error: BaseException, work: Work, log_line: str | None = None) -> None:
         with capture_internal_exceptions():
@@ -89,7 +103,7 @@ class SentryReporter:
             if _was_reported(error):
                 return None
             for each in _root_errors(error):
-                vars(each)[REPORTED_ATTRIBUTE] = True
+                _mark_reported(each)
         return event
 
     def _is_enabled(self) -> bool:
@@ -116,8 +130,26 @@ def _describe(scope: sentry_sdk.Scope, work: Work) -> None:
     sentry_sdk.get_current_scope().add_event_processor(partial(redact, work))
 
 
+def _mark_reported(error: BaseException) -> None:
+    vars(error)[REPORTED_ATTRIBUTE] = True
+    origins = _reported_origins.get()
+    if origins is not None and (origin := _origin_of(error)):
+        origins[:] = [*origins[1 - MAX_ORIGINS :], origin]
+
+
 def _was_reported(error: BaseException) -> bool:
-    return all(REPORTED_ATTRIBUTE in vars(each) for each in _root_errors(error))
+    origins = _reported_origins.get() or ()
+    return all(
+        REPORTED_ATTRIBUTE in vars(each) or _origin_of(each) in origins
+        for each in _root_errors(error)
+    )
+
+
+def _origin_of(error: BaseException) -> TracebackType | None:
+    entry = error.__traceback__
+    while entry is not None and entry.tb_next is not None:
+        entry = entry.tb_next
+    return entry
 
 
 def _root_errors(error: BaseException) -> Iterator[BaseException]:

@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Iterator
 
-from ..._core.redaction import MAX_QUOTE_LENGTH, MIN_QUOTE_LENGTH, WITHHELD
+from ..._core.reporting import MAX_QUOTE_LENGTH, MIN_QUOTE_LENGTH, WITHHELD
 from ..._messaging.decoders import DecodeError
 from ..._messaging.envelopes import Sns
 from ...lowlevel import blank_secrets
