@@ -284,7 +284,7 @@ async def test_celery_s_integration_adds_no_copy_and_no_arguments(local_aws, sen
 
     queue = local_aws.create_queue("orders")
     message_id = queue.send({"card": SECRET})
-    await run_until_failed(1, Consumer("orders", handler, retry=600))
+    await run_until_failed(1, Consumer("orders", handler, retry=600, wait_time=1))
     [event] = events
     assert event["tags"]["message_id"] == message_id
     assert event["extra"]["celery-job"] == {"task_name": "charge"}

@@ -27,7 +27,9 @@ class Redactor:
         self._work = work
         # The log's rule finds a body as it was sent. These find it as Python prints it.
         printed = [show(body) for body in work.bodies() for show in (safe_str, safe_repr)]
-        self._quotes = {text[:MAX_QUOTE_LENGTH] for text in printed if len(text) >= MIN_QUOTE_LENGTH}
+        self._quotes = {
+            text[:MAX_QUOTE_LENGTH] for text in printed if len(text) >= MIN_QUOTE_LENGTH
+        }
         self._quotes.update(_quotes_of_celery_arguments())
 
     def redact(self, event: Any, error: BaseException | None) -> None:

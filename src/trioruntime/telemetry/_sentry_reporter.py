@@ -100,7 +100,7 @@ class SentryReporter:
         if hasattr(hint.get("log_record"), REPORTED_ATTRIBUTE):
             return None
         if (error := hint.get("exc_info", (None, None))[1]) is not None:
-            if _was_reported(error):
+            if _was_reported(error) or _is_refusal_of_lifespan(error):
                 return None
             for each in _root_errors(error):
                 _mark_reported(each)
@@ -143,6 +143,14 @@ def _was_reported(error: BaseException) -> bool:
         REPORTED_ATTRIBUTE in vars(each) or _origin_of(each) in origins
         for each in _root_errors(error)
     )
+
+
+def _is_refusal_of_lifespan(error: BaseException) -> bool:
+    """Say whether *error* is how Django says that it has no lifespan, which is no failure."""
+    origin = _origin_of(error)
+    if origin is None or origin.tb_frame.f_globals.get("__name__") != "django.core.handlers.asgi":
+        return False
+    return bool(origin.tb_frame.f_locals.get("scope", {}).get("type") == "lifespan")
 
 
 def _origin_of(error: BaseException) -> TracebackType | None:
