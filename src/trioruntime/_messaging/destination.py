@@ -53,7 +53,8 @@ class Destination(Protocol):
     def encode(self, message: Outgoing, *, reserved: int = 0) -> Encoded:
         """Return *message* in its final form with the caller's trace, or raise `InvalidMessage`.
 
-        Room is left for *reserved* more attributes of up to `RESERVED_ATTRIBUTE_BYTES` each.
+        Room is left for *reserved* more attributes of up to `RESERVED_ATTRIBUTE_BYTES` each. An
+        outbox stores only the body, attributes, group and subject. If `fifo`, require a group.
         """
 
     def needs_upload(self, message: Encoded) -> bool:
@@ -61,6 +62,10 @@ class Destination(Protocol):
 
     async def send(self, messages: Iterable[Encoded]) -> Results:
         """Send *messages* with nothing added, and return the ID or the error of each, in order.
+
+        Return errors, and do not raise them. An outbox parks a row for an error that passes
+        `is_message_fault`, such as `InvalidMessage`, and retries any other for ever. It makes
+        several calls at once, each of up to ten messages, and sets no deadline on them.
 
         A message that is too large gets an `InvalidMessage`, and does not hold back its group.
 

@@ -38,6 +38,7 @@ class S3Payloads:
         bucket: The name of the bucket that publishers write to, and consumers read from.
         prefix: The start of each key that is written. Consumers read only the keys under it.
         also_read: Other places that consumers may read, each `"bucket"` or `"bucket/prefix"`.
+            There are no wildcards.
         threshold: A body of more bytes than this goes to S3. With 0, every body does. So does
             the body of any message that, with its attributes, is over the destination's limit.
         max_bytes: The largest payload that is sent or read.

@@ -106,5 +106,6 @@ class AbstractDatabase(Component, abc.ABC):
     async def _run_handler(self, call: HandlerCall) -> bool:
         """Run *call* as one transaction, and return `False` if its handler was skipped.
 
-        The error of an outage goes to `record_outage`, so that consumers wait for this database.
+        In an outage, raise a `DatabaseUnavailable` that was given to `lowlevel.record_outage`, so
+        that consumers wait for this database.
         """

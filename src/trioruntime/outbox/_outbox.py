@@ -65,7 +65,6 @@ class Outbox(Component):
     - `forward`: rows that were sent, or that failed and will be tried again.
     - `failure`: rows that were parked.
     - `release`: rows that were given back unsent.
-    - `heartbeat`: once a poll, with the age of the oldest due row as its `seconds`.
 
     List it after *db* and the publishers, and before whatever adds messages.
 

@@ -54,7 +54,7 @@ class ConsumerOptions(ComponentOptions, total=False):
         aws: A client to borrow. Without one, the consumer makes and closes its own.
         concurrency: How many handlers may run at once. The default is 10, or all of *capacity*.
         prefetch: How many more messages may be received, to wait for a free handler.
-        wait_time: The length of a long poll, and so the most that one delays a graceful stop.
+        wait_time: The seconds of a long poll, 0 to 20, and so the most that one delays a stop.
             It is 5 seconds by default, and it is shortened to fit the drain.
         finish_polls: Whether a graceful stop lets open polls end, as it does by default. SQS can
             give a message to an aborted poll, which hides it for a whole visibility timeout.
