@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from functools import cached_property
 from typing import Any, TypeVar, TypeVarTuple, Unpack
 
 import trio
@@ -20,13 +21,90 @@ from ._errors import unanswered_commit_error
 from ._functions import call_plain
 from ._interface import HandlerCall, HandlerForm
 from ._permit import ConnectionPermit
-from ._thread_transaction import ThreadTransaction
+from ._thread_transaction import CancellableTransaction, ThreadTransaction
 
 T = TypeVar("T")
 ArgsT = TypeVarTuple("ArgsT")
 
 
-class BlockingDatabase(BaseDatabase):
+class ThreadedDatabase(BaseDatabase):
+    """A database whose transactions each run in one thread, and can be cancelled."""
+
+    @cached_property
+    def _thread_limiter(self) -> trio.CapacityLimiter:
+        # The permits already bound the threads: each transaction has one, and a cancelled caller
+        # uses one more to interrupt it. With a limit here, as with Trio's default limiter, an
+        # interrupt could wait for the very thread that it is meant to stop.
+        return trio.CapacityLimiter(math.inf)
+
+    async def _run_with(
+        self,
+        permit: ConnectionPermit,
+        fn: Callable[[Connection], T],
+        cancel_timeout: float,
+        *,
+        is_users: bool = False,
+    ) -> T:
+        transaction = ThreadTransaction(self.name, lambda: self._begin(is_users), fn)
+        value = await self._run_transaction(permit, transaction, cancel_timeout)
+        transaction.core.after_commit()
+        return value
+
+    async def _run_transaction(
+        self,
+        permit: ConnectionPermit,
+        transaction: CancellableTransaction[T],
+        cancel_timeout: float,
+    ) -> T:
+        # Trio discards the result of a thread whose caller was cancelled. The outcome of a commit
+        # is still needed then, so the thread puts it in this future.
+        result = Future[T]()
+
+        def revoke() -> None:
+            if transaction.forbid_commit():
+                # This is one interrupt, in a thread that nobody waits for.
+                trio.lowlevel.start_thread_soon(transaction.interrupt, lambda _: None)
+
+        permit.on_revoke(revoke)
+        try:
+            await self._run_in_thread(lambda: run_into_future(result, transaction.run))
+            permit.release()
+        except BaseException:  # noqa: ASYNC103 - raised again unless the commit has begun
+            # The caller was cancelled, but the thread may still be using the connection. The
+            # permit is released when the thread ends, even if the caller has left by then.
+            token = trio.lowlevel.current_trio_token()
+            result.add_done_callback(lambda _: call_in_trio(token, permit.release))
+            # `cancel` succeeds only if the thread has not begun, and the thread then does nothing.
+            will_not_commit = result.cancel() or transaction.forbid_commit()
+            if will_not_commit:
+                with cleanup_shield(cancel_timeout):
+                    await self._interrupt_until_released(transaction, permit)  # noqa: ASYNC102
+                raise
+            # The commit has begun. Raising `Cancelled` would tell the caller that nothing was
+            # saved, so the commit's own outcome is reported, even after the deadline of the
+            # caller's hook. The next checkpoint raises `Cancelled` again.
+            with trio.move_on_after(cancel_timeout, shield=True):
+                await permit.released.wait()
+        if not result.done():
+            raise unanswered_commit_error(self.name)
+        return result.result()
+
+    async def _interrupt_until_released(
+        self, transaction: CancellableTransaction[T], permit: ConnectionPermit
+    ) -> None:
+        while not permit.released.is_set():
+            await self._run_in_thread(transaction.interrupt)
+            with trio.move_on_after(INTERRUPT_INTERVAL):
+                await permit.released.wait()
+
+    async def _dispose(self) -> None:
+        await self._run_in_thread(self._engine.dispose)
+
+    async def _run_in_thread(self, fn: Callable[[], None]) -> None:
+        await trio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=self._thread_limiter)
+
+
+class BlockingDatabase(ThreadedDatabase):
     """A database reached through psycopg, sqlite3 or any other blocking driver.
 
     Args:
@@ -63,10 +141,6 @@ class BlockingDatabase(BaseDatabase):
             cancel_timeout=cancel_timeout,
             **options,
         )
-        # The permits already bound the threads: each transaction has one, and a cancelled caller
-        # uses one more to interrupt it. With a limit here, as with Trio's default limiter, an
-        # interrupt could wait for the very thread that it is meant to stop.
-        self._thread_limiter = trio.CapacityLimiter(math.inf)
 
     @watched
     async def run(self, fn: Callable[[Connection, *ArgsT], T], *args: *ArgsT) -> T:
@@ -108,64 +182,6 @@ class BlockingDatabase(BaseDatabase):
             return True
 
         return await self.run(record_and_call)
-
-    async def _run_with(
-        self,
-        permit: ConnectionPermit,
-        fn: Callable[[Connection], T],
-        cancel_timeout: float,
-        *,
-        is_users: bool = False,
-    ) -> T:
-        transaction = ThreadTransaction(self.name, lambda: self._begin(is_users), fn)
-        # Trio discards the result of a thread whose caller was cancelled. The outcome of a commit
-        # is still needed then, so the thread puts it in this future.
-        result = Future[T]()
-
-        def revoke() -> None:
-            if transaction.forbid_commit():
-                # This is one interrupt, in a thread that nobody waits for.
-                trio.lowlevel.start_thread_soon(transaction.interrupt, lambda _: None)
-
-        permit.on_revoke(revoke)
-        try:
-            await self._run_in_thread(lambda: run_into_future(result, transaction.run))
-            permit.release()
-        except BaseException:  # noqa: ASYNC103 - raised again unless the commit has begun
-            # The caller was cancelled, but the thread may still be using the connection. The
-            # permit is released when the thread ends, even if the caller has left by then.
-            token = trio.lowlevel.current_trio_token()
-            result.add_done_callback(lambda _: call_in_trio(token, permit.release))
-            # `cancel` succeeds only if the thread has not begun, and the thread then does nothing.
-            will_not_commit = result.cancel() or transaction.forbid_commit()
-            if will_not_commit:
-                with cleanup_shield(cancel_timeout):
-                    await self._interrupt_until_released(transaction, permit)  # noqa: ASYNC102
-                raise
-            # The commit has begun. Raising `Cancelled` would tell the caller that nothing was
-            # saved, so the commit's own outcome is reported, even after the deadline of the
-            # caller's hook. The next checkpoint raises `Cancelled` again.
-            with trio.move_on_after(cancel_timeout, shield=True):
-                await permit.released.wait()
-        if not result.done():
-            raise unanswered_commit_error(self.name)
-        value = result.result()
-        transaction.core.after_commit()
-        return value
-
-    async def _interrupt_until_released(
-        self, transaction: ThreadTransaction[T], permit: ConnectionPermit
-    ) -> None:
-        while not permit.released.is_set():
-            await self._run_in_thread(transaction.interrupt)
-            with trio.move_on_after(INTERRUPT_INTERVAL):
-                await permit.released.wait()
-
-    async def _dispose(self) -> None:
-        await self._run_in_thread(self._engine.dispose)
-
-    async def _run_in_thread(self, fn: Callable[[], None]) -> None:
-        await trio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=self._thread_limiter)
 
     def _choose_limiter(self, pool_size: int | None) -> trio.CapacityLimiter:
         given = self._given_limiter
