@@ -4,6 +4,7 @@ PYTHON ?= python3
 VERSION := $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
 DEMO := .venv-demo-$(VERSION)
 DEV := .venv-dev-$(VERSION)
+DJANGO := .venv-django-$(VERSION)
 
 # Nothing that runs from here may reach AWS or a metadata address.
 export AWS_EC2_METADATA_DISABLED := true
@@ -21,7 +22,7 @@ PARALLEL := --numprocesses=auto --maxprocesses=8
 SUITE := $(PARALLEL) --dist=loadfile $(addprefix --ignore=,$(MANUAL))
 QUICK := $(SUITE) -m 'not slow and not install'
 
-.PHONY: demo test test-all test-install simulate mutants lint docs bench chaos soak exactly-once
+.PHONY: demo test test-all test-django test-install simulate mutants lint docs bench chaos soak exactly-once
 
 demo: $(DEMO)/installed
 	@$(DEMO)/bin/trioruntime demo $(ARGS)
@@ -32,6 +33,10 @@ test: $(DEV)/installed
 
 test-all: $(DEV)/installed
 	$(DEV)/bin/pytest $(SUITE) --hypothesis-profile=full $(ARGS)
+
+# Django 6 needs Python 3.12 or later. On an earlier one this fails.
+test-django: $(DJANGO)/installed
+	NEEDS_DJANGO_6=true $(DJANGO)/bin/pytest tests/django $(ARGS)
 
 test-install: $(DEV)/installed
 	$(DEV)/bin/pytest -m install tests/test_install.py tests/aws/test_oldest_botocore.py
@@ -63,9 +68,11 @@ exactly-once: $(DEV)/installed
 	$(DEV)/bin/python -m tests.exactly_once $(ARGS)
 
 $(DEV)/installed: EXTRAS := [dev]
-$(DEMO)/installed $(DEV)/installed: pyproject.toml constraints.txt
+$(DJANGO)/installed: EXTRAS := [django,postgres,process,testing]
+$(DJANGO)/installed: TOOLS := gunicorn hypothesis pytest-django pytest-timeout
+$(DEMO)/installed $(DEV)/installed $(DJANGO)/installed: pyproject.toml constraints.txt
 	@echo "Setting up $(@D)"
 	@$(PYTHON) -m venv --clear $(@D)
 	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check \
-		--constraint constraints.txt --editable '.$(EXTRAS)'
+		--constraint constraints.txt --editable '.$(EXTRAS)' $(TOOLS)
 	@touch $@

@@ -36,6 +36,7 @@ MAY_IMPORT = {
     "outbox": "_messaging db sns sqs",
     "testing": "_messaging local sqs",
     "cli": "_messaging aws db local outbox sqs telemetry testing",
+    "django": "_messaging cli db outbox sqs",
 }
 
 # The private modules that other packages import, with those packages and the reason. This list only
@@ -46,7 +47,10 @@ EXCEPTIONS = {
     "_core.component": ("bridge cli sqs testing", "These run an App, or follow its whole stop."),
     "_core.context": ("sqs telemetry testing", "It names the running component and message."),
     "_core.errors": ("http sqs", "The error of code that calls asyncio names the bridge."),
-    "_core.extras": ("bridge celery db http outbox process telemetry", "It names our own extras."),
+    "_core.extras": (
+        "bridge celery cli db django http outbox process telemetry",
+        "It names our own extras.",
+    ),
     "_core.outages": ("sqs", "A consumer waits for the component that an error names."),
     "_core.portal": ("_messaging bridge db", "Threads and asyncio code wait for calls in Trio."),
     "_core.reporting": ("cli http process sqs telemetry", "It is the hook of an error tracker."),
@@ -57,7 +61,7 @@ EXCEPTIONS = {
     "_core.transactions": ("db http", "A response waits for the transactions of its request."),
     "_core.trio_threads": ("bridge sqs", "Trio's private names stand in this one module."),
     "_core.unawaited": (
-        "_messaging bridge db outbox process sns sqs",
+        "_messaging bridge db django outbox process sns sqs",
         "These check a handler for a missing await, or note a call without the cost of `watched`.",
     ),
     "_core.validation": ("_messaging db local outbox", "Their values follow Validator's rules."),
@@ -67,10 +71,15 @@ EXCEPTIONS = {
     "aws._s3": ("_messaging", "S3Payloads refuses the buckets that the client would."),
     "bridge._loops": ("db", "A Database without a bridge opens a loop of its own."),
     "bridge._task": ("db", "A transaction is one asyncio task, which its commit shields."),
-    "db._interface": ("outbox", "It is all that the outbox needs of a kind of database."),
+    "db._blocking": ("django", "A DjangoDatabase runs its transactions in threads too."),
+    "db._drivers": ("django", "Django uses the same drivers."),
+    "db._errors": ("django", "The same codes of a driver mean an outage."),
+    "db._interface": ("django outbox", "It is all that the outbox needs of a kind of database."),
+    "db._redaction": ("django", "The same texts of a driver may quote a row."),
+    "db._thread_transaction": ("django", "A cancellation races with a commit in the same way."),
     "db._urls": ("cli", "The outbox's commands read a URL as a database does."),
     "outbox._admin": ("cli", "It holds the SQL of the outbox's commands."),
-    "outbox._tables": ("cli", "The outbox's commands read the table without an Outbox."),
+    "outbox._tables": ("cli django", "Commands and migrations use the tables without an Outbox."),
     "sqs._consumer.consumer": ("ecs", "TaskProtection adds a gate to its consumers."),
     "sqs._dead_letters": ("cli", "A redrive copies a message as a consumer does."),
     "sqs._queue": ("cli", "The queue commands call SQS without a consumer."),

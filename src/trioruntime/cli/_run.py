@@ -53,7 +53,8 @@ def run(
     """Run an App, or any component, until SIGTERM or Ctrl-C. A second signal ends the drain.
 
     APP is a component in MODULE, or a plain function that takes no arguments and returns one.
-    MODULE is looked for in the working directory first.
+    MODULE is looked for in the working directory first. If DJANGO_SETTINGS_MODULE is set,
+    django.setup() is called before the import.
     """
     if port is not None and not local:
         raise click.UsageError("--port is the port of --local; give both or neither")

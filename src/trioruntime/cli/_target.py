@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from .. import Component, ConfigError, State
 from .._core.component import is_initialized
+from .._core.extras import set_up_django
 from ..lowlevel import blank_secrets
 from ._exit import SetupError
 from ._logs import escape
@@ -28,6 +29,8 @@ def load(target: str) -> Component:
     if not all(parts) or "/" in module_name or not name.isidentifier():
         raise SetupError(f"the target must be MODULE:APP, such as service:app; got {target!r}")
     sys.path.insert(0, os.getcwd())
+    with _reporting_user_errors("setting up Django"):
+        set_up_django()
     with _reporting_user_errors(f"importing {module_name}"):
         try:
             module = importlib.import_module(module_name)

@@ -96,7 +96,7 @@ class CommitUnknown(TransactionError):
 
 
 def connect_error(database_name: str, error: Exception) -> DatabaseUnavailable:
-    text = f"{database_name} could not connect ({_describe(error)})"
+    text = f"{database_name} could not connect ({describe_driver_error(error)})"
     cause = _driver_error(error)
     for pattern, reason in CONNECT_REASONS:
         if match := re.search(pattern, f"{type(cause).__name__}: {cause}"):
@@ -109,7 +109,7 @@ def read_only_error(database_name: str) -> DatabaseUnavailable:
 
 
 def is_refused_write(error: Exception) -> bool:
-    return isinstance(error, exc.DBAPIError) and _error_code(error) == READ_ONLY_CODE
+    return isinstance(error, exc.DBAPIError) and error_code(error) == READ_ONLY_CODE
 
 
 def unanswered_commit_error(database_name: str) -> CommitUnknown:
@@ -125,8 +125,8 @@ def translate_error(
     is_unwrapped = connection_lost and (committing or isinstance(error, OSError))
     if not (isinstance(error, STATEMENT_ERRORS) or is_unwrapped):
         return error
-    code = _error_code(error)
-    description = _describe(error)
+    code = error_code(error)
+    description = describe_driver_error(error)
     failure: TransactionError
     if connection_lost and committing:
         failure = CommitUnknown(
@@ -149,7 +149,7 @@ def _driver_error(error: Exception) -> object:
     return getattr(error, "orig", error)
 
 
-def _error_code(error: Exception) -> str:
+def error_code(error: Exception) -> str:
     """Return the SQLSTATE or the name of SQLite's result code, or "" if there is neither."""
     for attribute in ("sqlstate", "pgcode", "sqlite_errorname"):
         code: str | None = getattr(_driver_error(error), attribute, None)
@@ -158,8 +158,8 @@ def _error_code(error: Exception) -> str:
     return ""
 
 
-def _describe(error: Exception) -> str:
+def describe_driver_error(error: Exception) -> str:
     """Return the type and code of the driver's error. Its text may quote SQL, values or a host."""
     type_name = type(_driver_error(error)).__name__
-    code = _error_code(error)
+    code = error_code(error)
     return f"{type_name} {code}" if code else type_name

@@ -15,6 +15,9 @@ from .. import Component
 T = TypeVar("T")
 HookT = TypeVar("HookT", bound="CommitHook")
 
+# The name of an engine's execution option that says how its users make a table that is missing.
+MISSING_TABLE_ADVICE = "trioruntime_missing_table_advice"
+
 
 class CommitHook(abc.ABC):
     """A list of items that are to be saved together with the writes of one transaction."""
@@ -26,6 +29,10 @@ class CommitHook(abc.ABC):
     @abc.abstractmethod
     def truncate(self, count: int) -> None:
         """Keep only the first *count* items, because a savepoint has rolled back."""
+
+    @abc.abstractmethod
+    def takes_locks(self) -> bool:
+        """Say whether `before_commit` may take a lock for which other transactions would wait."""
 
     @abc.abstractmethod
     def before_commit(self, connection: Connection) -> None:

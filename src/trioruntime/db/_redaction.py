@@ -43,8 +43,12 @@ def ignore_warnings_with_keys() -> None:
     warnings.filterwarnings("ignore", f"(?s){text}", exc.SAWarning, append=True)
 
 
-def redact_chain(error: BaseException) -> None:
-    """Redact each of SQLAlchemy's errors that a traceback of *error* would show."""
+def redact_chain(error: BaseException, wrappers: tuple[type[Exception], ...] = ()) -> None:
+    """Redact each of SQLAlchemy's errors that a traceback of *error* would show.
+
+    *wrappers* are another library's errors, which repeat the text of the driver's error that is
+    their cause.
+    """
     pending: list[BaseException | None] = [error]
     seen: set[int] = set()
     while pending:
@@ -57,6 +61,8 @@ def redact_chain(error: BaseException) -> None:
         elif isinstance(each, exc.PendingRollbackError):
             # A session repeats the text of the error that failed its flush.
             each.args = (str(each.args[0]).partition(" Original exception was")[0],)
+        elif isinstance(each, wrappers) and (cause := each.__cause__) and each.args == cause.args:
+            each.args = cause.args = (_safe_text(cause) or HIDDEN,)
         elif isinstance(each, BaseExceptionGroup):
             pending.extend(each.exceptions)
         pending += each.__cause__, each.__context__

@@ -28,7 +28,8 @@ class Databases(App):
                 raise ConfigError(f"{subject}: a name must be {NAME_RULE}, got {name!r}")
             if not isinstance(database, AbstractDatabase):
                 # The value may be a URL with a password, so the error does not quote it.
-                raise ConfigError(f"{subject}: {name!r} must be a Database or a BlockingDatabase")
+                kinds = "a Database or a BlockingDatabase, or a DjangoDatabase"
+                raise ConfigError(f"{subject}: {name!r} must be {kinds}")
             # A database that is already in an App keeps its name, and `add` refuses it.
             if database.app is None:
                 database._take_name(name)

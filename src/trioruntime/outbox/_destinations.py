@@ -41,9 +41,9 @@ class NameReservation:
         Raises:
             ConfigError: Another destination has the name.
         """
-        if not self._has_default_name or (facts := self._known_facts()) == self._committed:
+        if self.is_settled:
             return False
-        self._made = facts
+        facts = self._made = self._known_facts()
         with self._location.pinned(connection):
             if not (self._may_write(connection) and self._missing(connection, facts)):
                 return False
@@ -59,6 +59,11 @@ class NameReservation:
                     if not _is_serialization_failure(error):
                         raise
         return True
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether `make` has nothing left to do."""
+        return not self._has_default_name or self._known_facts() == self._committed
 
     def committed(self) -> None:
         """Note that a transaction which called `make` has committed."""

@@ -69,7 +69,7 @@ class Inbox(Component):
         super().__init__(**options)
         validator = self._validator = Validator(self)
         if not isinstance(db, AbstractDatabase):
-            validator.refuse("db", "a Database or a BlockingDatabase", db)
+            validator.refuse("db", "a Database or a BlockingDatabase, or a DjangoDatabase", db)
         metadata = check_table_options(validator, metadata, table)
         seconds = keep.total_seconds() if isinstance(keep, timedelta) else keep
         self._keep = validator.between("keep", seconds, 1, MAX_KEEP)
@@ -81,7 +81,7 @@ class Inbox(Component):
 
     def once(
         self,
-        handler: Callable[[Any, Any], Any],
+        handler: Callable[[Any, Any], Any] | Callable[[Any], Any],
         *,
         name: str | None = None,
         key: Callable[[Message[Any]], str] | None = None,
@@ -102,9 +102,10 @@ class Inbox(Component):
 
         Args:
             handler: `def (body, connection)` on a `BlockingDatabase`, or `async def (body, tx)`
-                on a `Database`. The first annotation says how the body is decoded, as in any
-                handler. For the ORM, annotate the second with `sqlalchemy.orm.Session` on a
-                `BlockingDatabase`, or with `trioruntime.db.Session` on a `Database`.
+                on a `Database`, or `def (body)` on a `DjangoDatabase`. The first annotation says
+                how the body is decoded, as in any handler. For SQLAlchemy's ORM, annotate the
+                second with `sqlalchemy.orm.Session` on a `BlockingDatabase`, or with
+                `trioruntime.db.Session` on a `Database`.
             name: The scope in which an event counts as handled; by default the queue's name.
                 It is stored, so a release that changes it forgets every event. Give a name
                 before you rename a queue, or to share one scope with a dead-letter queue.

@@ -98,7 +98,7 @@ class Outbox(Component):
         validator = Validator(self)
         self._subject = validator.subject
         if not isinstance(db, AbstractDatabase):
-            validator.refuse("db", "a Database or a BlockingDatabase", db)
+            validator.refuse("db", "a Database or a BlockingDatabase, or a DjangoDatabase", db)
         # A database that gets its URL from a function has no dialect yet, so `open` checks again.
         check_dialect(self._subject, db._dialect_name)
         self._db = db
@@ -140,7 +140,8 @@ class Outbox(Component):
 
         Args:
             transaction: The `Connection` of `db.run` or `run_sync`, an ORM `Session` on it, or
-                what `db.transaction()` or `db.session()` gives.
+                what `db.transaction()` or `db.session()` gives. For a `DjangoDatabase` it is
+                Django's connection.
             publisher: One of this outbox's publishers.
             body: Text goes as it is, bytes as UTF-8, and anything else as JSON.
             attributes: Up to nine, or eight if the publisher has `payloads`.

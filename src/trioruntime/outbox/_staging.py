@@ -54,6 +54,9 @@ class TableWriter:
         for destination in {row["destination"] for row in rows}:
             self._reservations[destination].make(connection, has_written=True)
 
+    def may_reserve(self, destination: str) -> bool:
+        return not self._reservations[destination].is_settled
+
     def committed(self, destination: str) -> None:
         self._reservations[destination].committed()
         self._relay.wake(destination)
@@ -98,6 +101,11 @@ class StagedRows(CommitHook):
         del self._rows[count:]
         while self._lanes and next(reversed(self._lanes.values())) >= count:
             self._lanes.popitem()
+
+    def takes_locks(self) -> bool:
+        return bool(self._lanes) or any(
+            row.writer.may_reserve(row.values["destination"]) for row in self._rows
+        )
 
     def before_commit(self, connection: Connection) -> None:
         # A lane is sent in the order of its IDs. The lock is held from before an ID is drawn until

@@ -25,6 +25,7 @@ from sqlalchemy import (
 from sqlalchemy.dialects import postgresql, sqlite
 
 from .. import ConfigError
+from ..db._interface import MISSING_TABLE_ADVICE
 from ..lowlevel import Validator
 from ._clock import TIME_COLUMN
 
@@ -187,10 +188,11 @@ def require_tables(
     if not missing:
         return
     if not create:
-        raise ConfigError(
-            f"{subject}: the table {missing[0].fullname!r} does not exist; pass create=True, or "
-            "pass metadata= and create the table with your migrations"
+        advice = connection.get_execution_options().get(
+            MISSING_TABLE_ADVICE,
+            "pass create=True, or pass metadata= and create the table with your migrations",
         )
+        raise ConfigError(f"{subject}: the table {missing[0].fullname!r} does not exist; {advice}")
     # Replicas that start together all find the tables missing. They take turns from here on, and
     # each looks again. On PostgreSQL even IF NOT EXISTS fails when two sessions race.
     take_turns(connection, "create tables")

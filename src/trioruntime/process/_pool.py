@@ -19,6 +19,7 @@ from .. import (
     State,
     Statistics,
 )
+from .._core.extras import set_up_django
 from .._core.unawaited import call_watched, mark_async
 from ..lowlevel import Validator, get_logger, record_completion, watched
 from . import _child
@@ -98,6 +99,7 @@ class ProcessPool(Component):
         self._preparations = [encode((_child.import_functions, (self._wrapped,)))]
         if self._init is not None:
             self._preparations.insert(0, encode((_child.call_init, (self._init,))))
+        self._preparations.insert(0, encode((set_up_django, ())))
         report, reports = trio.open_memory_channel[Exception | None](self.workers)
         failure = None
         async with killing_programs_if_killed(self._mark), trio.open_nursery() as nursery:

@@ -1,0 +1,1 @@
+raise AssertionError("a message had this module imported")
