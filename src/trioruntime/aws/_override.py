@@ -8,6 +8,10 @@ from dataclasses import dataclass
 import httpx
 import trio
 
+# `LocalAws` applies no policy to a request under this path, with which the command line sets it up
+# and sends to it. No bucket's name begins with an underscore.
+OPERATOR_PATH = "/_operator"
+
 
 @dataclass(frozen=True, kw_only=True)
 class EndpointOverride:

@@ -1,6 +1,8 @@
 """A `LocalAws` on a port, for as long as a command runs."""
 
+import errno
 import os
+import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -27,7 +29,7 @@ def environment(url: str) -> dict[str, str]:
 
 
 @contextmanager
-def serving_in_thread(aws: "LocalAws", port: int) -> Iterator[str]:
+def serving_in_thread(aws: "LocalAws", port: int, host: str = "127.0.0.1") -> Iterator[str]:
     """Serve *aws* from another thread, and yield its URL.
 
     The thread runs its own event loop, so it also answers a blocking client such as boto3, and
@@ -39,7 +41,7 @@ def serving_in_thread(aws: "LocalAws", port: int) -> Iterator[str]:
 
     async def serve() -> None:
         try:
-            async with aws.serving(port) as url:
+            async with aws.serving(port, host=host) as url:
                 listening.set_result((url, trio.lowlevel.current_trio_token()))
                 await finished.wait()
         except Exception as error:
@@ -52,7 +54,11 @@ def serving_in_thread(aws: "LocalAws", port: int) -> Iterator[str]:
     thread.start()
     try:
         url, token = listening.result()
+    except (socket.gaierror, UnicodeError):
+        raise SetupError("--host must be a name or an address of this machine") from None
     except OSError as error:
+        if error.errno == errno.EADDRNOTAVAIL:
+            raise SetupError("--host must be an address of this machine") from None
         reason = os.strerror(error.errno) if error.errno else error
         raise SetupError(f"cannot listen on port {port}: {reason}; choose another --port") from None
     try:

@@ -9,7 +9,7 @@ import trio
 
 from .. import ConfigError
 from ..aws import AwsClient, AwsError
-from ..aws._override import EndpointOverride
+from ..aws._override import OPERATOR_PATH, EndpointOverride
 from ..lowlevel import flatten_group
 from ..sqs._queue import Address, Queue
 from ._local import DEFAULT_PORT
@@ -44,7 +44,7 @@ def run_with_client(
     if port and not local:
         raise click.ClickException("--port needs --local")
     local_endpoint = EndpointOverride(
-        region="us-east-1", endpoint_url=f"http://127.0.0.1:{port or DEFAULT_PORT}"
+        region="us-east-1", endpoint_url=f"http://127.0.0.1:{port or DEFAULT_PORT}{OPERATOR_PATH}"
     )
     stop = trio.Event()
     received_signals: list[int] = []

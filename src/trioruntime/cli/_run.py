@@ -9,6 +9,7 @@ from .._core.runner import GRACE_PERIOD_VARIABLE, MIN_GRACE_PERIOD
 from ._endpoint import environment, serving_in_thread
 from ._local import DEFAULT_PORT, LISTEN_PORTS
 from ._logs import logging_around_import
+from ._policy_file import create_local_aws, policy_option
 from ._serve import serve
 from ._target import load
 
@@ -42,6 +43,7 @@ LOG_LEVELS = ["debug", "info", "warning", "error"]
 @click.option(
     "--port", type=LISTEN_PORTS, help=f"For --local: {DEFAULT_PORT} by default, 0 for any."
 )
+@policy_option
 def run(
     target: str,
     log_format: str | None,
@@ -49,6 +51,7 @@ def run(
     grace_period: float | None,
     local: bool,
     port: int | None,
+    policy: str | None,
 ) -> None:
     """Run an App, or any component, until SIGTERM or Ctrl-C. A second signal ends the drain.
 
@@ -58,14 +61,14 @@ def run(
     """
     if port is not None and not local:
         raise click.UsageError("--port is the port of --local; give both or neither")
+    if policy is not None and not local:
+        raise click.UsageError("--policy is enforced by --local; give both or neither")
     if grace_period is not None:
         os.environ[GRACE_PERIOD_VARIABLE] = str(grace_period)
     with ExitStack() as stack:
         with logging_around_import(log_format, log_level):
             if local:
-                from ..local import LocalAws
-
-                aws = LocalAws(auto_create=True)
+                aws = create_local_aws(policy)
                 port = DEFAULT_PORT if port is None else port
                 url = stack.enter_context(serving_in_thread(aws, port))
                 stack.enter_context(aws.standing_in(url))

@@ -1,5 +1,6 @@
 """An in-process stand-in for AWS, for tests and local development."""
 
+from ._access import Denial
 from ._faults import Fault
 from ._gateway import Call
 from ._local import LocalAws
@@ -11,6 +12,7 @@ from ._sqs.queue import LocalMessage, LocalQueue, QueueStatistics, WaitTimeout
 
 __all__ = [
     "Call",
+    "Denial",
     "Fault",
     "LocalAws",
     "LocalBucket",

@@ -2,18 +2,20 @@
 
 import re
 from collections import deque
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import httpx
 import trio
 
+from ..aws._override import OPERATOR_PATH
+from ._access import AccessControl
 from ._batch import INJECTED_ERRORS
 from ._faults import NO_FAULT, Fault, Injection
 from ._http import Codec, Decoded, HttpReply, HttpRequest
 from ._json_codec import JsonCodec
-from ._service import ErrorReply, Json
+from ._service import ErrorReply, Json, Permission
 
 # How many of the latest requests `LocalAws.calls` keeps.
 MAX_RECORDED_CALLS = 10_000
@@ -33,6 +35,9 @@ class Service(Protocol):
 
     @property
     def operations(self) -> Collection[str]: ...
+
+    def permissions(self, operation: str, params: Json) -> Iterable[Permission]:
+        """Yield what IAM must allow for this call. *params* have not been checked yet."""
 
     async def perform(self, operation: str, params: Json) -> Json:
         """Return the reply, or raise `ErrorReply`."""
@@ -54,8 +59,9 @@ class ConnectionDropped(Exception):
 class Gateway:
     """Hands each request to the service whose key in *services* is the request's `_route`."""
 
-    def __init__(self, services: Mapping[str, Service]) -> None:
+    def __init__(self, services: Mapping[str, Service], access: AccessControl) -> None:
         self.services = services
+        self.access = access
         self.calls: deque[Call] = deque(maxlen=MAX_RECORDED_CALLS)
         # The injections that are not used up yet, earliest first.
         self.injections: list[Injection] = []
@@ -73,6 +79,9 @@ class Gateway:
         return HttpReply(reply.status, headers, b"")
 
     async def _answer(self, request: HttpRequest) -> HttpReply:
+        is_operator = f"{request.path}/".startswith(f"{OPERATOR_PATH}/")
+        if is_operator:
+            request = replace(request, path=request.path.removeprefix(OPERATOR_PATH))
         route = _route(request)
         service = self.services.get(route)
         if service is None:
@@ -93,7 +102,7 @@ class Gateway:
             await trio.sleep(one_way_latency + fault._delay)
         if fault._refuses_connection:
             raise ConnectionDropped("LocalAws refused the connection")
-        reply = await _perform(service, decoded, fault)
+        reply = await _perform(service, decoded, fault, None if is_operator else self.access)
         if one_way_latency:
             await trio.sleep(one_way_latency)
         if fault._loses_reply:
@@ -147,7 +156,9 @@ def _unknown(kind: str, name: str) -> ErrorReply:
     return ErrorReply("UnknownOperationException", text)
 
 
-async def _perform(service: Service, decoded: Decoded, fault: Fault) -> HttpReply:
+async def _perform(
+    service: Service, decoded: Decoded, fault: Fault, access: AccessControl | None
+) -> HttpReply:
     codec = service.codec
     if fault._reply:
         status, body = fault._reply
@@ -160,6 +171,8 @@ async def _perform(service: Service, decoded: Decoded, fault: Fault) -> HttpRepl
     if decoded.operation.endswith("Batch"):
         params[INJECTED_ERRORS] = fault._entry_errors
     try:
+        if access is not None:
+            access.require(service.permissions(decoded.operation, params))
         result = await service.perform(decoded.operation, params)
     except ErrorReply as error:
         return codec.encode_error(error)

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractContextManager, asynccontextmanager
 from functools import partial
 from types import MappingProxyType
+from typing import Any
 
 import httpx
 import trio
@@ -14,14 +15,16 @@ import trio
 from .. import LifecycleError
 from ..aws._override import EndpointOverride
 from ..lowlevel import Validator
+from ._access import AccessControl, Denial
 from ._account import IN_PROCESS_URL, Account
 from ._faults import Fault, Injection
 from ._gateway import Call, Gateway, Transport
 from ._logs import LogEvent, Logs
 from ._metrics import MetricDatum, Metrics
+from ._policy import Policy
 from ._s3.bucket import LocalBucket
 from ._s3.service import S3
-from ._server import serve_connection
+from ._server import LOOPBACK, serve_connection, url_of
 from ._sns.service import Sns
 from ._sns.settings import DEFAULT_SIZE_LIMIT
 from ._sns.topic import LocalTopic
@@ -40,13 +43,24 @@ class LocalAws:
 
     Args:
         auto_create: Make a queue, a topic or a bucket when a client first names it.
+        policy: An IAM policy document. A client's call that it does not allow gets the service's
+            own error. The partition, the region and the account of an ARN are not compared. Of
+            conditions, only `StringEquals` on `cloudwatch:namespace` and `ForAnyValue:StringEquals`
+            on `kms:ResourceAliases` are evaluated. Any other, `NotAction`, `NotResource`,
+            `Principal` or a policy variable raises `ConfigError`.
 
     Attributes:
         polls_outlive_clients: Whether a long poll whose client has gone still takes messages, as
             on SQS it can.
     """
 
-    def __init__(self, *, region: str = "us-east-1", auto_create: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        region: str = "us-east-1",
+        auto_create: bool = False,
+        policy: Mapping[str, Any] | None = None,
+    ) -> None:
         self._account = Account(region=region)
         self.polls_outlive_clients = False
         self._sqs = Sqs(self._account, lambda: self.polls_outlive_clients, auto_create=auto_create)
@@ -64,7 +78,8 @@ class LocalAws:
                 "query API 2010-03-31": self._sns,
                 "query API 2011-06-15": Sts(),
                 "s3": self._s3,
-            }
+            },
+            AccessControl(self._account, None if policy is None else Policy(policy)),
         )
         self.transport: httpx.AsyncBaseTransport = Transport(self._gateway)
 
@@ -84,6 +99,11 @@ class LocalAws:
     def calls(self) -> deque[Call]:
         """The latest 10,000 requests, oldest first, also those that failed."""
         return self._gateway.calls
+
+    @property
+    def denials(self) -> deque[Denial]:
+        """The latest 1,000 times that the policy denied a call, oldest first."""
+        return self._gateway.access.denials
 
     @property
     def latency(self) -> float:
@@ -213,22 +233,22 @@ class LocalAws:
         ).installed()
 
     @asynccontextmanager
-    async def serving(self, port: int = 0) -> AsyncIterator[str]:
-        """Listen on loopback, and yield the URL. Leaving the block drops every connection.
+    async def serving(self, port: int = 0, *, host: str = LOOPBACK) -> AsyncIterator[str]:
+        """Listen, by default on loopback, and yield the URL. The exit drops every connection.
 
-        An exception from the block passes through unchanged.
+        Whoever can reach *host* can use it, since it checks no credentials. An exception from the
+        block passes through unchanged.
         """
         port = _validator.whole("port", port, 0, 65_535)
         if self._account.is_serving:
             raise LifecycleError(f"LocalAws is already serving at {self._account.url}")
-        [listener] = await trio.open_tcp_listeners(port, host="127.0.0.1")
-        bound_port = listener.socket.getsockname()[1]
-        self._account.serving_began(f"http://127.0.0.1:{bound_port}")
+        listeners = await trio.open_tcp_listeners(port, host=_validator.instance("host", host, str))
+        self._account.serving_began(url_of(*listeners[0].socket.getsockname()[:2]))
         failure: BaseException | None = None
         try:
             async with trio.open_nursery() as nursery:
                 handler = partial(serve_connection, self._gateway)
-                await nursery.start(trio.serve_listeners, handler, [listener])
+                await nursery.start(trio.serve_listeners, handler, listeners)
                 try:
                     yield self._account.url
                 except trio.Cancelled:
@@ -239,7 +259,8 @@ class LocalAws:
                     failure = error
                 nursery.cancel_scope.cancel()
         finally:
-            listener.socket.close()
+            for listener in listeners:
+                listener.socket.close()
             self._account.serving_ended()
             if failure is not None:
                 raise failure

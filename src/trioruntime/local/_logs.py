@@ -3,14 +3,14 @@
 import bisect
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import msgspec
 
 from ._account import Account
 from ._json_codec import JsonCodec
-from ._service import ErrorReply, Json, parse
+from ._service import ErrorReply, Json, Permission, parse
 
 # How many of the latest events each stream keeps.
 MAX_KEPT_EVENTS = 200_000
@@ -68,6 +68,14 @@ class Logs:
             "GetLogEvents": self._get,
         }
         self._clock = account.clock
+
+    def permissions(self, operation: str, params: Json) -> Iterator[Permission]:
+        request = parse(params, Request)
+        group = f"log-group:{request.log_group_name}"
+        # AWS checks a call on a group as one on a stream with no name, so `GROUP:*` covers it too.
+        stream = f"{group}:log-stream:{request.log_stream_name}"
+        also = (group,) if operation.endswith("Group") else ()
+        yield Permission(f"logs:{operation}", stream, also_known_as=also)
 
     async def perform(self, operation: str, params: Json) -> Json:
         return self.operations[operation](params)

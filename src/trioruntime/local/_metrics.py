@@ -2,14 +2,14 @@
 
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import msgspec
 
 from ._account import Account
 from ._json_codec import JsonCodec
-from ._service import ErrorReply, Json, Shape, parse
+from ._service import ErrorReply, Json, Permission, Shape, parse
 
 # How many of the latest datums are kept.
 MAX_KEPT_DATUMS = 100_000
@@ -76,6 +76,10 @@ class Metrics:
     def __init__(self, account: Account) -> None:
         self.data: deque[MetricDatum] = deque(maxlen=MAX_KEPT_DATUMS)
         self._clock = account.clock
+
+    def permissions(self, operation: str, params: Json) -> Iterator[Permission]:
+        context = {"cloudwatch:namespace": str(params.get("Namespace"))}
+        yield Permission(f"cloudwatch:{operation}", context=context)
 
     async def perform(self, operation: str, params: Json) -> Json:
         request = parse(params, PutRequest)

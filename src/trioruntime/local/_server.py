@@ -13,6 +13,8 @@ from ._service import ErrorReply
 
 logger = get_logger("trioruntime")
 
+LOOPBACK = "127.0.0.1"
+
 # How many bytes a request may have for its request line and headers, on top of the largest body.
 MAX_HEAD_BYTES = 2**16
 
@@ -89,6 +91,12 @@ class RequestParser:
         request = HttpRequest(self._method, path, query, self._headers, bytes(self._body))
         self._events.append(Complete(request, self._parser.should_keep_alive()))
         self._begin_request()
+
+
+def url_of(address: str, port: int) -> str:
+    """Return the URL at which a client on this machine reaches a listener."""
+    address = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(address, address)
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
 
 
 async def serve_connection(gateway: Gateway, stream: trio.SocketStream) -> None:

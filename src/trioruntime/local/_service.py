@@ -1,5 +1,7 @@
-"""How a service reads its parameters and reports an error."""
+"""How a service reads its parameters, asks for a permission and reports an error."""
 
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeVar
 
 import msgspec
@@ -30,6 +32,23 @@ class ErrorReply(ValueError):
     @property
     def at_fault(self) -> str:
         return "Sender" if self.is_sender_fault else "Receiver"
+
+
+@dataclass(frozen=True)
+class Permission:
+    """What a call needs from IAM.
+
+    Attributes:
+        resource: What follows the account in its ARN. It is empty if the action has no resource.
+        also_known_as: Other forms of *resource* that a policy may name.
+        context: The values of condition keys, whose names are in lower case.
+    """
+
+    action: str
+    resource: str = ""
+    _: KW_ONLY
+    also_known_as: tuple[str, ...] = ()
+    context: Mapping[str, str] = field(default_factory=dict)
 
 
 class Shape(msgspec.Struct, rename="pascal"):

@@ -1,11 +1,12 @@
 """The S3 service: it keeps the account's buckets, and dispatches each operation."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from .._access import key_permissions
 from .._account import ACCOUNT_ID, Account
 from .._http import Codec
-from .._service import ErrorReply, Json
+from .._service import ErrorReply, Json, Permission
 from .bucket import LocalBucket, Quota
 from .codec import S3Codec, WrongRegion
 from .listing import list_objects
@@ -17,6 +18,14 @@ REGION = re.compile("[a-z0-9-]{1,63}")
 
 # The only part of CreateBucket's body that has an effect here.
 LOCATION_CONSTRAINT = re.compile(rb"<LocationConstraint>([^<]+)</LocationConstraint>")
+
+# The operations whose IAM action has another name.
+IAM_ACTIONS = {
+    "HeadBucket": "ListBucket",
+    "HeadObject": "GetObject",
+    "ListBuckets": "ListAllMyBuckets",
+    "ListObjectsV2": "ListBucket",
+}
 
 
 class S3:
@@ -39,6 +48,19 @@ class S3:
             "PutObject": put_object,
         }
         self.operations = {"CreateBucket", "ListBuckets", *self._bucket_operations}
+
+    def permissions(self, operation: str, params: Json) -> Iterator[Permission]:
+        action = IAM_ACTIONS.get(operation, operation)
+        name, key = params.get("Bucket", ""), params.get("Key")
+        yield Permission(f"s3:{action}", f"{name}/{key}" if key else name)
+        if action == "PutObject":
+            yield from key_permissions(params.get("SSEKMSKeyId"), writes=True)
+        elif action == "GetObject" and (bucket := self.buckets.get(name)):
+            if (stored := bucket._objects.get(params["Key"])) is None:
+                # S3 says that an object is missing only to those who may list the bucket.
+                yield Permission("s3:ListBucket", name)
+            elif operation == "GetObject":
+                yield from key_permissions(stored.properties.get("SSEKMSKeyId"), writes=False)
 
     async def perform(self, operation: str, params: Json) -> Json:
         if operation == "ListBuckets":

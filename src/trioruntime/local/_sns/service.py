@@ -1,10 +1,13 @@
 """The SNS service: it dispatches each operation, and publishes single messages and batches."""
 
+from collections.abc import Iterator
+
+from .._access import key_permissions
 from .._account import Account
 from .._batch import check_entries, perform_entries
 from .._http import Codec
 from .._query_codec import QueryCodec
-from .._service import ErrorReply, Json, Shape, parse
+from .._service import ErrorReply, Json, Permission, Shape, parse
 from .._sqs.queues import Queues
 from .._sqs.receive import sequence_number
 from .publication import Publication, check_fifo_ids
@@ -29,6 +32,16 @@ class Sns:
     def __init__(self, account: Account, queues: Queues, *, auto_create: bool) -> None:
         self.topics = Topics(account, queues, auto_create=auto_create)
         self.operations = {"Publish", "PublishBatch", *self.topics.operations}
+
+    def permissions(self, operation: str, params: Json) -> Iterator[Permission]:
+        action = operation.removesuffix("Batch")
+        # A subscription's ARN is its topic's, with one more part.
+        arn = params.get("TopicArn") or params.get("TargetArn") or params.get("SubscriptionArn")
+        name = str(params.get("Name", "")) if arn is None else "".join(str(arn).split(":")[5:6])
+        yield Permission(f"sns:{action}", name)
+        if action == "Publish" and (topic := self.topics.by_name.get(name)):
+            key = topic._settings.attributes.get("KmsMasterKeyId") or None
+            yield from key_permissions(key, writes=True)
 
     async def perform(self, operation: str, params: Json) -> Json:
         if operation in self.topics.operations:

@@ -1,11 +1,12 @@
 """The SQS service: it dispatches each operation, and applies the rules of batch requests."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from .._access import key_permissions
 from .._account import Account
 from .._batch import check_entries, perform_entries
 from .._json_codec import JsonCodec
-from .._service import ErrorReply, Json, Shape, parse
+from .._service import ErrorReply, Json, Permission, Shape, parse
 from .content import MAX_BYTES, Content
 from .queue import LocalQueue
 from .queues import Queues
@@ -16,6 +17,7 @@ LEGACY_PREFIX = "AWS.SimpleQueueService."
 LEGACY_CODES = {
     "QueueDoesNotExist": f"{LEGACY_PREFIX}NonExistentQueue",
     "QueueNameExists": "QueueAlreadyExists",
+    "KmsAccessDenied": "KMS.AccessDeniedException",
     "KmsThrottled": "KMS.ThrottlingException",
 } | {
     code: LEGACY_PREFIX + code
@@ -87,6 +89,15 @@ class Sqs:
         self._polls_outlive_clients = polls_outlive_clients
         batches = (f"{name}Batch" for name in ACTIONS)
         self.operations = {"ReceiveMessage", *ACTIONS, *batches, *self.queues.operations}
+
+    def permissions(self, operation: str, params: Json) -> Iterator[Permission]:
+        action = operation.removesuffix("Batch")
+        field = "QueueName" if action in ("CreateQueue", "GetQueueUrl") else "QueueUrl"
+        name = "" if action == "ListQueues" else str(params.get(field, "")).rpartition("/")[2]
+        yield Permission(f"sqs:{action}", name)
+        if action in ("SendMessage", "ReceiveMessage") and (queue := self.queues.by_name.get(name)):
+            key = queue._store.settings.attributes.get("KmsMasterKeyId")
+            yield from key_permissions(key, writes=action == "SendMessage")
 
     async def perform(self, operation: str, params: Json) -> Json:
         if operation in self.queues.operations:
