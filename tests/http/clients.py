@@ -3,19 +3,53 @@
 import contextlib
 import socket
 import struct
+from contextvars import ContextVar
 
+import anyio
 import h2.config
 import h2.connection
 import h2.events
 import httpx
+import sniffio
 import trio
 from starlette.applications import Starlette
 from starlette.background import BackgroundTask
 from starlette.responses import PlainTextResponse, StreamingResponse
 from starlette.routing import Route
 
-from trioruntime.http import client_disconnected
-from trioruntime.lowlevel import Notifier
+from trioruntime.bridge import AsyncioBridge
+from trioruntime.http import HttpServer, client_disconnected
+from trioruntime.lowlevel import Notifier, call_in_trio
+
+current_bridge = ContextVar("current_bridge")
+
+
+class BridgedServer(HttpServer):
+    """A server that holds a bridge of its own, on which its app runs."""
+
+    def __init__(self, asgi_app=None, **options):
+        self.bridge = AsyncioBridge()
+
+        async def app(scope, receive, send):
+            current_bridge.set(self.bridge)
+            await asgi_app(scope, receive, send)
+
+        if callable(asgi_app):
+            super().__init__(app, **{"bridge": self.bridge, **options})
+        else:
+            super().__init__(asgi_app, **options)
+
+    @contextlib.asynccontextmanager
+    async def open(self):
+        async with self.bridge.running(), super().open():
+            yield
+
+
+async def in_trio(async_fn, *args):
+    """Await a function of Trio's, from an app on either loop."""
+    if sniffio.current_async_library() == "trio":
+        return await async_fn(*args)
+    return await current_bridge.get().call_trio(async_fn, *args)
 
 
 def client_of(server, **options):
@@ -105,12 +139,15 @@ class Shop:
         self.log = []
         self.go = trio.Event()
         self._changes = Notifier()
+        self._token = None
 
     def note(self, what):
         self.log.append(what)
-        self._changes.notify()
+        if self._token is not None:
+            call_in_trio(self._token, self._changes.notify)
 
     async def noted(self, what, times=1):
+        self._token = trio.lowlevel.current_trio_token()
         with trio.fail_after(30):
             await self._changes.wait_until(lambda: self.log.count(what) >= times)
 
@@ -123,14 +160,14 @@ class Shop:
         async def wait(name):
             try:
                 self.note(f"{name} began")
-                await self.go.wait()
+                await in_trio(self.go.wait)
                 self.note(f"{name} finished")
-            except trio.Cancelled:
+            except anyio.get_cancelled_exc_class():
                 self.note(f"{name} {'abandoned' if client_disconnected() else 'shut down'}")
                 raise
 
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(wait, "child")
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(wait, "child")
             await wait("handler")
         return PlainTextResponse("slow done")
 
@@ -144,8 +181,8 @@ class Shop:
 
     async def background(self, request):
         async def later():
-            await self.go.wait()
-            await trio.lowlevel.checkpoint()
+            await in_trio(self.go.wait)
+            await anyio.lowlevel.checkpoint()
             self.note("background finished")
 
         return PlainTextResponse("accepted", background=BackgroundTask(later))

@@ -8,6 +8,8 @@ import trio
 from tests.http.clients import Http2, client_of, read_to_end, read_until, request
 from trioruntime.http import HttpServer
 
+pytestmark = pytest.mark.usefixtures("driver")
+
 CHUNKED = "Transfer-Encoding: chunked"
 
 

@@ -11,6 +11,8 @@ import trustme
 from tests.http.clients import read_until, request
 from trioruntime.http import HttpServer
 
+pytestmark = pytest.mark.usefixtures("driver")
+
 
 @pytest.mark.parametrize(("pause", "closed_after"), [(1, 30), (6, 6)])
 async def test_an_unread_upload_is_discarded_while_it_arrives(

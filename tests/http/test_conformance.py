@@ -4,8 +4,10 @@ import h2.events
 import pytest
 from h2.errors import ErrorCodes
 
-from tests.http.clients import Http2, read_to_end, request
+from tests.http.clients import Http2, in_trio, read_to_end, request
 from trioruntime.http import HttpServer
+
+pytestmark = pytest.mark.usefixtures("driver")
 
 
 @pytest.mark.parametrize("excess", [1, 150])
@@ -40,9 +42,12 @@ async def test_the_lifespan_scope_gives_its_versions():
 async def test_the_apps_events_are_not_changed(cancel):
     async def app(scope, receive, send):
         if scope["type"] == "http":
-            server.request_stop()  # The server now adds a header to each response.
+            await in_trio(request_stop)  # The server now adds a header to each response.
             await send(start)
             await send({"type": "http.response.body"})
+
+    async def request_stop():
+        server.request_stop()
 
     start = {"type": "http.response.start", "status": 200, "headers": ((b"a", b"b"),)}
     original = dict(start)

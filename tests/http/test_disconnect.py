@@ -17,6 +17,8 @@ from trio.testing import wait_all_tasks_blocked
 from tests.http.clients import Http2, client_of, hang_up, read_to_end, read_until, request
 from trioruntime.http import CancelOnDisconnect, HttpServer, client_disconnected
 
+pytestmark = pytest.mark.usefixtures("driver")
+
 
 async def pass_on(request, call_next):
     return await call_next(request)

@@ -1,5 +1,6 @@
 """For how long a stopping server accepts, and which responses it waits for."""
 
+import anyio
 import pytest
 import trio
 import trio.testing
@@ -9,6 +10,8 @@ from starlette.responses import StreamingResponse
 from tests.http.clients import Http2, read_to_end, read_until, request
 from trioruntime import App, State
 from trioruntime.http import HttpServer
+
+pytestmark = pytest.mark.usefixtures("driver")
 
 
 async def pass_time(clock, seconds):
@@ -61,7 +64,7 @@ class Ticks:
         if not self.left:
             raise StopAsyncIteration
         self.left -= 1
-        await trio.sleep(0.5)
+        await anyio.sleep(0.5)
         return b"data: tick\n\n"
 
 
@@ -77,12 +80,12 @@ def streaming(count, media_type="text/event-stream", background=None):
 def never_receiving(pause, delay=0):
     async def app(scope, receive, send):
         if scope["type"] == "http":
-            await trio.sleep(delay)
+            await anyio.sleep(delay)
             headers = iter([(b"Content-Type", b"Text/Event-Stream")])
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             while True:
                 await send({"type": "http.response.body", "body": b":\n\n", "more_body": True})
-                await trio.sleep(pause)
+                await anyio.sleep(pause)
 
     return app
 
@@ -131,7 +134,7 @@ async def test_an_event_stream_ends_early_in_the_drain(mock_clock, caplog, app, 
 @pytest.mark.parametrize("http2", [False, True])
 async def test_the_background_task_of_an_event_stream_finishes(mock_clock, shop, http2):
     async def later():
-        await trio.sleep(3)
+        await anyio.sleep(3)
         shop.note("finished")
 
     await stop_during(

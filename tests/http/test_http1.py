@@ -1,5 +1,6 @@
 """What RFC 9112 and the ASGI specification require of HTTP/1, on real sockets."""
 
+import asyncio
 import contextvars
 import logging
 import weakref
@@ -8,8 +9,10 @@ import pytest
 import trio
 import trio.testing
 
-from tests.http.clients import Http2, Shop, read_to_end, read_until, request
+from tests.http.clients import Http2, Shop, in_trio, read_to_end, read_until, request
 from trioruntime.http import HttpServer
+
+pytestmark = pytest.mark.usefixtures("driver")
 
 LAST = b"GET /last HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n"
 POST = b"POST / HTTP/1.1\r\nHost: a\r\n"
@@ -244,7 +247,7 @@ async def test_the_head_is_sent_while_the_app_waits_with_the_body():
     async def app(scope, receive, send):
         if scope["type"] == "http":
             await send({"type": "http.response.start", "status": 200})
-            await seen.wait()
+            await in_trio(seen.wait)
             await send({"type": "http.response.body"})
 
     seen = trio.Event()
@@ -272,7 +275,7 @@ async def test_each_request_of_a_connection_has_its_own_context_and_state(waits)
             user.set("first")
             scope["state"]["user"] = "first"
             if waits:
-                await trio.testing.wait_all_tasks_blocked()
+                await in_trio(trio.testing.wait_all_tasks_blocked)
             await answering()(scope, receive, send)
 
     user, seen = contextvars.ContextVar("user"), []
@@ -306,7 +309,7 @@ async def test_an_early_response_to_a_large_upload_says_that_the_connection_clos
     assert reply.endswith(b"connection: close\r\n\r\nhello")
 
 
-async def test_an_endless_response_to_head_ends_when_its_client_leaves():
+async def test_an_endless_response_to_head_ends_when_its_client_leaves(shop):
     async def app(scope, receive, send):
         if scope["type"] == "http":
             await send({"type": "http.response.start", "status": 200})
@@ -314,17 +317,15 @@ async def test_an_endless_response_to_head_ends_when_its_client_leaves():
                 while True:
                     await send({"type": "http.response.body", "body": b"x", "more_body": True})
             finally:
-                ended.set()
+                shop.note("ended")
 
-    ended = trio.Event()
     async with HttpServer(app, port=0).running() as server:
         async with await request(server, "HEAD /") as stream:
             await read_until(stream, b"\r\n\r\n")
-        with trio.fail_after(10):
-            await ended.wait()
+        await shop.noted("ended")
 
 
-async def test_an_idle_connection_does_not_keep_its_last_request():
+async def test_an_idle_connection_does_not_keep_its_last_request(driver):
     async def app(scope, receive, send):
         scope["state"]["upload"] = upload = Shop()
         uploads.add(upload)
@@ -333,4 +334,6 @@ async def test_an_idle_connection_does_not_keep_its_last_request():
     uploads = weakref.WeakSet()
     async with HttpServer(app, port=0).running() as server, await request(server) as stream:
         await read_until(stream, b"0\r\n\r\n")
+        if driver == "asyncio":
+            await server.bridge.run(asyncio.sleep, 0)  # The loop's thread ends the request's task.
         assert len(uploads) == 1  # This one is the lifespan's.

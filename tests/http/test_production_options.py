@@ -13,6 +13,8 @@ from trioruntime import ConfigError
 from trioruntime.cli._logs import JsonFormatter, LogContext
 from trioruntime.http import HttpServer, _admission, _transport
 
+pytestmark = pytest.mark.usefixtures("driver")
+
 CLOSE = "Connection: close"
 WEBSOCKET = (
     "Connection: upgrade",

@@ -9,6 +9,8 @@ from tests.http.clients import Http2, client_of
 from trioruntime import App, ConfigError
 from trioruntime.http import HttpServer
 
+pytestmark = pytest.mark.usefixtures("driver")
+
 
 async def where(request):
     return PlainTextResponse(f"{request.url_for('where').path} {request.url.path}")

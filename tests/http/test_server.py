@@ -4,6 +4,7 @@ import resource
 import ssl
 import sys
 
+import anyio
 import fastapi
 import h2.events
 import pytest
@@ -26,6 +27,8 @@ from trioruntime import (
     State,
 )
 from trioruntime.http import HttpServer
+
+pytestmark = pytest.mark.usefixtures("driver")
 
 
 async def test_fastapi_is_served_with_its_lifespan_state(observations):
@@ -118,7 +121,7 @@ async def test_a_busy_port_fails_the_start(shop):
 async def test_a_lifespan_that_fails_is_the_servers_failure(autojump_clock, phase, error, says):
     @contextlib.asynccontextmanager
     async def lifespan(app):
-        await trio.sleep(100 if phase == "hang" else 0)
+        await anyio.sleep(100 if phase == "hang" else 0)
         if phase == "shutdown":
             yield
         raise RuntimeError("no database")

@@ -6,6 +6,8 @@ from trio.testing import wait_all_tasks_blocked
 from tests.http.clients import Http2, request
 from trioruntime.http import HttpServer
 
+pytestmark = pytest.mark.usefixtures("driver")
+
 
 @pytest.fixture
 async def server(shop, start):

@@ -154,7 +154,8 @@ class AsyncioBridge(Component):
 
     def statistics(self) -> Statistics:
         """`active_jobs` counts the calls and resources on the loop."""
-        active = len(self._loop.unfinished_tasks()) if self._loop else 0
+        loop = self._loop
+        active = len(loop.unfinished_tasks()) + len(loop.loop_calls) if loop else 0
         return dataclasses.replace(super().statistics(), active_jobs=active)
 
     def _warn(self, event: str, children: Children, *, only_own: bool) -> None:

@@ -3,9 +3,10 @@
 import asyncio
 from concurrent.futures import Future
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import sniffio
+import trio
 
 from .._core.unawaited import unstarted_calls
 from ._children import Child
@@ -13,8 +14,22 @@ from ._task import AsyncioTask, LoopHandle
 
 T = TypeVar("T")
 
+
+class Call(Protocol):
+    """A `BridgedCall` or a `LoopCall`, as the tasks and threads that it starts know it."""
+
+    ended: trio.Event
+
+    @property
+    def loop(self) -> LoopHandle: ...
+
+    def add_job(self, job: Future[Any], future: "asyncio.Future[Any]", child: Child) -> None: ...
+
+    def exit(self, error: SystemExit) -> None: ...
+
+
 # The tasks that a call starts have copies of its context, and so do the tasks that those start.
-current_call: "ContextVar[BridgedCall[Any] | None]" = ContextVar("current_call", default=None)
+current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
 
 
 class BridgedCall(AsyncioTask[T]):

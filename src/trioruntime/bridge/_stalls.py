@@ -33,7 +33,7 @@ class StallCheck:
         self._asked_at = None
 
     def _place(self) -> str:
-        for task in self._loop.unfinished_tasks():
+        for task in (*self._loop.unfinished_tasks(), *self._loop.loop_calls.copy()):
             if task.running_thread() and (stack := task.stack()):
                 frame, line = stack[-1]
                 return f", at {frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"

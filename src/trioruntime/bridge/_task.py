@@ -36,6 +36,7 @@ class LoopHandle:
     Attributes:
         asyncio_loop: The loop. Only callbacks that run on it may call its methods.
         children: What the calls of a bridge have started on it.
+        loop_calls: The calls that the loop has started by itself, and alone adds and removes.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class LoopHandle:
     ) -> None:
         self.asyncio_loop = asyncio_loop
         self.children = Children()
+        self.loop_calls: set[ForeignTask] = set()
         self._schedule = schedule
         self._token = trio.lowlevel.current_trio_token()
         self._tasks: set[AsyncioTask[Any]] = set()

@@ -13,7 +13,7 @@ from concurrent.futures import Executor, Future
 from types import FrameType
 from typing import Any
 
-from ._call import BridgedCall, current_call
+from ._call import Call, current_call
 from ._children import INTERMEDIARIES, Child, package_of
 
 # The loop runs these in threads. They change nothing and can hang, so nobody waits for them.
@@ -96,11 +96,11 @@ class Tracker:
         call.add_job(job, future, child)
         return future
 
-    def _current_call(self) -> BridgedCall[Any] | None:
+    def _current_call(self) -> Call | None:
         call = current_call.get()
         return call if call is not None and call.loop.asyncio_loop is self._loop else None
 
-    def _find_starter(self, call: BridgedCall[Any]) -> tuple[str, bool]:
+    def _find_starter(self, call: Call) -> tuple[str, bool]:
         """Return the line that is starting a child, and whether that is the service's own code."""
         task = asyncio.current_task(self._loop)
         running = task.get_coro() if task else None
@@ -127,7 +127,7 @@ class ChildCoroutine(Coroutine[Any, Any, Any]):
 
     __slots__ = ("_call", "_coroutine", "child")
 
-    def __init__(self, coroutine: Any, call: BridgedCall[Any], child: Child) -> None:
+    def __init__(self, coroutine: Any, call: Call, child: Child) -> None:
         self._coroutine = coroutine
         self._call = call
         self.child = child

@@ -2,9 +2,8 @@
 
 import logging
 import string
+from collections.abc import Callable
 from urllib.parse import quote
-
-import trio
 
 from ..lowlevel import get_logger
 from ._asgi import Scope
@@ -21,8 +20,9 @@ MAX_TEXT_BYTES = 1024
 class AccessRecord:
     """Copies what it needs from *scope* at once, because the app may change the scope."""
 
-    def __init__(self, scope: Scope) -> None:
-        self._began = trio.current_time()
+    def __init__(self, scope: Scope, now: Callable[[], float]) -> None:
+        self._now = now
+        self._began = now()
         self._client = scope["client"][0]
         self._scheme = scope.get("scheme", "-")
         self._http_version = scope.get("http_version", "-")
@@ -38,7 +38,7 @@ class AccessRecord:
             "path": _escape(self._raw_path),
             "http_version": self._http_version,
             "status": status,
-            "duration_ms": round((trio.current_time() - self._began) * 1000, 3),
+            "duration_ms": round((self._now() - self._began) * 1000, 3),
             "scheme": self._scheme,
         }
         message = '%s "%s %s HTTP/%s" %d %.1f ms'

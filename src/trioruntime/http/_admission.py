@@ -56,8 +56,8 @@ class Admission:
         )
         (limit.served if self.is_admitted else limit.excess).add(self)
 
-    def ask_again(self) -> AsgiApp:
-        """Admit the connection if there is room by now, and return the app for its next request.
+    def try_again(self) -> bool:
+        """Admit the connection if there is room by now, and say whether it is admitted.
 
         A client that closes one connection and opens another can be accepted before its close has
         been seen.
@@ -67,7 +67,12 @@ class Admission:
             limit.excess.remove(self)
             limit.served.add(self)
             self.is_admitted, self.scope.deadline = True, math.inf
-        if self.is_admitted:
+        return self.is_admitted
+
+    def ask_again(self) -> AsgiApp:
+        """Try again, and return the app for the connection's next request."""
+        limit = self._limit
+        if self.try_again():
             return limit.app
         limit.log_refusal()
         return limit.busy_app

@@ -1,4 +1,4 @@
-"""Runs an ASGI app on a bridge's asyncio loop, for a server on Trio."""
+"""Runs an ASGI app on a bridge's asyncio loop, for a request that Trio reads and writes."""
 
 import asyncio
 

@@ -11,7 +11,7 @@ import contextvars
 import enum
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 
@@ -25,6 +25,9 @@ from ._open_requests import OpenRequests
 from ._request import AsgiRequest
 from ._server_state import ServerState
 from ._transport import CONNECTION_ERRORS, HTTP2_QUIET_TIME, UPLOAD_QUIET_TIME, SocketTransport
+
+if TYPE_CHECKING:
+    from ._lending.lender import Lender
 
 logger = get_logger("trioruntime")
 
@@ -68,12 +71,17 @@ class Connection:
         protocol_settings: dict[str, Any],
         transport: SocketTransport,
         admission: Admission,
+        lender: "Lender | None",
     ) -> None:
         self._state = state
         self._protocol_settings = protocol_settings
         self._transport = transport
         self._admission = admission
         self._requests = OpenRequests[AsgiRequest](state)
+        self._lend = None
+        if lender is not None and transport.tls is None:
+            self._lend = partial(lender.lend, transport, self._requests, admission)
+        self._reads_directly = lender is None and transport.tls is None
         self._phase = READING
         self._catch_up_soon = partial(state.next_turn.call, self._catch_up)
         # Both are None until the TLS handshake has succeeded. An upgrade replaces one by the other.
@@ -138,7 +146,7 @@ class Connection:
             # Each request gets context variables of its own. They apply from the next checkpoint.
             task.context = self._context.copy()
             request = None
-            if self._transport.tls is None and self._http1 and self._http1.state.is_idle():
+            if self._reads_directly and self._http1 and self._http1.state.is_idle():
                 request = await self._read_idle(self._http1)
             if not isinstance(request, Http1Request):
                 request = await self._next_http1_request(request)
@@ -202,6 +210,7 @@ class Connection:
             self._requests,
             on_change=self._catch_up_soon,
             on_closed=self._close,
+            lend=self._lend,
         )
         return await self._http1.next_request()
 

@@ -1,9 +1,9 @@
 """Cancelling a request whose client has gone. The middleware runs under any server."""
 
 from contextvars import ContextVar
+from typing import Any, Protocol
 
 import anyio
-import trio
 
 from ..lowlevel import Validator
 from ._asgi import (
@@ -28,6 +28,16 @@ WATCHER_KEY = "trioruntime.cancel_on_disconnect"
 _current: "ContextVar[DisconnectScope | None]" = ContextVar("disconnect_scope", default=None)
 
 
+class CancelScope(Protocol):
+    """A cancel scope of Trio or of anyio, or what stands for one on asyncio."""
+
+    def __enter__(self) -> object: ...
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> bool | None: ...
+
+    def cancel(self) -> None: ...
+
+
 class DisconnectScope:
     """Cancels *cancel_scope* if the client leaves before its response is complete.
 
@@ -37,9 +47,7 @@ class DisconnectScope:
         abandoned: Whether the client left early, so that the app was cancelled.
     """
 
-    def __init__(
-        self, cancel_scope: trio.CancelScope | anyio.CancelScope, scope: Scope, progress: Progress
-    ) -> None:
+    def __init__(self, cancel_scope: CancelScope, scope: Scope, progress: Progress) -> None:
         self.abandoned = False
         self.cancel_scope = cancel_scope
         self._scope = scope

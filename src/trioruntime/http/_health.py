@@ -94,6 +94,12 @@ class HealthRoutes:
         return [results[component] for component in components]
 
 
+def is_probe(routes: HealthRoutes, root_path: str, scope: Scope) -> bool:
+    """Say whether *routes* will answer a request whose path does not have *root_path* yet."""
+    path = scope["path"]
+    return bool(routes._match(path)[1] or (root_path and routes._match(root_path + path)[1]))
+
+
 def _members(component: Component) -> Sequence[Component]:
     return component.components if isinstance(component, App) else ()
 

@@ -38,6 +38,7 @@ class OpenRequests(Generic[R]):
         self._changed = Notifier()
         self._last_ended_at = trio.current_time()
         self._is_finishing = False
+        self._is_timer_stopped = False
         self._sleep_scope = trio.CancelScope()
         # Whether the timer would sleep past the deadline that the end of a request sets.
         self._must_wake = False
@@ -73,12 +74,22 @@ class OpenRequests(Generic[R]):
         self._last_ended_at = self._state.now()
         self._sleep_scope.cancel()
 
+    def stop_timer(self) -> None:
+        self._is_timer_stopped = True
+
+    def resume_timer(self, idle_since: float) -> None:
+        """Count from *idle_since*. In the drain, count from now."""
+        self._is_timer_stopped = False
+        self._last_ended_at = self._state.now() if self._state.draining.is_set() else idle_since
+        self._sleep_scope.cancel()
+
     async def wait_for_idle_timeout(self) -> bool:
         """Return true when the connection has been idle too long, or false after `finish`."""
         state, keep_alive = self._state, self._state.settings.keep_alive_timeout
         while not self._is_finishing:
             timeout = DRAIN_IDLE_TIMEOUT if state.draining.is_set() else keep_alive
-            deadline = math.inf if self.open else self._last_ended_at + timeout
+            is_busy = self.open or self._is_timer_stopped
+            deadline = math.inf if is_busy else self._last_ended_at + timeout
             if deadline <= trio.current_time():
                 return True
             self._must_wake = deadline == math.inf

@@ -4,13 +4,14 @@ import abc
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any, Protocol
 
 import trio
 
 from .. import Outcome, Stage
 from .._core.errors import add_bridge_hint
 from .._core.reporting import Reporter, Work, reporting
-from ..lowlevel import Notifier, flatten_group, get_logger, split_failure
+from ..lowlevel import flatten_group, get_logger, split_failure
 from ._access_log import AccessRecord
 from ._asgi import (
     ABANDONED_KEY,
@@ -26,8 +27,7 @@ from ._asgi import (
     refuse,
 )
 from ._commit_gate import CommitGate
-from ._disconnect import DisconnectScope
-from ._open_requests import OpenRequests
+from ._disconnect import CancelScope, DisconnectScope
 from ._server_state import ServerState
 
 logger = get_logger("trioruntime")
@@ -53,6 +53,32 @@ class ClientGone(OSError):
     """Raised by a send, as ASGI allows, to stop an app that goes on after its client has gone."""
 
 
+class Changes(Protocol):
+    """A `Notifier`, or its like on asyncio."""
+
+    def notify(self) -> None: ...
+
+    async def wait_until(self, holds: Callable[[], object]) -> None: ...
+
+
+class Requests(Protocol):
+    """The part of `OpenRequests` that a request uses."""
+
+    may_be_read: bool
+
+    def began(self, request: Any) -> None: ...
+
+    def answered(self) -> None: ...
+
+    def ended(self, request: Any, has_unread_body: bool) -> None: ...
+
+
+class TaskScope(Protocol):
+    """A cancel scope, or its like on asyncio."""
+
+    relative_deadline: float
+
+
 class AsgiRequest(abc.ABC):
     """Runs the app for one request or WebSocket. The protocol passes it input with `put`.
 
@@ -72,9 +98,9 @@ class AsgiRequest(abc.ABC):
     def __init__(
         self,
         state: ServerState,
-        requests: "OpenRequests[AsgiRequest]",
+        requests: Requests,
         scope: Scope,
-        changed: Notifier,
+        changed: Changes,
         progress: Progress,
     ) -> None:
         is_http = scope["type"] == "http"
@@ -95,23 +121,23 @@ class AsgiRequest(abc.ABC):
         # This becomes true only once the head of such a response has been sent.
         self._has_events = False
         # This is None until `run` is called.
-        self._task_scope: trio.CancelScope | None = None
+        self._task_scope: TaskScope | None = None
         self._is_answered = False
         self._sends_after_disconnect = 0
         self._buffer = ReceiveBuffer()
         settings = state.settings
         self._disconnect_scope: DisconnectScope | None = None
         if settings.cancel_on_disconnect and is_http:
-            self._disconnect_scope = DisconnectScope(trio.CancelScope(), scope, progress)
+            self._disconnect_scope = DisconnectScope(self._make_cancel_scope(), scope, progress)
         if settings.trusted_proxies is not None:
             settings.trusted_proxies.apply(scope)
         # This is None if there is no access log, and once the record has been logged.
-        self._access = AccessRecord(scope) if settings.access_log else None
+        self._access = AccessRecord(scope, state.now) if settings.access_log else None
         if settings.root_path:
             add_root_path(scope, settings.root_path)
         requests.began(self)
 
-    async def run(self, app: AsgiApp, task_scope: trio.CancelScope) -> None:
+    async def run(self, app: AsgiApp, task_scope: TaskScope) -> None:
         """Run *app* and observe the outcome. The app's failure is logged, and is not raised.
 
         *task_scope* must be around this call. It is cancelled only after `end_event_stream`, when
@@ -122,7 +148,7 @@ class AsgiRequest(abc.ABC):
         state.active_requests.add(self)
         began = state.now()
         if self._scope["type"] == "http":
-            app = CommitGate(app).call
+            app = self._guard(app)
         if reporting.reporter is not None:
             app = partial(_call_isolated, reporting.reporter, app)
         outcome = _CANCELLED  # It stays so unless the app returns or fails.
@@ -148,8 +174,7 @@ class AsgiRequest(abc.ABC):
         finally:
             state.active_requests.remove(self)
             if state.server.is_observed:
-                route = state.routes.of(self._scope)
-                state.server.observe(_REQUEST, outcome, seconds=state.now() - began, route=route)
+                self._observe(outcome, state.now() - began, state.routes.of(self._scope))
             if self._access is not None:
                 self.log_access(CLIENT_CLOSED if outcome is _CANCELLED else 500)
         if self._disconnect is None or not self._progress.finished:
@@ -207,12 +232,32 @@ class AsgiRequest(abc.ABC):
     async def _end_response(self) -> None:
         """Clean up after an app that has returned. If it began no response, send a 500."""
 
+    # A request on an asyncio loop overrides the next five methods, which alone use Trio.
+
+    def _guard(self, app: AsgiApp) -> AsgiApp:
+        return CommitGate(app).call
+
+    def _make_cancel_scope(self) -> CancelScope:
+        return trio.CancelScope()
+
+    async def _checkpoint(self) -> None:
+        await trio.lowlevel.checkpoint()
+
+    def _outcome_on_return(self) -> Outcome:
+        if self._state.is_stopping() and trio.current_effective_deadline() == -math.inf:
+            # The stop has cancelled the request, and the app has returned in spite of that.
+            return Outcome.CANCELLED
+        return self._outcome_of_response()
+
+    def _observe(self, outcome: Outcome, seconds: float, route: str) -> None:
+        self._state.server.observe(_REQUEST, outcome, seconds=seconds, route=route)
+
     async def _send_from_app(self, event: Event) -> None:
         """Act as the app's `send`."""
         if self._is_cut_off:
             # The app must not return while the server is still ending the response.
             await self._changed.wait_until(lambda: self._disconnect)
-            await trio.lowlevel.checkpoint()
+            await self._checkpoint()
             await self._check_send_after_end()
             return
         await self._send(event)
@@ -263,10 +308,7 @@ class AsgiRequest(abc.ABC):
             self._access.log(self._progress.status or status)
             self._access = None
 
-    def _outcome_on_return(self) -> Outcome:
-        if self._state.is_stopping() and trio.current_effective_deadline() == -math.inf:
-            # The stop has cancelled the request, and the app has returned in spite of that.
-            return Outcome.CANCELLED
+    def _outcome_of_response(self) -> Outcome:
         if self._scope["type"] != "http":
             return Outcome.SUCCESS
         progress = self._progress
@@ -302,21 +344,21 @@ class AsgiRequest(abc.ABC):
         if self._disconnect_scope is not None and self._disconnect_scope.abandoned:
             # The app has been cancelled. It must see that here, and not a disconnect event, which
             # it might turn into an error of its own.
-            await trio.lowlevel.checkpoint()
+            await self._checkpoint()
         # The tasks that this wakes run only after the event has been taken, below.
         self._changed.notify()
         if self._buffer:
             return self._buffer.take()
         if self._is_cut_off and self._task_scope is not None:
             # The app knows that the response is over, and may still have a background task to run.
-            self._task_scope.deadline = math.inf
+            self._task_scope.relative_deadline = math.inf
         return dict(self._disconnect or {})
 
     async def _check_send_after_end(self) -> None:
         """Stop an app that has been cancelled, or that goes on sending to nobody."""
         if self._disconnect_scope is not None and self._disconnect_scope.abandoned:
             # An app that has caught its cancellation meets it again here, unless it is shielded.
-            await trio.lowlevel.checkpoint()
+            await self._checkpoint()
         if not self._requests.may_be_read:
             self._sends_after_disconnect += 1
             if self._sends_after_disconnect > MAX_SENDS_AFTER_DISCONNECT:

@@ -53,11 +53,11 @@ class RouteTags:
 
     def _match(self, app: object, scope: Scope, path: str, mounts: Sequence[str]) -> str:
         """Route *path* as Starlette does. Return the template, or nothing."""
-        if id(app) not in self._tables:
+        if (known := self._tables.get(id(app))) is None:
             if len(self._tables) > MAX_ROUTES:
                 self._tables.clear()
-            self._tables[id(app)] = app, list(_entries(app))
-        table = self._tables[id(app)][1]
+            known = self._tables[id(app)] = app, list(_entries(app))
+        table = known[1]
         if mounts and (not table or len(mounts) > MAX_DEPTH):
             return "".join(mounts) + "/{path}"
         with_another_method = ""

@@ -7,7 +7,8 @@ import os
 import re
 import ssl
 from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
 import trio
@@ -17,7 +18,7 @@ from .._core.extras import needing_extra
 from ..lowlevel import Validator, get_logger
 from ._admission import Admission, ConnectionLimit
 from ._asgi import ROUTE_KEY, AsgiApp, Receive, Scope, Send, refuse, reply, route_path
-from ._health import HealthRoutes
+from ._health import HealthRoutes, is_probe
 from ._lifespan import lifespan
 from ._listeners import accept_connections, close_listeners, open_listeners
 from ._proxies import TrustedProxies
@@ -29,6 +30,7 @@ from ._transport import SocketTransport
 if TYPE_CHECKING:
     from ..bridge import AsyncioBridge
     from ._connection import Connection
+    from ._lending.lender import Lender
 
 logger = get_logger("trioruntime")
 
@@ -189,7 +191,7 @@ class HttpServer(Component):
                 # A server with no app answers probes while the other components start and drain.
                 # So it accepts here, and not in `work`.
                 if self._asgi_app is None:
-                    self._start_accepting(nursery)
+                    self._start_accepting(nursery, None)
                 yield
                 nursery.cancel_scope.cancel()
 
@@ -200,10 +202,10 @@ class HttpServer(Component):
             # This server accepts until it closes, so it has no need of a delay by default.
             await trio.sleep(self._drain_delay or 0)
             return
-        async with trio.open_nursery() as background:
+        async with self._open_lender() as lender, trio.open_nursery() as background:
             # The connections run in this nursery, so `work` returns when the last one has closed.
             async with trio.open_nursery() as connections:
-                self._start_accepting(connections)
+                self._start_accepting(connections, lender)
                 await stopping.wait()
                 await trio.sleep(self._choose_drain_delay())
                 close_listeners(self._listeners)
@@ -211,7 +213,9 @@ class HttpServer(Component):
                 self._server_state.draining.set()
                 for connection in self._connections:
                     connection.drain()
-                background.start_soon(self._end_event_streams)
+                if lender is not None:
+                    lender.recall_all()
+                background.start_soon(self._end_event_streams, lender)
             background.cancel_scope.cancel()
 
     def statistics(self) -> Statistics:
@@ -233,18 +237,33 @@ class HttpServer(Component):
             return 0
         return min(KUBERNETES_DRAIN_DELAY, self.shutdown_timeout * KUBERNETES_DRAIN_SHARE)
 
-    async def _end_event_streams(self) -> None:
+    async def _end_event_streams(self, lender: "Lender | None") -> None:
         """End event streams until cancelled. A request may begin one at any time in the drain."""
         while True:
             await trio.sleep(EVENT_STREAM_TIME)
             for connection in self._connections:
                 connection.end_event_streams()
+            if lender is not None:
+                lender.end_event_streams()
+
+    def _open_lender(self) -> "AbstractAsyncContextManager[Lender | None]":
+        if self._bridge is None:
+            return nullcontext()
+        from ._lending.lender import open_lender
+
+        state = self._server_state
+        assert state is not None
+        assert self._given_app is not None
+        probes = None
+        if isinstance(state.app, HealthRoutes):
+            probes = partial(is_probe, state.app, self._settings.root_path)
+        return open_lender(state, self._bridge, self._given_app, probes)
 
     def _with_probes(self, app: AsgiApp) -> AsgiApp:
         # `self.app` is the App that this component belongs to, if any.
         return HealthRoutes(app, self.app or self) if self._answers_probes else app
 
-    def _start_accepting(self, nursery: trio.Nursery) -> None:
+    def _start_accepting(self, nursery: trio.Nursery, lender: "Lender | None") -> None:
         # These modules need the `http` extra, and the rest of this package must work without it.
         from ._anycorn import protocol_settings
         from ._connection import Connection
@@ -262,7 +281,7 @@ class HttpServer(Component):
                 stream.socket.close()
                 return
             transport = SocketTransport(stream, self._settings.ssl_context)
-            connection = Connection(state, settings, transport, Admission(limit))
+            connection = Connection(state, settings, transport, Admission(limit), lender)
             nursery.start_soon(connection.serve, self._connections, name=f"{self.name} connection")
 
         name = f"{self.name} accept"

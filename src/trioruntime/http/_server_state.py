@@ -21,7 +21,7 @@ OVERSIZED_STATUSES = (413, 414, 431)
 
 
 class ServerState:
-    """Holds one server's settings, and counts its requests.
+    """Holds one server's settings, and counts its requests. A bridge's loop uses it too.
 
     Attributes:
         server: The component, which gives its name to logs and receives the observations.
@@ -43,7 +43,7 @@ class ServerState:
         self.now = trio.lowlevel.current_clock().current_time
         self.active_requests: set[object] = set()
         self.draining = trio.Event()
-        self._oversized_requests = RepeatedFault(logger)
+        self._oversized_requests = RepeatedFault(logger, clock=self.now)
 
     def is_stopping(self) -> bool:
         """Say whether the server has been told to stop. `draining` follows after `drain_delay`."""

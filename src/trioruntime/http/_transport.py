@@ -38,21 +38,21 @@ class SocketTransport:
 
     def __init__(self, accepted: trio.SocketStream, ssl_context: ssl.SSLContext | None) -> None:
         # Trio's own reads and writes each add a checkpoint, which the plain socket avoids.
-        self._socket = socket.socket(fileno=accepted.socket.detach())
-        self._tcp = trio.SocketStream(trio.socket.from_stdlib_socket(self._socket))
+        self.socket = socket.socket(fileno=accepted.socket.detach())
+        self._tcp = trio.SocketStream(trio.socket.from_stdlib_socket(self.socket))
         self.tls: trio.SSLStream[trio.abc.Stream] | None = None
         if ssl_context:
             self.tls = trio.SSLStream(
                 self._tcp, ssl_context, server_side=True, https_compatible=True
             )
-        self.writer = Writer(self.tls or self._tcp, None if self.tls else self._socket)
+        self.writer = Writer(self.tls or self._tcp, None if self.tls else self.socket)
 
     async def handshake(self) -> bool:
         """Do the TLS handshake, if there is one, and say whether it has chosen HTTP/2."""
         if self.tls is not None:
             await self.tls.do_handshake()
         extension = _tls_extension(self.tls) if self.tls else None
-        self.ends = Ends(self._socket.getpeername()[:2], self._socket.getsockname()[:2], extension)
+        self.ends = Ends(self.socket.getpeername()[:2], self.socket.getsockname()[:2], extension)
         return self.tls is not None and self.tls.selected_alpn_protocol() == "h2"
 
     async def receive(self) -> bytes:
@@ -61,9 +61,9 @@ class SocketTransport:
             return bytes(await self.tls.receive_some())
         while True:
             # The wait comes first, because a client seldom sends again before it has its response.
-            await trio.lowlevel.wait_readable(self._socket)
+            await trio.lowlevel.wait_readable(self.socket)
             try:
-                return self._socket.recv(RECEIVE_SIZE)
+                return self.socket.recv(RECEIVE_SIZE)
             except BlockingIOError:
                 continue
 

@@ -49,6 +49,9 @@ class Writer:
     def is_full(self) -> bool:
         return self._pending_bytes >= HIGH_WATER_MARK
 
+    def is_empty(self) -> bool:
+        return not self._pending_bytes
+
     def flush(self) -> None:
         """Send what the socket takes at once, and leave the rest to `run`."""
         if self._unsent and self._plain_socket is not None and not self._is_writing:
@@ -79,16 +82,24 @@ class Writer:
             while self._unsent or not self._closed:
                 await self._data_queued.wait_until(lambda: self._unsent or self._closed)
                 # There is no checkpoint between these two lines, so no write can be lost.
-                data = memoryview(b"".join(self._unsent))
+                data = b"".join(self._unsent)
                 self._unsent, self._is_writing = [], True
-                for start in range(0, len(data), HIGH_WATER_MARK):
-                    with trio.fail_after(STALL_TIMEOUT):
-                        await self._stream.send_all(data[start : start + HIGH_WATER_MARK])
+                if not await self.send_all(data):
+                    break
                 self._pending_bytes -= len(data)
                 self._is_writing = False
                 self._room_freed.notify()
-        except (trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError):
-            pass  # The connection closes when this returns, whatever the reason.
         finally:
             # Nothing will be written from now on, so no task may be left waiting for room.
             self.close()
+
+    async def send_all(self, data: bytes) -> bool:
+        """Write *data* ahead of the queue. Return false if the client has gone or stalls."""
+        view = memoryview(data)
+        try:
+            for start in range(0, len(view), HIGH_WATER_MARK):
+                with trio.fail_after(STALL_TIMEOUT):
+                    await self._stream.send_all(view[start : start + HIGH_WATER_MARK])
+        except (trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError):
+            return False
+        return True

@@ -1,6 +1,7 @@
 """Runs an `Http1State` on Trio."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import Protocol
 
 import trio
 
@@ -8,12 +9,42 @@ from ...lowlevel import Notifier
 from .._access_log import AccessRecord
 from .._asgi import Event
 from .._open_requests import OpenRequests
-from .._request import AsgiRequest
+from .._request import AsgiRequest, Changes, Requests
 from .._server_state import ServerState
 from .._transport import SocketTransport
 from .parser import BadRequest, Upgrade
 from .response import InvalidResponse, empty_response
-from .state import Exchange, Http1Event, Http1State, Signal
+from .state import NEED_DATA, Exchange, Http1Event, Http1State, Signal
+
+# Lets another loop serve the open request and those after it. It returns the first event left.
+Lend = Callable[[Http1State], Awaitable[Http1Event]]
+
+
+class Output(Protocol):
+    """The methods of `Writer` that a request uses."""
+
+    def write(self, data: bytes) -> None: ...
+
+    def hold(self, data: bytes) -> None: ...
+
+    def is_full(self) -> bool: ...
+
+    async def wait_for_room(self) -> None: ...
+
+
+class Http1Driver(Protocol):
+    """What a request needs of the code that runs its `Http1State`."""
+
+    @property
+    def writer(self) -> Output: ...
+
+    def on_change(self) -> None:
+        """Note that the request has held a head for the writer, or has begun to receive."""
+
+    def on_body(self) -> None:
+        """Note that the request has held a part of its response's body."""
+
+    def request_ended(self) -> None: ...
 
 
 class Http1Protocol:
@@ -32,12 +63,14 @@ class Http1Protocol:
         *,
         on_change: Callable[[], None],
         on_closed: Callable[[], None],
+        lend: Lend | None,
     ) -> None:
         self.state = Http1State(server.settings, transport.ends, server.lifespan_state)
         # This is None between the end of one request and the head of the next.
         self.request: Http1Request | None = None
         self.writer = transport.writer
-        self.on_change = on_change
+        self.on_change = self.on_body = on_change
+        self.lend = lend
         self._on_closed = on_closed
         self._server = server
         self._transport = transport
@@ -55,7 +88,10 @@ class Http1Protocol:
             await trio.lowlevel.checkpoint()
         while True:
             event = state.next_event()
-            if event is Signal.NEED_DATA:
+            if self.lend is not None and isinstance(event, Exchange):
+                del event  # The loan can last long, and must not keep its first request alive.
+                event = await self.lend(state)
+            if event is NEED_DATA:
                 state.feed(await self._transport.receive())
             elif self.request is not None and isinstance(event, dict):
                 await self.request.put(event)
@@ -92,7 +128,8 @@ class Http1Protocol:
             self.writer.close()
             self.request.disconnect()
         elif error.reply and self._server.settings.access_log:
-            AccessRecord({"client": self._transport.ends.client}).log(error.status)
+            scope = {"client": self._transport.ends.client}
+            AccessRecord(scope, self._server.now).log(error.status)
 
 
 class Http1Request(AsgiRequest):
@@ -101,9 +138,9 @@ class Http1Request(AsgiRequest):
     def __init__(
         self,
         server: ServerState,
-        requests: OpenRequests[AsgiRequest],
-        changed: Notifier,
-        protocol: Http1Protocol,
+        requests: Requests,
+        changed: Changes,
+        protocol: Http1Driver,
         exchange: Exchange,
     ) -> None:
         super().__init__(server, requests, exchange.scope, changed, exchange.response)
@@ -143,9 +180,10 @@ class Http1Request(AsgiRequest):
             if self._disconnect is None or response.ended:
                 raise
             return
-        protocol.on_change()
         if is_start:
+            protocol.on_change()
             return
+        protocol.on_body()
         if response.finished:
             self._note_answered()
         if protocol.writer.is_full():
@@ -155,7 +193,7 @@ class Http1Request(AsgiRequest):
         else:
             # A send waits only when a buffer is full. Without this checkpoint, an endless stream
             # could keep other tasks from running, and could not be cancelled.
-            await trio.lowlevel.checkpoint()
+            await self._checkpoint()
 
     async def _end_response(self) -> None:
         if not self._progress.status:

@@ -31,6 +31,10 @@ class Signal(enum.Enum):
     CLOSE = enum.auto()
 
 
+# Every request uses these, and on Python 3.11 a global is much faster to read than a member.
+NEED_DATA, PAUSED, CLOSE = Signal.NEED_DATA, Signal.PAUSED, Signal.CLOSE
+
+
 @dataclass(slots=True)
 class Exchange:
     """A request whose head has arrived, and its response.
@@ -105,6 +109,12 @@ class Http1State:
         return self._refused_input or self._parser.in_body
 
     @property
+    def exchange(self) -> Exchange:
+        """The open request. There must be one."""
+        assert self._open is not None
+        return self._open
+
+    @property
     def is_cut_short(self) -> bool:
         """Whether the latest response has begun, and is not complete."""
         response = self._latest_response
@@ -139,7 +149,7 @@ class Http1State:
                 event = self._begin(head) if isinstance(head, Head) else head
             except BadRequest as error:
                 return self._refuse(error, can_reply=True)
-        return event or (Signal.INPUT_ENDED if self._input_ended else Signal.NEED_DATA)
+        return event or (Signal.INPUT_ENDED if self._input_ended else NEED_DATA)
 
     def end_request(self) -> bool:
         """Note that the open request has ended. Return true if the connection is to close now."""
