@@ -194,7 +194,7 @@ class DjangoDatabase(ThreadedDatabase):
         """Give this thread's connection to a handler, and look after it and its errors."""
         with self._upkeep.around_handler() as wrapper:
             try:
-                with refusing_silent_rollbacks(self.name, wrapper):
+                with refusing_silent_rollbacks():
                     yield wrapper
             except Exception as error:
                 redact_chain(error, wrappers=(django.db.Error,))
@@ -250,10 +250,10 @@ class HandlerTransaction(CancellableTransaction[bool]):
             if None in [connection.scalar(record) for record in self._call.records]:
                 return False
         # These checks raise inside the block, so that the records are rolled back.
-        with checking_awaits(), refusing_silent_rollbacks(self._database_name, wrapper):
+        with checking_awaits(), refusing_silent_rollbacks():
             self._call.check_result(self._call.handler())
         if wrapper.needs_rollback or is_in_failed_transaction(wrapper.connection):
-            raise silent_rollback_error(self._database_name)
+            raise silent_rollback_error(wrapper.alias)
         return True
 
 

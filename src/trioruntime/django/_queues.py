@@ -6,7 +6,7 @@ from typing import Any
 from .. import ConfigError
 from ..lowlevel import Validator
 from ..outbox import Outbox
-from ..sqs import DeadLetter, Publisher
+from ..sqs import ConsumerOptions, DeadLetter, Publisher
 from ._database import DjangoDatabase
 
 OPTIONS = ("queues", "consumer", "database")
@@ -39,6 +39,8 @@ class Queues:
             entry = given.get(name, name)
             own = {**shared, **(entry if isinstance(entry, dict) else {"queue": entry})}
             address = self.addresses[name] = own.pop("queue", name)
+            for option in own.keys() - ConsumerOptions.__annotations__.keys():
+                validator.refuse(f"each option of {name!r}", "one that a Consumer takes", option)
             if isinstance(own.get("dead_letter"), str):
                 own["dead_letter"] = DeadLetter(own["dead_letter"])
             # Rows store this name. It leaves out the SQS queue, so that a setting can move them.

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from django.db import connections
+
 from ..db import TransactionError
 from ..db._drivers import is_in_failed_transaction
 
@@ -17,21 +19,25 @@ from ..db._drivers import is_in_failed_transaction
 OUTERMOST = "outermost"
 
 
-def silent_rollback_error(database_name: str) -> TransactionError:
+def silent_rollback_error(alias: str) -> TransactionError:
     return TransactionError(
-        f"an atomic block on {database_name} was rolled back, though the handler raised nothing; "
-        "to survive a database's error, catch it outside an inner `with transaction.atomic():`"
+        f"an atomic block on the database {alias!r} was rolled back, though the handler raised "
+        "nothing; to survive a database's error, catch it outside an inner `transaction.atomic()`"
     )
 
 
 @contextmanager
-def refusing_silent_rollbacks(database_name: str, wrapper: Any) -> Iterator[None]:
-    """Raise at the end of the block, if a rollback in it was neither raised nor asked for."""
-    watch = vars(wrapper).get("trioruntime_rollbacks") or RollbackWatch(wrapper)
-    before = watch.silent_rollbacks
+def refusing_silent_rollbacks() -> Iterator[None]:
+    """Raise at the end of the block, if this thread had a rollback that nobody saw or asked for."""
+    watches = {
+        each.alias: vars(each).get("trioruntime_rollbacks") or RollbackWatch(each)
+        for each in connections.all()
+    }
+    before = {alias: watch.silent_rollbacks for alias, watch in watches.items()}
     yield
-    if watch.silent_rollbacks > before:
-        raise silent_rollback_error(database_name)
+    for alias, watch in watches.items():
+        if watch.silent_rollbacks > before[alias]:
+            raise silent_rollback_error(alias)
 
 
 class RollbackWatch:
@@ -45,6 +51,7 @@ class RollbackWatch:
         self._blocks: list[str | None] = []
         wrapper.execute_wrappers.insert(0, self._execute)
         vars(wrapper).update(
+            close=partial(self._close, wrapper.close),
             commit=partial(self._commit, wrapper.commit),
             rollback=partial(self._roll_back, wrapper.rollback),
             savepoint_rollback=partial(self._roll_back, wrapper.savepoint_rollback),
@@ -56,6 +63,12 @@ class RollbackWatch:
         wrapper = self._wrapper
         self._blocks = [OUTERMOST, *wrapper.savepoint_ids] if wrapper.in_atomic_block else []
         return execute(*args)
+
+    def _close(self, close: Callable[[], None]) -> None:
+        # An open block then ends with no commit and no error.
+        close()
+        is_in_block = self._wrapper.in_atomic_block and self._wrapper.closed_in_transaction
+        self.silent_rollbacks += is_in_block
 
     def _commit(self, commit: Callable[[], None]) -> None:
         # After a failed statement, PostgreSQL answers a commit by rolling back.

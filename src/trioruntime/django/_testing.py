@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from django.apps import apps
-from django.db import connections, transaction
+from django.db import transaction
 from django.utils import timezone
 
 from ._backend import HAS_TASKS, configured_backends
@@ -63,12 +63,12 @@ def _run(row: Any, result: TaskResult[Any, Any]) -> TaskResult[Any, Any]:
     try:
         with (
             TestCase.captureOnCommitCallbacks(using=alias, execute=True),
-            refusing_silent_rollbacks(alias, connections[alias]),
+            refusing_silent_rollbacks(),
             transaction.atomic(alias),
         ):
             transaction.on_commit(run.succeed, using=alias)
             row.delete()
-            with refusing_silent_rollbacks(alias, connections[alias]):
+            with refusing_silent_rollbacks():
                 run.call(attempt=1)
     except Exception as error:
         if run.is_running:

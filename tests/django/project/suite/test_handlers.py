@@ -4,7 +4,7 @@ import traceback
 
 import pytest
 import trio
-from django.db import DatabaseError, IntegrityError, connection, transaction
+from django.db import DatabaseError, IntegrityError, close_old_connections, connection, transaction
 from looking import bodies, names, until
 from shop.models import Order
 
@@ -121,6 +121,30 @@ async def test_a_caught_error_of_raw_sql_fails_the_message(postgres, orders, dea
     assert (names(), bodies(dead)) == ([], ["a"])
 
 
+async def test_a_connection_that_is_closed_in_a_block_fails_the_message(
+    postgres, orders, dead, kind
+):
+    @transaction.atomic
+    def closes(name: str):
+        place(name)
+        close_old_connections()
+
+    await handle(orders, closes, kind)
+    assert (names(), bodies(dead)) == ([], ["a"])
+
+
+@pytest.mark.django_db(transaction=True, databases=["default", "other"])
+async def test_a_silent_rollback_on_another_database_fails_the_message(orders, dead, kind, caplog):
+    def catches(name: str):
+        with transaction.atomic("other"), contextlib.suppress(IntegrityError):
+            for _ in range(2):
+                Order.objects.using("other").create(name=name)
+
+    await handle(orders, catches, kind)
+    assert bodies(dead) == ["a"]
+    assert "'other' was rolled back" in caplog.text
+
+
 async def test_a_rollback_that_is_raised_or_asked_for_is_no_failure(orders, dead, kind):
     @transaction.atomic
     def careful(name: str):
@@ -169,6 +193,24 @@ async def test_an_outage_pauses_the_consumer_and_costs_no_try(
         await trio.to_thread.run_sync(postgres.start)
     await until(lambda: not bodies(orders))
     assert (names(), bodies(dead)) == (["before", "during"], [])
+
+
+async def test_a_writer_that_has_turned_read_only_is_an_outage(
+    postgres, orders, dead, kind, start, caplog
+):
+    app = await start(create_app(place, kind))
+    connection.close()
+    await trio.to_thread.run_sync(lambda: postgres.restart_as(standby=True))
+    try:
+        # This replaces the health check's connection, so that only the refused write is news.
+        while (await app["db"].health()).status is not Status.UP:
+            await trio.sleep(0.01)
+        orders.send("during")
+        await until(lambda: "has stopped polling, because db is not UP" in caplog.text)
+    finally:
+        await trio.to_thread.run_sync(lambda: postgres.restart_as(standby=False))
+    await until(lambda: not bodies(orders))
+    assert (names(), bodies(dead)) == (["during"], [])
 
 
 async def test_kept_connections_are_tested_and_are_closed_at_the_stop(

@@ -215,6 +215,7 @@ def test_a_test_gets_the_error_of_a_task(name, error):
         ({"queues": {"mial": "mail"}}, "one of QUEUES"),
         ({"queues": {"default": "no spaces"}}, "queue"),
         ({"queues": 5}, "queues must be"),
+        ({"consumer": {"concurency": 1}}, "one that a Consumer takes, got 'concurency'"),
         ({"database": "replica"}, "DATABASES"),
     ],
 )
