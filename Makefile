@@ -69,7 +69,7 @@ exactly-once: $(DEV)/installed
 
 $(DEV)/installed: EXTRAS := [dev]
 $(DJANGO)/installed: EXTRAS := [django,postgres,process,testing]
-$(DJANGO)/installed: TOOLS := gunicorn hypothesis pytest-django pytest-timeout
+$(DJANGO)/installed: TOOLS := gunicorn hypothesis psycopg-pool pytest-django pytest-timeout
 $(DEMO)/installed $(DEV)/installed $(DJANGO)/installed: pyproject.toml constraints.txt
 	@echo "Setting up $(@D)"
 	@$(PYTHON) -m venv --clear $(@D)

@@ -36,7 +36,7 @@ from ._connections import MIGRATE, borrowing, connect, wait_for_tables
 from ._guards import refuse_on_trio_thread
 from ._late_writes import LateWrites, will_commit
 from ._rollbacks import refusing_silent_rollbacks, silent_rollback_error
-from ._upkeep import Upkeep
+from ._upkeep import Upkeep, take_live_connection
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -194,6 +194,7 @@ class DjangoDatabase(ThreadedDatabase):
         """Give this thread's connection to a handler, and look after it and its errors."""
         with self._upkeep.around_handler() as wrapper:
             try:
+                take_live_connection(wrapper)
                 with refusing_silent_rollbacks():
                     yield wrapper
             except Exception as error:

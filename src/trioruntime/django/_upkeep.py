@@ -79,6 +79,18 @@ class Upkeep:
             self._idle.clear()
 
 
+def take_live_connection(wrapper: Any) -> None:
+    """Go past the connections in Django's pool that the server has closed, if there is a pool."""
+    pool = getattr(wrapper, "pool", None)
+    if pool is None or wrapper.in_atomic_block or wrapper.settings_dict["CONN_HEALTH_CHECKS"]:
+        return
+    for _ in range(pool.max_size):
+        wrapper.ensure_connection()
+        if wrapper.is_usable():
+            return
+        wrapper.close()
+
+
 def _outside_transactions() -> list[Any]:
     # A wrapped function may be called inside a test's transaction, or inside another handler's.
     return [each for each in connections.all(initialized_only=True) if not each.in_atomic_block]
