@@ -8,15 +8,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from django.db import connections
 
 from ..db import TransactionError
 from ..db._drivers import is_in_failed_transaction
-
-# Stands for the outermost block, among the IDs of savepoints.
-OUTERMOST = "outermost"
 
 
 def silent_rollback_error(alias: str) -> TransactionError:
@@ -47,9 +45,6 @@ class RollbackWatch:
         self.silent_rollbacks = 0
         self._wrapper = wrapper
         self._is_asked_for = False
-        # The blocks that were open at the last statement. Any other rollback is the user's call.
-        self._blocks: list[str | None] = []
-        wrapper.execute_wrappers.insert(0, self._execute)
         vars(wrapper).update(
             close=partial(self._close, wrapper.close),
             commit=partial(self._commit, wrapper.commit),
@@ -58,11 +53,6 @@ class RollbackWatch:
             set_rollback=partial(self._set_rollback, wrapper.set_rollback),
             trioruntime_rollbacks=self,
         )
-
-    def _execute(self, execute: Callable[..., Any], *args: Any) -> Any:
-        wrapper = self._wrapper
-        self._blocks = [OUTERMOST, *wrapper.savepoint_ids] if wrapper.in_atomic_block else []
-        return execute(*args)
 
     def _close(self, close: Callable[[], None]) -> None:
         # An open block then ends with no commit and no error.
@@ -76,8 +66,7 @@ class RollbackWatch:
         commit()
 
     def _roll_back(self, roll_back: Callable[..., None], *savepoint: str) -> None:
-        block = savepoint[0] if savepoint else OUTERMOST
-        if block in self._blocks and sys.exception() is None and not self._is_asked_for:
+        if not self._is_asked_for and _is_ending_quietly(sys._getframe(1)):
             self.silent_rollbacks += 1
         self._is_asked_for = False
         roll_back(*savepoint)
@@ -85,3 +74,13 @@ class RollbackWatch:
     def _set_rollback(self, set_rollback: Callable[[bool], None], rollback: bool) -> None:
         set_rollback(rollback)
         self._is_asked_for = rollback
+
+
+def _is_ending_quietly(caller: FrameType) -> bool:
+    """Say whether *caller* is the end of an `atomic` block that will raise nothing."""
+    # `sys.exception` alone cannot tell, since the whole block may stand in an `except` clause.
+    if caller.f_code.co_qualname != "Atomic.__exit__" or caller.f_locals["exc_type"] is not None:
+        return False
+    # Django also rolls back after a commit that failed, and then raises the error that it caught.
+    traceback = sys.exc_info()[2]
+    return traceback is None or traceback.tb_frame is not caller

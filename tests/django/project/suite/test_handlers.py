@@ -1,4 +1,5 @@
 import contextlib
+import os
 import threading
 import traceback
 
@@ -99,7 +100,22 @@ def catches_a_bad_value(name: str):
         Order(id="no number", name="b").save()
 
 
-@pytest.mark.parametrize("fn", [catches_inside, catches_in_an_inner_block, catches_a_bad_value])
+def catches_while_it_handles_another_error(name: str):
+    try:
+        raise KeyError
+    except KeyError:
+        catches_inside(name)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        catches_inside,
+        catches_while_it_handles_another_error,
+        catches_in_an_inner_block,
+        catches_a_bad_value,
+    ],
+)
 async def test_a_silent_rollback_fails_the_message(orders, dead, kind, fn, caplog):
     await handle(orders, fn, kind)
     assert (names(), InboxRow.objects.count(), bodies(dead)) == ([], 0, ["a"])
@@ -162,6 +178,17 @@ async def test_a_rollback_that_is_raised_or_asked_for_is_no_failure(orders, dead
     assert (names(), bodies(dead)) == (["a"], [])
 
 
+async def test_a_failed_commit_that_the_handler_catches_is_no_failure(postgres, orders, dead):
+    def survives(name: str):
+        with pytest.raises(IntegrityError), transaction.atomic(), connection.cursor() as cursor:
+            cursor.execute("CREATE TABLE late (number int UNIQUE DEFERRABLE INITIALLY DEFERRED)")
+            cursor.execute("INSERT INTO late VALUES (1), (1)")
+        place(name)
+
+    await handle(orders, survives, "wrap")
+    assert (names(), bodies(dead)) == (["a"], [])
+
+
 async def test_a_timeout_stops_the_statement_and_rolls_back(postgres, orders, dead):
     ended = threading.Event()
 
@@ -213,17 +240,37 @@ async def test_a_writer_that_has_turned_read_only_is_an_outage(
     assert (names(), bodies(dead)) == (["during"], [])
 
 
+def others(what):
+    with connection.cursor() as cursor:
+        cursor.execute(
+            f"SELECT {what} FROM pg_stat_activity "
+            "WHERE pid <> pg_backend_pid() AND datname = current_database()"
+        )
+        return cursor.fetchall()
+
+
+@pytest.fixture
+def pool(postgres):
+    if not os.environ.get("NEEDS_DJANGO_6"):
+        pytest.importorskip("psycopg_pool")
+    connection.close()
+    connection.settings_dict["OPTIONS"]["pool"] = {"min_size": 4}
+    connection.pool.open(wait=True)
+    yield
+    connection.close()
+    connection.close_pool()
+    del connection.settings_dict["OPTIONS"]["pool"]
+
+
+async def test_closed_connections_in_the_pool_cost_no_try(pool, orders, dead, kind):
+    assert len(others("pg_terminate_backend(pid, 10000)")) >= 3
+    await handle(orders, place, kind)
+    assert (names(), bodies(dead)) == (["a"], [])
+
+
 async def test_kept_connections_are_tested_and_are_closed_at_the_stop(
     postgres, orders, dead, kind, monkeypatch
 ):
-    def others(what):
-        with connection.cursor() as cursor:
-            cursor.execute(
-                f"SELECT {what} FROM pg_stat_activity "
-                "WHERE pid <> pg_backend_pid() AND datname = current_database()"
-            )
-            return cursor.fetchall()
-
     monkeypatch.setitem(connection.settings_dict, "CONN_MAX_AGE", 600)
     async with create_app(place, kind).running():
         for name in "abcdef":

@@ -9,6 +9,7 @@ from django.core import checks
 from django.db import transaction
 from django.tasks import TaskResultStatus, signals, task
 from django.tasks.exceptions import InvalidTask
+from django.test import TestCase
 from django.utils import timezone
 from looking import bodies, names, until
 from shop import tasks
@@ -206,6 +207,24 @@ def test_a_test_gets_the_error_of_a_task(name, error):
     with pytest.raises(error):
         run_enqueued_tasks()
     assert (names(), len(enqueued_tasks())) == ([], 1)
+
+
+class TestWithDjangosOwnClass(TestCase):
+    def test_it_can_run_what_was_enqueued(self):
+        tasks.place_later.enqueue("a")
+        run_enqueued_tasks()
+        assert names() == ["a"]
+
+
+@commits
+async def test_one_app_runs_every_backend(queues, local_aws, start, settings):
+    local_aws.create_queue("default")
+    settings.TASKS = {**settings.TASKS, "immediate": {"BACKEND": "trioruntime.django.TaskBackend"}}
+    tasks.place.enqueue("a")
+    tasks.foreign.enqueue()
+    app = await start(create_app())
+    await until(lambda: names() == ["a", "foreign"])
+    app.request_stop(timeout=0)
 
 
 @pytest.mark.parametrize(
