@@ -15,6 +15,7 @@ from ._core.errors import (
     StartTimeout,
 )
 from ._core.jobs import Job, Periodic
+from ._core.needs import Need
 from ._core.observations import Observation, Observer, Outcome, Stage
 from ._core.resource import Resource
 from ._core.states import Health, State, Statistics, Status, StopReason, gauge
@@ -32,6 +33,7 @@ __all__ = [
     "Health",
     "Job",
     "LifecycleError",
+    "Need",
     "Observation",
     "Observer",
     "Outcome",

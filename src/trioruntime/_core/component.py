@@ -15,8 +15,9 @@ from .context import running_components
 from .errors import LifecycleError, StartError
 from .hooks import observe_safely
 from .lifecycle import Lifecycle
+from .needs import Need
 from .observations import OUTCOMES, STAGES, Observation, Observer, Outcome, Stage
-from .runner import RunOptions, grace_period_from_environment, open_runner
+from .runner import RunOptions, grace_period_from_environment, open_runner, plan_stop
 from .signals import in_main_task, in_main_thread
 from .states import Health, State, Statistics, Status, StopReason
 from .supervision import Supervision
@@ -47,9 +48,9 @@ class ComponentOptions(TypedDict, total=False):
 class Component:
     """Something that opens, works, drains and closes, once.
 
-    A subclass overrides any of `open`, `work`, `settle`, `check`, `check_timeouts`, `statistics`
-    and `describe_work`. A timeout or *supervision* left at `None` takes the enclosing App's, or
-    else the default.
+    A subclass overrides any of `open`, `work`, `settle`, `check`, `check_timeouts`, `statistics`,
+    `describe_work` and `describe_needs`. A timeout or *supervision* left at `None` takes the
+    enclosing App's, or else the default.
 
     Args:
         name: The label for logs, metrics and health. It must not vary with the data.
@@ -281,6 +282,14 @@ class Component:
         """
         return ()
 
+    def describe_needs(self) -> Iterable[Need | Component]:
+        """Yield a `Need` for each thing that it uses outside the process, and each member it uses.
+
+        `trioruntime describe` and `run --local` call this before anything opens, so it must do no
+        I/O.
+        """
+        return ()
+
     def _open_runner(self, *, may_take_signals: bool) -> AbstractAsyncContextManager[None]:
         if not trio.lowlevel.in_trio_task():
             raise LifecycleError(
@@ -338,6 +347,14 @@ def members_of(component: Component) -> tuple[Component, ...]:
 def lifecycle_of(component: Component) -> Lifecycle:
     """Return the lifecycle of *component*, for the command line, the fixtures and the bridge."""
     return component._lifecycle
+
+
+def describe_stop(root: Component) -> tuple[str, dict[str, float]]:
+    """Return the plan of the stop as a line and in seconds, or raise as `serve` would."""
+    options = root._run_options()
+    grace_period = grace_period_from_environment() or options.grace_period
+    plan = plan_stop(root._lifecycle, dataclasses.replace(options, grace_period=grace_period))
+    return plan.describe(), {"grace_period": plan.grace_period, **plan.phases()}
 
 
 def is_initialized(component: Component) -> bool:

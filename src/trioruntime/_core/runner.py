@@ -80,9 +80,8 @@ def grace_period_from_environment() -> float | None:
     return validator.between(GRACE_PERIOD_VARIABLE, seconds, MIN_GRACE_PERIOD)
 
 
-@asynccontextmanager
-async def open_runner(root: Lifecycle, options: RunOptions) -> AsyncIterator[None]:
-    """Start *root* beside the block, stop it after the block, and raise how that went."""
+def plan_stop(root: Lifecycle, options: RunOptions) -> StopPlan:
+    """Make the plan of the stop, and give *root* and all under it the timeouts that follow."""
     for lifecycle in root.downward():
         check_attributes(lifecycle.component)
         lifecycle.note_flush_timeout()
@@ -90,6 +89,13 @@ async def open_runner(root: Lifecycle, options: RunOptions) -> AsyncIterator[Non
     root.replace_defaults(plan.defaults())
     for lifecycle in root.downward():
         _check_timeouts(lifecycle.component, options)
+    return plan
+
+
+@asynccontextmanager
+async def open_runner(root: Lifecycle, options: RunOptions) -> AsyncIterator[None]:
+    """Start *root* beside the block, stop it after the block, and raise how that went."""
+    plan = plan_stop(root, options)
     escaped: BaseException | None = None
     async with trio.open_nursery() as nursery:
         runner = Runner(root, nursery, options, plan)

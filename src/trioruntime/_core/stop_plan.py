@@ -92,6 +92,15 @@ class StopPlan:
         """
         return {"shutdown_timeout": self._drain, "close_timeout": self._default_close_timeout}
 
+    def phases(self) -> dict[str, float]:
+        """Return the most seconds that the drain takes, and the least that each later phase has."""
+        return {
+            "drain": self._longest_drain,
+            "unwind": self._unwind,
+            "settle": self._settle,
+            "close": self._closing,
+        }
+
     def describe(self) -> str:
         """Return the plan as one line."""
         return (

@@ -51,6 +51,11 @@ class TargetAddress(abc.ABC):
     def fifo(self) -> bool:
         return self.name.endswith(".fifo")
 
+    @property
+    @abc.abstractmethod
+    def sending_actions(self) -> Sequence[str]:
+        """The IAM actions with which it is found, asked for its limits and sent to."""
+
     @abc.abstractmethod
     async def resolve(self, aws: AwsClient) -> ResolvedTarget:
         """Find it, or raise an `AwsError` that says what to check."""

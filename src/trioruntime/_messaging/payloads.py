@@ -68,9 +68,14 @@ class S3Payloads:
         object.__setattr__(self, "also_read", _checked_places(self.also_read))
 
 
+def readable_places(payloads: S3Payloads) -> list[tuple[str, str]]:
+    """Return each bucket that a consumer may read, with the prefix of the keys."""
+    return [(payloads.bucket, payloads.prefix), *map(_split_place, payloads.also_read)]
+
+
 def may_read(payloads: S3Payloads, pointer: Pointer) -> bool:
     """Say whether *pointer* leads into one of the places that *payloads* allows."""
-    places = [(payloads.bucket, payloads.prefix), *map(_split_place, payloads.also_read)]
+    places = readable_places(payloads)
     return is_plain_key(pointer.key) and any(
         pointer.bucket == bucket and pointer.key.startswith(prefix) for bucket, prefix in places
     )

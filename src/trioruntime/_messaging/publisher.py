@@ -10,13 +10,14 @@ from typing import Unpack
 import sniffio
 import trio
 
-from .. import ComponentOptions, LifecycleError, Statistics
+from .. import ComponentOptions, LifecycleError, Need, Statistics
 from .._core.portal import PortalCall
 from .._core.threads import is_on_event_loop
 from ..aws import AwsClient, AwsComponent
 from ..lowlevel import Validator, watched
 from .calls import TargetAddress
 from .destination import AwsDestination, Checked
+from .needs import payload_needs, sending_need
 from .outgoing import Encoded, Outgoing, SendLimits, as_outgoing, without_wrapper
 from .payloads import S3Payloads
 from .send_results import Results, id_or_raise, ids_or_raise
@@ -42,7 +43,8 @@ class BasePublisher(AwsComponent):
         super().__init__(aws=aws, **options)
         if limits.payloads is not None:
             Validator(self).instance("payloads", limits.payloads, S3Payloads)
-        self._region = address.region
+        self._address = address
+        self._payloads = limits.payloads
         self._strict_order = Validator(self).instance("strict_order", strict_order, bool)
         self._destination = AwsDestination(lambda: self.name, address, limits, entry)
         self._trio_token: trio.lowlevel.TrioToken | None = None
@@ -56,7 +58,7 @@ class BasePublisher(AwsComponent):
         # The sender runs in `open` and not in `work`, because other components still send while
         # they drain, and `work` is stopped by then.
         async with (
-            self.open_client(region=self._region) as aws,
+            self.open_client(region=self._address.region) as aws,
             self._destination.open(
                 aws, self.observe, service=self.backend.upper(), strict_order=self._strict_order
             ),
@@ -92,6 +94,10 @@ class BasePublisher(AwsComponent):
         checked = self._destination.encode_each(as_outgoing(items), event_ids)
         results = self._call_from_outside(checked).wait_in_thread()
         return ids_or_raise(self.name, results, event_ids)
+
+    def describe_needs(self) -> Iterator[Need]:
+        yield sending_need(self._address, self._destination.kind, self._client_region)
+        yield from payload_needs(self._payloads, writes=True)
 
     def statistics(self) -> Statistics:
         """`buffered_events` counts the sends that AWS has not answered yet."""

@@ -117,6 +117,11 @@ class AwsClient:
         return self.with_options(timeout=self._timeout + seconds)
 
     @property
+    def _given_region(self) -> str | None:
+        """The region that the program gave this client, if any. No setting is read."""
+        return self._region or self._services.given_region
+
+    @property
     def _can_have_twin(self) -> bool:
         """Whether the client makes its own connections. A given transport is bound to one run."""
         return self._services.makes_connections

@@ -25,6 +25,11 @@ class AwsComponent(Component):
             Validator(self).instance("aws", aws, AwsClient)
         self._borrowed_client = aws
 
+    @property
+    def _client_region(self) -> str | None:
+        """The region that the program gave the borrowed client, if any."""
+        return None if self._borrowed_client is None else self._borrowed_client._given_region
+
     def open_client(self, *, region: str | None = None) -> AbstractAsyncContextManager[AwsClient]:
         """Return a context manager that yields the client, for use in `open`.
 

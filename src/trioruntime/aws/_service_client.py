@@ -191,6 +191,10 @@ class ServiceClients:
         self.closed = False
         self.bucket_regions = BucketRegions()
         self._region = region
+        # This is `None` if only the environment or a profile could say.
+        self.given_region: str | None = region or (
+            None if session is None else session.instance_variables().get("region")
+        )
         self._endpoint_url = endpoint_url
         self._session = session
         self._transport = transport

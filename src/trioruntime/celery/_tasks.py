@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 import trio
@@ -18,6 +19,7 @@ from .._messaging.wire import MAX_DELAY
 from ..lowlevel import Validator
 from ._checks import refuse_default_serializer
 from ._envelope import Unreadable, read_task
+from ._needs import broker_needs
 from ._outcomes import run_task
 from ._redaction import current_request
 from ._worker import Runnable, Worker
@@ -58,7 +60,13 @@ class CeleryTasks:
         self._app: Any = Validator("CeleryTasks").instance("app", app, Celery)
         refuse_default_serializer(app)
         self._worker: Worker | None = None
-        set_hooks(self, HandlerHooks(open=self._open, max_visibility=MAX_VISIBILITY))
+        hooks = HandlerHooks(
+            open=self._open,
+            max_visibility=MAX_VISIBILITY,
+            postpones=True,
+            needs=partial(broker_needs, app),
+        )
+        set_hooks(self, hooks)
 
     @asynccontextmanager
     async def _open(self, queue: str) -> AsyncIterator[None]:

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import Unpack
 
+from .. import Need
 from ..aws import AwsClient, AwsError
 from ..lowlevel import RepeatedFault, Validator, current_component, get_logger
 from ._base import BufferedComponent, ShippingOptions, check_settings
@@ -110,6 +111,19 @@ class CloudWatchLogs(BufferedComponent[LogEvent]):
         self._has_handler = True
         _mark_records()
         return Handler(self, level)
+
+    def describe_needs(self) -> Iterator[Need]:
+        group, stream = self._names.values()
+        creating = ["logs:CreateLogGroup", "logs:CreateLogStream"] if self._create else []
+        # A stream is often named after its host, so the policy is for any stream of the group.
+        yield Need(
+            "log group" if self._create else "log stream",
+            group if self._create else f"{group}:{stream}",
+            writes=True,
+            actions=[*creating, "logs:PutLogEvents"],
+            resource=f"log-group:{group}:*",
+            region=self._client_region,
+        )
 
     async def _prepare(self, aws: AwsClient) -> None:
         if self._has_handler:

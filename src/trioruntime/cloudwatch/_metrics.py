@@ -2,12 +2,12 @@
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Unpack
 
 import trio
 
-from .. import Observation, Stage, Statistics
+from .. import Need, Observation, Stage, Statistics
 from ..aws import AwsClient
 from ..lowlevel import GaugeReader, RepeatedFault, Validator, get_logger
 from ._base import BufferedComponent, ShippingOptions, check_settings
@@ -125,6 +125,18 @@ class CloudWatchMetrics(BufferedComponent[Datum]):
         batch_is_full = self._buffer.add(series, minute, value)
         if batch_is_full and self._flusher:
             self._flusher.wake()
+
+    def describe_needs(self) -> Iterator[Need]:
+        yield Need(
+            "namespace",
+            self._namespace,
+            writes=True,
+            actions=["cloudwatch:PutMetricData"],
+            resource="*",
+            condition={
+                "StringEquals": {"cloudwatch:namespace": self._namespace.replace("$", "${$}")}
+            },
+        )
 
     async def _prepare(self, aws: AwsClient) -> None:
         await check_settings(aws, "cloudwatch")

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +11,7 @@ from typing import Any, TypeVar, Unpack
 import trio
 from sqlalchemy import URL, Connection, Engine, orm
 
-from .. import ComponentOptions, ConfigError, LifecycleError, Outcome, Stage, Statistics
+from .. import ComponentOptions, ConfigError, LifecycleError, Need, Outcome, Stage, Statistics
 from ..lowlevel import Validator, get_logger, record_outage
 from ._deadlines import MIN_CLEANUP_TIME, cleanup_shield, receive_due_cancellation
 from ._engines import make_engine, pool_size, pool_timeout, with_memory_shared
@@ -20,6 +20,7 @@ from ._health import HealthCheck
 from ._interface import AbstractDatabase, HookT
 from ._permit import ConnectionPermit, Permits
 from ._proxies import Session, Transaction
+from ._rds_iam import RdsIam
 from ._redaction import ignore_warnings_with_keys
 from ._transaction import TransactionCore, ping
 from ._url_function import Reconnector, UrlCache
@@ -124,6 +125,13 @@ class BaseDatabase(AbstractDatabase):
     def _open_driver(self) -> AbstractAsyncContextManager[None]:
         """Open what the driver needs. It stays open until the engine has been disposed of."""
         return nullcontext()
+
+    def describe_needs(self) -> Iterator[Need]:
+        if isinstance(self._get_url, RdsIam):
+            yield self._get_url.need()
+        elif self._get_url is not None:
+            note = "What its URL function calls, such as Secrets Manager, is not covered."
+            yield Need("function", "for its URL", note=note)
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:

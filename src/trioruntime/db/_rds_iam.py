@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import URL
 
-from .. import ConfigError
+from .. import ConfigError, Need
 from ..lowlevel import Validator
 from ._urls import parse_url
 
@@ -39,6 +39,19 @@ class RdsIam:
         self._login = (url.host, port, url.username)
         # A client that only signs opens no connection, so it needs no closing.
         self._aws = Validator("rds_iam").instance("aws", aws or AwsClient(), AwsClient)
+
+    def need(self) -> Need:
+        from ..aws._rds import REGION_IN_HOST
+
+        host, _, user = self._login
+        found = REGION_IN_HOST.search(host)
+        return Need(
+            "database user",
+            user,
+            actions=["rds-db:connect"],
+            resource=f"dbuser:${{DbiResourceId}}/{user.replace('$', '${$}')}",
+            region=found[1] if found else self._aws._given_region,
+        )
 
     async def __call__(self) -> URL:
         from ..aws._rds import auth_token

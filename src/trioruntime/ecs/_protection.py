@@ -2,14 +2,14 @@
 
 import math
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Unpack
 
 import httpx
 import trio
 
-from .. import Component, ComponentOptions, ConfigError, State
+from .. import Component, ComponentOptions, ConfigError, Need, State
 from .._messaging.gate import Gate
 from .._messaging.message import Delivery
 from ..lowlevel import Notifier, RepeatedFault, Validator, get_logger
@@ -113,6 +113,11 @@ class TaskProtection(Component):
         self._may_be_protected_until = -math.inf
         self._error: AgentError | None = None
         self._fault = RepeatedFault(logger)
+
+    def describe_needs(self) -> Iterator[Need | Component]:
+        actions = ["ecs:UpdateTaskProtection"]
+        yield Need("agent", "of ECS", actions=actions, resource="task/${ClusterName}/*")
+        yield from self._consumers
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:

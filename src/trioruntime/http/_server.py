@@ -6,14 +6,14 @@ import math
 import os
 import re
 import ssl
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
 import trio
 
-from .. import Component, ComponentOptions, LifecycleError, Statistics
+from .. import Component, ComponentOptions, LifecycleError, Need, Statistics
 from .._core.extras import needing_extra
 from ..lowlevel import Validator, get_logger
 from ._admission import Admission, ConnectionLimit
@@ -166,6 +166,11 @@ class HttpServer(Component):
         if ":" in host:
             host = f"[{host}]"  # A URL puts an IPv6 address in brackets.
         return f"{scheme}://{host}:{self.port}"
+
+    def describe_needs(self) -> Iterator[Need | Component]:
+        yield Need("port", f"{self._port} on {self._host}")
+        if self._bridge is not None:
+            yield self._bridge
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:

@@ -2,7 +2,7 @@
 
 import inspect
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
 from typing import Any, Unpack
@@ -10,8 +10,9 @@ from typing import Any, Unpack
 import trio
 from sqlalchemy import Connection, Dialect, Executable, MetaData, delete, select, tuple_
 
-from .. import Component, ComponentOptions, ConfigError, LifecycleError, Outcome, Stage
+from .. import Component, ComponentOptions, ConfigError, LifecycleError, Need, Outcome, Stage
 from .._core.unawaited import call_watched, mark_async
+from .._messaging.handler_code import mark_wrapper
 from .._messaging.routes import mark_keyed_in_queue_scope
 from ..db import TransactionError
 from ..db._interface import AbstractDatabase
@@ -137,7 +138,12 @@ class Inbox(Component):
 
         if key is not None and name is None:
             mark_keyed_in_queue_scope(handle_once, table=(self._db, self._table.fullname))
+        mark_wrapper(handle_once, handler)
         return handle_once
+
+    def describe_needs(self) -> Iterator[Need | Component]:
+        yield Need("table", self._table.fullname, reads=True, writes=True)
+        yield self._db
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:

@@ -1,7 +1,7 @@
 """`Outbox`, which stores messages in the transaction that causes them, and sends them later."""
 
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -12,7 +12,7 @@ from uuid import UUID, uuid4
 import trio
 from sqlalchemy import Connection, MetaData
 
-from .. import Component, ComponentOptions, ConfigError
+from .. import Component, ComponentOptions, ConfigError, Need
 from .._core.validation import is_number
 from .._messaging.content import AttributeValue
 from .._messaging.destination import Destination, destination_of
@@ -162,6 +162,11 @@ class Outbox(Component):
         event_id = uuid4()
         self._add(transaction, publisher, message, event_id, delay=delay, at=at)
         return str(event_id)
+
+    def describe_needs(self) -> Iterator[Need | Component]:
+        yield Need("table", self._table.fullname, reads=True, writes=True)
+        yield self._db
+        yield from self._destinations
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:

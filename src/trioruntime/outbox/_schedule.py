@@ -9,7 +9,7 @@ another stands by, and takes over if no replica confirms the one in force for a 
 
 import enum
 import inspect
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -20,7 +20,7 @@ from uuid import UUID, uuid4, uuid5
 import trio
 from sqlalchemy import Connection
 
-from .. import Component, ComponentOptions, ConfigError, Outcome, Stage
+from .. import Component, ComponentOptions, ConfigError, Need, Outcome, Stage
 from .._messaging.content import AttributeValue
 from .._messaging.signature import underlying_function
 from ..lowlevel import Validator, get_logger
@@ -132,6 +132,13 @@ class Schedule(Component):
         self._standby: tuple[datetime, float] | None = None
         self._must_take_over = False
         self._failures = FailureStreak(self.name, "fire its ticks")
+
+    def describe_needs(self) -> Iterator[Need | Component]:
+        yield Need(
+            "table", self._outbox._schedules_location.table.fullname, reads=True, writes=True
+        )
+        yield self._outbox
+        yield self._publisher
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:

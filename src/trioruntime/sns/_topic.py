@@ -51,6 +51,10 @@ class TopicAddress(TargetAddress):
             f"'_', perhaps ending in '.fifo'), got {describe_bad_address(topic)}"
         )
 
+    @property
+    def sending_actions(self) -> Sequence[str]:
+        return ("sns:GetTopicAttributes", "sns:Publish")
+
     async def resolve(self, aws: AwsClient) -> "Topic":
         """Return the topic at this address. Every call goes to the region of its ARN."""
         if self.arn:

@@ -79,6 +79,15 @@ class Address(TargetAddress):
             f"and '_', perhaps ending in '.fifo'), got {describe_bad_address(queue, advice)}"
         )
 
+    @property
+    def finding_actions(self) -> Sequence[str]:
+        """The IAM actions that `resolve` needs."""
+        return () if self.url else ("sqs:GetQueueUrl",)
+
+    @property
+    def sending_actions(self) -> Sequence[str]:
+        return (*self.finding_actions, "sqs:GetQueueAttributes", "sqs:SendMessage")
+
     def could_be(self, other: "Address") -> bool:
         """Say whether the name, the account and the region agree, as far as both give them.
 

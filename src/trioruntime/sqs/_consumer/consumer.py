@@ -11,7 +11,7 @@ from typing import Any, Unpack
 
 import trio
 
-from ... import Component, ConfigError, State, Statistics
+from ... import Component, ConfigError, Need, State, Statistics
 from ..._core.component import lifecycle_of, members_of
 from ..._messaging.decoders import Decoder
 from ..._messaging.gate import Gate
@@ -29,6 +29,7 @@ from .idle import IdleWatch
 from .invoke import Invoker
 from .lease import Lease
 from .lease_states import HandlerState
+from .needs import consumer_needs
 from .options import OPTION_NAMES, ConsumerOptions, Options
 from .overdue import warn_of_overdue
 from .parts import ConsumerParts, create_parts
@@ -196,6 +197,9 @@ class Consumer(AwsComponent):
     def describe_work(self) -> Iterable[str]:
         """Return each running handler's message ID, age and current line, oldest first."""
         return self._invoker.describe_handlers() if self._invoker else ()
+
+    def describe_needs(self) -> Iterator[Need | Component]:
+        return consumer_needs(self._address, self._client_region, self._route, self._options)
 
     def statistics(self) -> ConsumerStatistics:
         base = super().statistics()
