@@ -1,7 +1,6 @@
 """Runs examples/orders as the Dockerfile and the manifests of docs/deployment.md say to."""
 
 import contextlib
-import fnmatch
 import json
 import re
 import shlex
@@ -66,25 +65,6 @@ def read_container(manifest):
     )
 
 
-def is_allowed(call):
-    if group := call.params.get("logGroupName"):
-        action = f"logs:{call.operation}"
-        resource = f"arn:aws:logs:eu-west-1:123456789012:log-group:{group}:log-stream:"
-    else:
-        action = f"sqs:{call.operation.removesuffix('Batch')}"
-        queue = call.params.get("QueueName") or call.params["QueueUrl"].rpartition("/")[2]
-        resource = f"arn:aws:sqs:eu-west-1:123456789012:{queue}"
-
-    def matches(value, patterns):
-        patterns = [patterns] if isinstance(patterns, str) else patterns
-        return any(fnmatch.fnmatchcase(value, pattern) for pattern in patterns)
-
-    return any(
-        matches(action, each["Action"]) and matches(resource, each["Resource"])
-        for each in POLICY["Statement"]
-    )
-
-
 @contextlib.asynccontextmanager
 async def deployed(manifest, database_url, directory):
     """Yield the process, its queue and a function that waits for a pattern in its output."""
@@ -95,7 +75,7 @@ async def deployed(manifest, database_url, directory):
         assert found, log.read_text()
         return found
 
-    container, local, log = read_container(manifest), LocalAws(), directory / "log"
+    container, local, log = read_container(manifest), LocalAws(policy=POLICY), directory / "log"
     assert container.secrets == ["DATABASE_URL"]
     (directory / "app/orders").mkdir(parents=True)
     for file in ROOT.glob("examples/orders/*.py"):
@@ -119,7 +99,7 @@ async def deployed(manifest, database_url, directory):
             process.kill()
             await process.wait()
     assert {"DeleteMessageBatch", "PutLogEvents"} <= {call.operation for call in local.calls}
-    assert [call for call in local.calls if not is_allowed(call)] == []
+    assert not local.denials
     # The image's user cannot write there.
     assert [each.name for each in (directory / "app").iterdir()] == ["orders"]
 

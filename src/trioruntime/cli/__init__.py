@@ -6,6 +6,7 @@ A subcommand imports the AWS and SQS packages inside its function, so that `--he
 import click
 
 from ._demo import demo
+from ._describe import describe
 from ._local import local
 from ._outbox_commands import outbox
 from ._queue_commands import peek, redrive, send, stats
@@ -15,7 +16,7 @@ __all__ = ["main"]
 
 
 @click.group(
-    commands=[demo, run, local, send, stats, peek, redrive, outbox],
+    commands=[demo, run, describe, local, send, stats, peek, redrive, outbox],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="trioruntime")

@@ -28,6 +28,16 @@ def environment(url: str) -> dict[str, str]:
     }
 
 
+def point_boto3_at(variables: dict[str, str]) -> None:
+    """Set *variables* in the environment, and remove any that would conflict with them."""
+    # A variable for one service's endpoint takes precedence over AWS_ENDPOINT_URL. A real session
+    # token must not be sent to the local server.
+    for name in list(os.environ):
+        if name.startswith("AWS_ENDPOINT_URL_") or name == "AWS_SESSION_TOKEN":
+            del os.environ[name]
+    os.environ.update(variables, AWS_IGNORE_CONFIGURED_ENDPOINT_URLS="false")
+
+
 @contextmanager
 def serving_in_thread(aws: "LocalAws", port: int, host: str = "127.0.0.1") -> Iterator[str]:
     """Serve *aws* from another thread, and yield its URL.

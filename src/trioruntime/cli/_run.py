@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import click
 
 from .._core.runner import GRACE_PERIOD_VARIABLE, MIN_GRACE_PERIOD
-from ._endpoint import environment, serving_in_thread
+from ._endpoint import environment, point_boto3_at, serving_in_thread
 from ._local import DEFAULT_PORT, LISTEN_PORTS
 from ._logs import logging_around_import
 from ._policy_file import create_local_aws, policy_option
@@ -72,18 +72,12 @@ def run(
                 port = DEFAULT_PORT if port is None else port
                 url = stack.enter_context(serving_in_thread(aws, port))
                 stack.enter_context(aws.standing_in(url))
-                _point_boto3_at(environment(url))
+                point_boto3_at(environment(url))
                 click.echo(f"Local AWS at {url}")
             root = load(target)
+        if local:
+            from ._provision import provision
+
+            provision(root, url)
         status = serve(root)
     raise SystemExit(status)
-
-
-def _point_boto3_at(variables: dict[str, str]) -> None:
-    """Set *variables* in the environment, and remove any that would conflict with them."""
-    # A variable for one service's endpoint takes precedence over AWS_ENDPOINT_URL. A real session
-    # token must not be sent to the local server.
-    for name in list(os.environ):
-        if name.startswith("AWS_ENDPOINT_URL_") or name == "AWS_SESSION_TOKEN":
-            del os.environ[name]
-    os.environ.update(variables, AWS_IGNORE_CONFIGURED_ENDPOINT_URLS="false")

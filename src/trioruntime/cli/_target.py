@@ -29,9 +29,9 @@ def load(target: str) -> Component:
     if not all(parts) or "/" in module_name or not name.isidentifier():
         raise SetupError(f"the target must be MODULE:APP, such as service:app; got {target!r}")
     sys.path.insert(0, os.getcwd())
-    with _reporting_user_errors("setting up Django"):
+    with reporting_user_errors("setting up Django"):
         set_up_django()
-    with _reporting_user_errors(f"importing {module_name}"):
+    with reporting_user_errors(f"importing {module_name}"):
         try:
             module = importlib.import_module(module_name)
         except ModuleNotFoundError as error:
@@ -68,7 +68,7 @@ def _call_factory(target: str, factory: object) -> Component:
         inspect.signature(factory).bind()
     except (TypeError, ValueError):
         raise SetupError(f"{target} is not a component, nor a factory without arguments") from None
-    with _reporting_user_errors(f"calling {target}"):
+    with reporting_user_errors(f"calling {target}"):
         made = factory()
     if not isinstance(made, Component):
         raise SetupError(f"{target} returned {type(made).__name__}, not an App or a component")
@@ -76,7 +76,7 @@ def _call_factory(target: str, factory: object) -> Component:
 
 
 @contextmanager
-def _reporting_user_errors(doing: str) -> Iterator[None]:
+def reporting_user_errors(doing: str) -> Iterator[None]:
     """Turn an error from the user's code into a `SetupError` that shows only the user's frames."""
     try:
         yield
