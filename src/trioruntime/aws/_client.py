@@ -1,11 +1,13 @@
 """The client: its settings, and a call's deadline and retries.
 
-`_region_for`, `_with_extra_time`, `_can_have_twin` and `_twin` are for the other packages of this
-distribution.
+`_call`, `_region_for`, `_with_extra_time`, `_can_have_twin` and `_twin` are for the other packages
+of this distribution.
 """
 
 import copy
 import re
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Self, TypeVar
 
 import httpx
@@ -15,6 +17,7 @@ import trio
 from .. import Backoff, ConfigError
 from ..lowlevel import Validator, watched
 from ._botocore_private import botocore_session_of
+from ._deadline import Deadline, DeadlinePassed
 from ._errors import THROTTLES, AwsError, Code, WrongRegion, with_call_prefix
 from ._service_client import EncodedCall, ServiceClient, ServiceClients, closed_error
 from ._services import Endpoint
@@ -33,6 +36,7 @@ RETRY_BACKOFF = Backoff(0.1, limit=5, jitter=0.5)
 THROTTLE_BACKOFF = Backoff(0.5, limit=10, jitter=0.5)
 
 _validator = Validator("AwsClient")
+_no_scope = nullcontext()
 
 
 class AwsClient:
@@ -174,7 +178,7 @@ class AwsClient:
             except AwsError as error:
                 raise with_call_prefix(service, "setup", error) from None
             return client
-        raise with_call_prefix(service, "setup", _timed_out(self._timeout, None))
+        raise with_call_prefix(service, "setup", _timed_out(f"within {self._timeout:g} s", None))
 
     @watched
     async def call(self, service: str, operation: str, /, **params: object) -> dict[str, Any]:
@@ -190,7 +194,7 @@ class AwsClient:
             AwsError: For every kind of failure.
             LifecycleError: If the client is closed.
         """
-        reply: dict[str, Any] = await self._call(decoder_for(dict), service, operation, params)
+        reply: dict[str, Any] = await self._call(dict, service, operation, params)
         return reply
 
     @watched
@@ -198,8 +202,7 @@ class AwsClient:
         self, reply_type: type[T], service: str, operation: str, /, **params: object
     ) -> T:
         """Like `call`, but decode the reply straight into *reply_type*, with msgspec."""
-        decoder: msgspec.json.Decoder[T] = decoder_for(reply_type)
-        return await self._call(decoder, service, operation, params)
+        return await self._call(reply_type, service, operation, params)
 
     async def aclose(self) -> None:
         """Close the connections at once, also under cancellation. Calls in flight fail."""
@@ -217,11 +220,14 @@ class AwsClient:
 
     async def _call(
         self,
-        decoder: msgspec.json.Decoder[T],
+        reply_type: type[T],
         service: str,
         operation: str,
         params: dict[str, object],
+        aborts: set[Callable[[], None]] | None = None,
     ) -> T:
+        """Like `call_as`. Meanwhile, *aborts* holds a function that makes the call time out."""
+        decoder: msgspec.json.Decoder[T] = decoder_for(reply_type)
         failure: AwsError | None = None
         attempt = 0
         buckets = self._services.bucket_regions
@@ -229,19 +235,26 @@ class AwsClient:
         redirected = False
         call: EncodedCall | None = None
         max_attempts = 1  # This stays 1 if the service's setup fails, so setup is not retried.
-        with trio.move_on_after(self._timeout) as deadline:
+        deadline = Deadline(trio.current_time() + self._timeout)
+        if aborts is not None:
+            aborts.add(deadline.abort)
+        try:
             while not self.closed:
                 attempt += 1
                 try:
                     client = self._services.ready.get((service, region))
                     if client is None:
-                        client = await self._services.set_up(service, region)
+                        with deadline.enforced():
+                            client = await self._services.set_up(service, region)
                     max_attempts = self._attempts or client.service.attempts or DEFAULT_ATTEMPTS
-                    # Retries send the same call, since the codec may have put a new idempotency
-                    # token in it.
-                    if call is None:
-                        call = await client.codec.encode(operation, params)
-                    return await client.attempt(operation, call, decoder, self._max_reply_bytes)
+                    with _no_scope if client.keeps_deadlines else deadline.enforced():
+                        # Retries send the same call, since the codec may have put a new
+                        # idempotency token in it.
+                        if call is None:
+                            call = await client.codec.encode(operation, params)
+                        return await client.attempt(
+                            operation, call, decoder, self._max_reply_bytes, deadline
+                        )
                 except WrongRegion as error:
                     failure = error
                     # One redirect is followed, at once, and it does not count as an attempt.
@@ -259,13 +272,20 @@ class AwsClient:
                     break
                 retry_at = trio.current_time() + _backoff(failure).delay(attempt)
                 # If the next attempt would start too late, the real error says more than a timeout.
-                out_of_time = retry_at >= deadline.deadline
+                out_of_time = retry_at >= deadline.at
                 if not failure.retryable or attempt >= max_attempts or out_of_time:
                     raise with_call_prefix(service, operation, failure)
-                await trio.sleep_until(retry_at)
+                with deadline.enforced():
+                    await trio.sleep_until(retry_at)
+        except DeadlinePassed:
+            pass
+        finally:
+            if aborts is not None:
+                aborts.remove(deadline.abort)
         if self.closed:
             raise closed_error()
-        raise with_call_prefix(service, operation, _timed_out(self._timeout, failure))
+        when = "in time" if deadline.was_aborted else f"within {self._timeout:g} s"
+        raise with_call_prefix(service, operation, _timed_out(when, failure))
 
 
 def _backoff(failure: AwsError) -> Backoff:
@@ -273,10 +293,10 @@ def _backoff(failure: AwsError) -> Backoff:
     return THROTTLE_BACKOFF if throttled else RETRY_BACKOFF
 
 
-def _timed_out(seconds: float, failure: AwsError | None) -> AwsError:
+def _timed_out(when: str, failure: AwsError | None) -> AwsError:
     earlier = "" if failure is None else f"; an earlier attempt gave {failure.code}: {failure}"
     return AwsError(
-        f"no answer within {seconds:g} s{earlier}",
+        f"no answer {when}{earlier}",
         code=Code.TIMEOUT,
         retryable=True,
         request_id=None if failure is None else failure.request_id,

@@ -22,6 +22,9 @@ REFRESH_INTERVAL = 10
 class CredentialSource(Protocol):
     """Supplies the keys with which a `ServiceClient` signs."""
 
+    def cached_keys(self) -> AccessKeys | None:
+        """Return keys to sign with, if that needs no wait."""
+
     async def keys(self) -> AccessKeys:
         """Return keys to sign with. If they are cached, this is not a checkpoint."""
 
@@ -33,6 +36,9 @@ class FakeCredentials:
     """Fixed keys for use under an `EndpointOverride`, so that real ones are never sent there."""
 
     _KEYS = AccessKeys("local", "local")
+
+    def cached_keys(self) -> AccessKeys:
+        return self._KEYS
 
     async def keys(self) -> AccessKeys:
         return self._KEYS
@@ -59,15 +65,22 @@ class CredentialCache:
         self._latest_fetch: SharedThreadCall[tuple[AccessKeys, float]] | None = None
         self._fetch_began_at = -math.inf
 
-    async def keys(self) -> AccessKeys:
+    def cached_keys(self) -> AccessKeys | None:
         cached = self._cached
-        now = trio.current_time()
-        if cached is not None and now < cached.usable_until:
-            if now >= self._fetch_began_at + REFRESH_INTERVAL and cached.usable_until < math.inf:
+        if cached is None:
+            return None
+        if cached.usable_until < math.inf:
+            now = trio.current_time()
+            if now >= cached.usable_until:
+                return None
+            if now >= self._fetch_began_at + REFRESH_INTERVAL:
                 # This call does not wait for the fetch. If it fails, the cached keys stay in use.
                 self._start_or_join_fetch()
-            return cached.keys
-        keys, _ = await self._start_or_join_fetch().wait()
+        return cached.keys
+
+    async def keys(self) -> AccessKeys:
+        if (keys := self.cached_keys()) is None:
+            keys, _ = await self._start_or_join_fetch().wait()
         return keys
 
     def reject(self, keys: AccessKeys) -> None:

@@ -12,6 +12,7 @@ import trio
 
 from .. import LifecycleError
 from ._credentials import CredentialCache, CredentialSource, FakeCredentials
+from ._deadline import Deadline
 from ._errors import AwsError, Code, reworded
 from ._override import EndpointOverride, current_override
 from ._services import LOCAL_SERVICES, Endpoint, Service
@@ -19,6 +20,7 @@ from ._shared_call import SharedThreadCall
 from ._signing import AccessKeys
 from ._transport.common import Reply, Request, Transport, tls_context
 from ._transport.direct import direct_pool
+from ._transport.pool import Pool
 from ._transport.via_httpx import BorrowedTransport
 from ._wire_format import BAD_SIGNATURE, EXPIRED, JsonCodec, server_time
 
@@ -68,7 +70,12 @@ class Codec(Protocol):
 
 
 class ServiceClient:
-    """Signs and sends requests to one service. It owns *transport*, and does not retry."""
+    """Signs and sends requests to one service. It owns *transport*, and does not retry.
+
+    Attributes:
+        keeps_deadlines: Whether encoding never waits, and `attempt` ends each of its waits at the
+            deadline. Otherwise the caller must enforce the deadline around both.
+    """
 
     def __init__(
         self,
@@ -82,6 +89,10 @@ class ServiceClient:
         self.credentials = credentials
         self.codec = codec
         self._transport = transport
+        self._pool: Pool | None = None
+        if isinstance(codec, JsonCodec) and isinstance(transport, Pool):
+            self._pool = transport if transport.takes_deadlines else None
+        self.keeps_deadlines = self._pool is not None
         self._polls = trio.Semaphore(MAX_POLLS)
         self._other_calls = trio.Semaphore(MAX_OTHER_CALLS)
         self._clock_skew = clock_skew  # The seconds to add to this machine's clock when signing.
@@ -93,16 +104,20 @@ class ServiceClient:
         call: EncodedCall,
         decoder: msgspec.json.Decoder[T],
         max_reply_bytes: int | None,
+        deadline: Deadline,
     ) -> T:
-        """Send *call* once, and return its result or raise `AwsError`."""
+        """Send *call* once, and return its result or raise `AwsError` or `DeadlinePassed`."""
         slots = self._polls if operation == "ReceiveMessage" else self._other_calls
         try:
             # Sending is a checkpoint already. `acquire` would add a pass through the scheduler.
             slots.acquire_nowait()
         except trio.WouldBlock:
-            await slots.acquire()
+            with deadline.enforced():
+                await slots.acquire()
         try:
-            keys = await self.credentials.keys()
+            if (keys := self.credentials.cached_keys()) is None:
+                with deadline.enforced():
+                    keys = await self.credentials.keys()
             # The client may have been closed while this task waited for a slot or for keys.
             if self._closed:
                 raise closed_error()
@@ -110,7 +125,10 @@ class ServiceClient:
             # judged by the skew that this request was signed with.
             signed_skew = self._clock_skew
             request = call.sign(keys, int(time.time() + signed_skew), max_reply_bytes)
-            reply = await self._transport.send(request)
+            if self._pool is None:
+                reply = await self._transport.send(request)
+            else:
+                reply = await self._pool.send(request, deadline)
         finally:
             slots.release()
         try:

@@ -1,11 +1,9 @@
 """Finding a queue, and every call that is made to it."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
-
-import trio
 
 from .. import ConfigError
 from .._messaging.calls import (
@@ -25,7 +23,7 @@ from .._messaging.wire import (
     ReceiveReply,
 )
 from ..aws import AwsClient, AwsError
-from ..aws._errors import NO_QUEUE, Code, reworded
+from ..aws._errors import NO_QUEUE, reworded
 
 # SQS allows 80 characters in a name, and the suffix ".fifo" counts towards them.
 NAME_PATTERN = r"(?P<name>[\w-]{1,80}|[\w-]{1,75}\.fifo)"
@@ -142,9 +140,9 @@ class Queue:
     address: Address
     url: str
     aws: AwsClient
-    # The cancel scope of each batch call in flight. The queues that `trying_once` and `sibling`
-    # return share this set, so that one `abort_batches` reaches their calls too.
-    _batch_scopes: set[trio.CancelScope] = field(default_factory=set)
+    # What aborts each batch call in flight. The queues that `trying_once` and `sibling` return
+    # share this set, so that one `abort_batches` reaches their calls too.
+    _aborts: set[Callable[[], None]] = field(default_factory=set)
 
     @property
     def account(self) -> str | None:
@@ -160,7 +158,7 @@ class Queue:
         An *address* that gives no region is looked up in this queue's region.
         """
         found = await address.resolve(self.aws)
-        return replace(found, _batch_scopes=self._batch_scopes)
+        return replace(found, _aborts=self._aborts)
 
     def full_address(self, attributes: Mapping[str, str]) -> Address:
         """Return the address with all that is known of the queue's region and account.
@@ -172,8 +170,8 @@ class Queue:
 
     def abort_batches(self) -> None:
         """Make the batch calls in flight time out now, with those of every view and sibling."""
-        for scope in self._batch_scopes:
-            scope.cancel()
+        for abort in self._aborts:
+            abort()
 
     async def attributes(self) -> dict[str, str]:
         """Return all of the queue's attributes, such as `VisibilityTimeout`."""
@@ -216,19 +214,17 @@ class Queue:
         """
         if system_attributes is None:
             system_attributes = FIFO_SYSTEM_ATTRIBUTES if self.address.fifo else SYSTEM_ATTRIBUTES
-        attempt = {"ReceiveRequestAttemptId": attempt_id} if attempt_id else {}
-        reply = await self.aws.call_as(
-            ReceiveReply,
-            "sqs",
-            "ReceiveMessage",
-            QueueUrl=self.url,
-            MaxNumberOfMessages=max_messages,
-            WaitTimeSeconds=wait,
-            VisibilityTimeout=visibility,
-            MessageSystemAttributeNames=system_attributes,
-            MessageAttributeNames=("All",),
-            **attempt,
-        )
+        params: dict[str, object] = {
+            "QueueUrl": self.url,
+            "MaxNumberOfMessages": max_messages,
+            "WaitTimeSeconds": wait,
+            "VisibilityTimeout": visibility,
+            "MessageSystemAttributeNames": system_attributes,
+            "MessageAttributeNames": ("All",),
+        }
+        if attempt_id:
+            params["ReceiveRequestAttemptId"] = attempt_id
+        reply = await self.aws._call(ReceiveReply, "sqs", "ReceiveMessage", params)
         # The caller has room for only as many as it asked for, even if a faulty server sends more.
         return (reply.messages or [])[:max_messages]
 
@@ -251,20 +247,12 @@ class Queue:
     async def _batch(self, operation: str, entries: Sequence[Entry]) -> list[EntryResult]:
         """Make one batch call, and return what became of each entry, also if the call failed."""
         number_entries(entries)
-        with trio.CancelScope() as scope:
-            self._batch_scopes.add(scope)
-            try:
-                reply = await self.aws.call_as(
-                    BatchReply, "sqs", operation, QueueUrl=self.url, Entries=entries
-                )
-                return entry_results(f"sqs {operation}", entries, reply)
-            except AwsError as error:
-                return [error] * len(entries)
-            finally:
-                self._batch_scopes.remove(scope)
-        # Only `abort_batches` cancels the scope, so only an aborted call gets here.
-        text = f"sqs {operation} gave no answer in time"
-        return [AwsError(text, code=Code.TIMEOUT, retryable=True)] * len(entries)
+        params: dict[str, object] = {"QueueUrl": self.url, "Entries": entries}
+        try:
+            reply = await self.aws._call(BatchReply, "sqs", operation, params, self._aborts)
+        except AwsError as error:
+            return [error] * len(entries)
+        return entry_results(f"sqs {operation}", entries, reply)
 
 
 def _region_of(url: str) -> str | None:

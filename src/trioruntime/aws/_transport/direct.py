@@ -27,7 +27,9 @@ SEND_BYTES = 256 * 2**10
 
 
 def direct_pool(endpoint: Endpoint, tls: ssl.SSLContext | None) -> Pool:
-    return Pool(endpoint.authority, lambda: DirectConnection.open(endpoint, tls))
+    return Pool(
+        endpoint.authority, lambda: DirectConnection.open(endpoint, tls), takes_deadlines=True
+    )
 
 
 class DirectConnection:
@@ -105,8 +107,9 @@ class DirectConnection:
         try:
             await self._send_all(memoryview(head))
             for start in range(0, len(body), SEND_BYTES):
-                await self._send_all(body[start : start + SEND_BYTES])
+                # This comes first, so that the send notices a `close` that was called meanwhile.
                 await trio.lowlevel.checkpoint()
+                await self._send_all(body[start : start + SEND_BYTES])
         except OSError:
             # S3 may refuse an upload by its headers, and hang up before the body has been sent.
             # The caller goes on to read that refusal. If there is none, the read fails too.

@@ -2,10 +2,12 @@
 
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from typing import Protocol
 
 import trio
 
+from .._deadline import Deadline, Timer
 from .common import CONNECTION_ERRORS, Reply, Request, connection_error
 
 # A connection that has been idle this long is not used again. A NAT gateway drops an idle
@@ -39,9 +41,22 @@ class Connection(Protocol):
 
 
 class Pool:
-    """Connections to *peer*. It calls *connect* only when none is idle."""
+    """Connections to *peer*. It calls *connect* only when none is idle.
 
-    def __init__(self, peer: str, connect: Callable[[], Awaitable[Connection]]) -> None:
+    Attributes:
+        takes_deadlines: Whether `send` may be given a deadline. That needs connections whose
+            `close` ends every wait of their `exchange`.
+    """
+
+    def __init__(
+        self,
+        peer: str,
+        connect: Callable[[], Awaitable[Connection]],
+        *,
+        takes_deadlines: bool = False,
+    ) -> None:
+        self.takes_deadlines = takes_deadlines
+        self._timer = Timer()
         self._peer = peer
         self._connect = connect
         # Invariant: each connection in `_open` is either in `_idle` or in use by exactly one task.
@@ -50,23 +65,30 @@ class Pool:
         self._idle: deque[tuple[float, Connection]] = deque()
         self._closed = False
 
-    async def send(self, request: Request) -> Reply:
+    async def send(self, request: Request, deadline: Deadline | None = None) -> Reply:
+        """Like `Transport.send`, but raise `DeadlinePassed` at *deadline*, if there is one."""
+        now = trio.current_time()
         try:
-            if connection := self._take_idle():
+            # A request whose deadline has passed is not sent. The cancel scope below sees to that.
+            if (deadline is None or now < deadline.at) and (connection := self._take_idle(now)):
                 try:
-                    return await self._exchange(connection, request)
+                    return await self._exchange(connection, request, deadline)
                 except CONNECTION_ERRORS:
+                    if deadline is not None:
+                        deadline.raise_if_passed()
                     # The server may have closed the idle connection just as the request was sent.
                     # If no reply began, that is the likely cause, so send again on a new one.
                     if connection.reply_began() or self._closed:
                         raise
-            connection = await self._open_connection()
-            return await self._exchange(connection, request)
+            with nullcontext() if deadline is None else deadline.enforced():
+                connection = await self._open_connection()
+                return await self._exchange(connection, request, None)
         except CONNECTION_ERRORS as error:
             raise connection_error(self._peer, error) from None
 
     def close(self) -> None:
         self._closed = True
+        self._timer.close()
         self._idle.clear()
         while self._open:
             self._open.pop().close()
@@ -81,22 +103,28 @@ class Pool:
         self._open.add(connection)
         return connection
 
-    async def _exchange(self, connection: Connection, request: Request) -> Reply:
+    async def _exchange(
+        self, connection: Connection, request: Request, deadline: Deadline | None
+    ) -> Reply:
         try:
+            if deadline is not None:
+                self._timer.watch(deadline, connection.close)
             reply = await connection.exchange(request)
         except BaseException:
             # The reply may still arrive, and the connection's next user would take it as its own.
             self._discard(connection)
             raise
+        finally:
+            if deadline is not None:
+                self._timer.forget(deadline)
         if connection.stays_open() and not self._closed:
             self._idle.append((trio.current_time() + MAX_IDLE_SECONDS, connection))
         else:
             self._discard(connection)
         return reply
 
-    def _take_idle(self) -> Connection | None:
+    def _take_idle(self, now: float) -> Connection | None:
         """Return the most recently used good connection, so that spare ones can expire."""
-        now = trio.current_time()
         while self._idle and self._idle[0][0] <= now:
             _, expired = self._idle.popleft()
             self._discard(expired)
