@@ -50,12 +50,13 @@ class Turn(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """One turn. CPU seconds and requests are per message."""
+    """One turn. CPU seconds and requests are per message, and *p99* is from receive to delete."""
 
     cpu: float
     server_cpu: float
     requests: float
     throughput: float
+    p99: float
     peak_rss: int
     start_up: float
 
@@ -79,6 +80,7 @@ def measure_program(program: Program, workload: Workload) -> Result:
             server_cpu=(server.process.usage().cpu - cpu_of_loading) / workload.messages,
             requests=sum(counts.requests.values()) / workload.messages,
             throughput=workload.messages / counts.seconds,
+            p99=server.hold_time_p99(),
             peak_rss=usage.peak_rss,
             start_up=contender.start_up,
         )

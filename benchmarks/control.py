@@ -51,6 +51,10 @@ class SqsServer:
     def requests_spent(self) -> Spent:
         return Spent(**self._call("RequestsSpent"))
 
+    def hold_time_p99(self) -> float:
+        """Return the 99th percentile of the seconds from a message's receive to its delete."""
+        return float(self._call("HoldTime")["p99"])
+
     def counts(self, *, wait: float = 0) -> Counts:
         """Return the counts as soon as every message is deleted, or else after *wait* seconds."""
         return Counts(**self._call("Counts", WaitTimeSeconds=wait))

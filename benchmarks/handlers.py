@@ -1,7 +1,8 @@
 """What each kind of handler costs, beside fanferro: `python -m benchmarks.handlers --help`.
 
 A turn is measured as in `consume.py`. fanferro needs Python 3.12 or later, so both sides run in one
-environment of their own, on the first such interpreter that is found.
+environment of their own, on the first such interpreter that is found. The ratio is that of the
+two medians. The p99 is of the time from a message's receive to its delete, as the server sees it.
 """
 
 import shutil
@@ -32,14 +33,14 @@ PEER = "fanferro"
 MODULES = {OURS: "benchmarks.contenders.ours", PEER: "benchmarks.contenders.fanferro_uvloop"}
 PINS = ("fanferro==0.5.0", "uvloop==0.24.0")
 VENV = ROOT / ".venv-handlers"
-INTERPRETERS = (sys.executable, "python3.12", "python3.13", "python3.14")
+INTERPRETERS = (sys.executable, "python3.14", "python3.13", "python3.12")
 PRINT_VERSION = (
     "import platform, sys; print(platform.python_version()); sys.exit(sys.version_info < (3, 12))"
 )
 SKIPPED = f"{PEER} was skipped: it needs Python 3.12 or later. Put one on PATH, or give --python."
 
 # The peer's CPU per message over ours, for each kind of handler.
-TARGETS = {"trio": 1.5, "asyncio": 1.0, "def": 1.3}
+TARGETS = {"trio": 1.8, "asyncio": 1.4, "def": 2.0}
 
 
 def find_interpreter(candidates: Sequence[str]) -> tuple[str, str] | None:
@@ -66,6 +67,10 @@ def compare(
     )
 
 
+def median_cpu(turns: Sequence[Result]) -> float:
+    return statistics.median(turn.cpu for turn in turns)
+
+
 def run(kinds: Sequence[str], workload: Workload, rounds: int, python: str | None = None) -> None:
     if found := find_interpreter([python] if python else INTERPRETERS):
         shared, version = shared_python(*found), found[1]
@@ -82,16 +87,17 @@ def run(kinds: Sequence[str], workload: Workload, rounds: int, python: str | Non
         results = compare(programs, replace(workload, handler=kind), rounds)
         row = {"Handler": kind}
         for name, turns in results.items():
-            row[f"{name} µs/message"] = spread(turn.cpu * 1e6 for turn in turns)
+            row[f"{name} µs/message"] = spread((turn.cpu * 1e6 for turn in turns), ".1f")
             row[f"{name} messages/s"] = f"{statistics.median(t.throughput for t in turns):,.0f}"
+            row[f"{name} p99 ms"] = spread((turn.p99 * 1e3 for turn in turns), ".1f")
         if PEER in results:
-            # The two turns of a round are close in time, so drift cancels in their ratio.
+            ratio = median_cpu(results[PEER]) / median_cpu(results[OURS])
+            row["Ratio"] = f"{ratio:.2f}"
             pairs = zip(results[PEER], results[OURS], strict=True)
-            ratios = [peer.cpu / ours.cpu for peer, ours in pairs]
-            row["Ratio"] = spread(ratios, ".2f")
+            row["Ratio in each round"] = spread((peer.cpu / own.cpu for peer, own in pairs), ".2f")
             if workload == Workload(messages=workload.messages):
                 what = f"{PEER}'s CPU over ours, {kind} handler"
-                notes.append(verdict(what, statistics.median(ratios), at_least=TARGETS[kind]))
+                notes.append(verdict(what, ratio, at_least=TARGETS[kind]))
         rows.append(row)
     title = f"Handlers on Python {version}: {workload}. Median and range; rounds: {rounds}."
     show(title, markdown_table(rows), notes)

@@ -1,7 +1,8 @@
 """How throughput and cost follow concurrency: `python -m benchmarks.scale --help`.
 
 In the ideal, each handler's slot spends one round trip on a receive and the rest in the handler.
-A turn is measured as in `consume.py`, so it includes the ramp-up and the last delete.
+A turn is measured as in `consume.py`, so it includes the ramp-up and the last delete. The p99 is
+of the time from a message's receive to its delete, as the server sees it.
 """
 
 import math
@@ -46,6 +47,7 @@ def run(seconds: float, rounds: int) -> None:
                 "Share of ideal": spread((turn.throughput / ideal for turn in turns), ".0%"),
                 "CPU µs/message": spread(turn.cpu * 1e6 for turn in turns),
                 "Share of a core": spread((turn.cpu * turn.throughput for turn in turns), ".0%"),
+                "p99 ms": spread((turn.p99 * 1e3 for turn in turns), ".1f"),
                 "Requests/message": spread((turn.requests for turn in turns), ".3f"),
             }
             for name, turns in results.items()

@@ -39,6 +39,7 @@ Reply = Json | asyncio.Future[Json]
 HOST = "127.0.0.1"
 ACCOUNT = "123456789012"
 DISTINCT_BODIES = 100
+MAX_HOLD_TIMES = 100_000
 HANDLE_PADDING = base64.b64encode(os.urandom(291)).decode()
 RESPONSE = (
     b"HTTP/1.1 %d %b\r\n"
@@ -69,9 +70,11 @@ class Message:
         self.body = body
         self.sent_at = str(time.time_ns() // 1_000_000)
         self.receives = 0
+        self.delivered_at = 0.0
 
     def deliver(self, handle: str, wanted: list[str]) -> Json:
         self.receives += 1
+        self.delivered_at = time.perf_counter()
         delivery: Json = {
             "MessageId": self.id,
             "ReceiptHandle": handle,
@@ -100,6 +103,7 @@ class Queue:
         self.polls: deque[tuple[Json, asyncio.Future[Json]]] = deque()
         self.waits: dict[asyncio.Future[Json], tuple[float, int]] = {}  # Start and length.
         self.watchers: list[asyncio.Future[Json]] = []
+        self.hold_times: deque[float] = deque(maxlen=MAX_HOLD_TIMES)
         self.serials = itertools.count()
         self.added = self.deleted = 0
         self.loaded_at = self.last_deleted_at = 0.0
@@ -144,9 +148,10 @@ class Queue:
         return reply
 
     def delete(self, request: Json) -> Json:
-        if self.in_flight.pop(request["ReceiptHandle"], None):
+        if message := self.in_flight.pop(request["ReceiptHandle"], None):
             self.deleted += 1
             self.last_deleted_at = time.perf_counter()
+            self.hold_times.append(self.last_deleted_at - message.delivered_at)
         while self.deleted == self.added and self.watchers:
             settle(self.watchers.pop(), self._counts)
         return {}
@@ -173,6 +178,10 @@ class Queue:
         now = time.monotonic()
         unspent = sum(1 - (now - start) / length for start, length in self.waits.values())
         return {"requests": self.requests.total() - unspent, "at": now}
+
+    def hold_time(self, request: Json) -> Json:
+        times = sorted(self.hold_times)
+        return {"p99": times[len(times) * 99 // 100]}
 
     def counts(self, request: Json) -> Reply:
         if self.deleted == self.added:
@@ -254,6 +263,7 @@ OPERATIONS: dict[str, Callable[[Queue, Json], Reply]] = {
     "Control.Load": Queue.load,
     "Control.SendStamped": Queue.send_stamped,
     "Control.RequestsSpent": Queue.requests_spent,
+    "Control.HoldTime": Queue.hold_time,
     "Control.Counts": Queue.counts,
 }
 
