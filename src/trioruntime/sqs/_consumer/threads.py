@@ -128,8 +128,10 @@ class HandlerThreads:
             waiting: Makes a block in which the caller stays for as long as the call is held back.
                 A call that is cancelled there never runs. The block must not absorb that.
         """
-        await trio.lowlevel.checkpoint_if_cancelled()
-        call = _Call(trio.lowlevel.current_task(), handler, argument)
+        task = trio.lowlevel.current_task()
+        if is_cancelled(task):
+            await trio.lowlevel.checkpoint()
+        call = _Call(task, handler, argument)
 
         def abort(raise_cancel: RaiseCancelT) -> Abort:
             call.cancellation.cancel(raise_cancel)
@@ -147,7 +149,7 @@ class HandlerThreads:
         # A lambda around an async function has done nothing yet, and must not be acknowledged.
         if result is not None and inspect.isawaitable(result):
             return await result
-        if is_cancelled(call.task) and not call.cancellation.was_met:
+        if is_cancelled(task) and not call.cancellation.was_met:
             record_completion()
         return result
 
@@ -257,7 +259,11 @@ class HandlerThreads:
         was_slow = time.monotonic() - started_at >= sys.getswitchinterval()
         with self._lock:
             self._has_spare = False
+            has_calls = bool(self._queued)
         self._hand_over_results(token)
+        if not has_calls:
+            # The other workers have taken them all. A later call starts a spare of its own.
+            return
         if was_slow and self._has_calls_to_hold_back() and self._is_crowded():
             self._hold_back_calls()
         thread = gil.MeasuredThread(self)
