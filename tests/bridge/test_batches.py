@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import threading
 
 import pytest
 import trio
@@ -34,6 +35,44 @@ async def test_tasks_that_start_together_wake_the_loop_once(bridge):
         for task in tasks:
             await task.ended.wait()
     assert [task.result() for task in tasks] == list(range(50))
+
+
+async def test_a_task_that_is_cancelled_while_it_waits_for_the_loop_never_begins():
+    async def block():
+        token.run_sync_soon(is_blocked.set)
+        may_go_on.wait()
+
+    async def begin():
+        began.append(True)
+
+    token = trio.lowlevel.current_trio_token()
+    is_blocked, may_go_on, began = trio.Event(), threading.Event(), []
+    async with AsyncioBridge(loop="thread").running() as bridge:
+        AsyncioTask(bridge._require_loop(), block)
+        await is_blocked.wait()
+        task = AsyncioTask(bridge._require_loop(), begin)
+        task.cancel()
+        may_go_on.set()
+        await task.ended.wait()
+    assert task.was_cancelled
+    assert not began
+
+
+async def test_a_task_factory_makes_the_tasks_of_calls():
+    def make_task(loop, coroutine, **options):
+        made.append(asyncio.Task(coroutine, loop=loop, **options))
+        return made[-1]
+
+    async def install():
+        asyncio.get_running_loop().set_task_factory(make_task)
+
+    async def own_task():
+        return asyncio.current_task()
+
+    made = []
+    async with AsyncioBridge(loop="thread").running() as bridge:
+        await bridge.run(install)
+        assert [await bridge.run(own_task)] == made
 
 
 async def test_each_call_of_a_batch_has_its_own_context_result_and_cancellation(bridge):

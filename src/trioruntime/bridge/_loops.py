@@ -130,7 +130,7 @@ async def _loop_in_thread() -> AsyncIterator[LoopHandle]:
 
     threading.Thread(target=run, name="trioruntime.bridge", daemon=True).start()
     try:
-        yield LoopHandle(asyncio_loop, asyncio_loop.call_soon_threadsafe)
+        yield LoopHandle(asyncio_loop, asyncio_loop.call_soon_threadsafe, is_eager=True)
     finally:
         should_stop.set_result(None)
     # This is skipped if the block raised or was cancelled. The thread then ends by itself.

@@ -3,9 +3,10 @@
 import asyncio
 import contextvars
 import itertools
+import sys
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +21,10 @@ from ._children import Children
 
 T = TypeVar("T")
 
+# Before Python 3.12.5, `get_coro()` crashes on a task that has ended in an eager first step.
+HAS_EAGER_START = sys.version_info >= (3, 12, 5)
+EAGER_START: dict[str, Any] = {"eager_start": True}
+
 # A task, and what to call on Trio's thread once it has ended.
 WatchedTask = tuple["asyncio.Task[Any]", Callable[[], object]]
 
@@ -32,6 +37,7 @@ class LoopHandle:
 
     Args:
         schedule: Schedules a callback on the loop, from Trio's thread.
+        is_eager: Whether a task may take its first step as it is made, which saves the loop a turn.
 
     Attributes:
         asyncio_loop: The loop. Only callbacks that run on it may call its methods.
@@ -40,12 +46,17 @@ class LoopHandle:
     """
 
     def __init__(
-        self, asyncio_loop: asyncio.AbstractEventLoop, schedule: Callable[..., object]
+        self,
+        asyncio_loop: asyncio.AbstractEventLoop,
+        schedule: Callable[..., object],
+        *,
+        is_eager: bool = False,
     ) -> None:
         self.asyncio_loop = asyncio_loop
         self.children = Children()
         self.loop_calls: set[ForeignTask] = set()
         self._schedule = schedule
+        self._is_eager = is_eager and HAS_EAGER_START
         self._token = trio.lowlevel.current_trio_token()
         self._tasks: set[AsyncioTask[Any]] = set()
         # Trio's thread appends callbacks and sets the flag. The loop clears the flag before it
@@ -74,9 +85,30 @@ class LoopHandle:
         """Call *callback* on Trio's thread. Any thread may use this."""
         call_in_trio(self._token, callback)
 
-    def watch(self, task: "asyncio.Task[Any]", on_end: Callable[[], object]) -> None:
-        """Call *on_end* on Trio's thread after *task*. Only a `call_soon` callback may use this."""
+    def create_task(
+        self,
+        coroutine: Coroutine[Any, Any, T],
+        context: contextvars.Context,
+        on_end: Callable[[], object],
+        may_begin: bool,
+    ) -> "asyncio.Task[T]":
+        """Make a task, and call *on_end* on Trio's thread after it has ended.
+
+        Only a `call_soon` callback may use this. Unless *may_begin*, the task has not taken its
+        first step when this returns.
+        """
+        loop = self.asyncio_loop
+        if may_begin and self._is_eager and loop.get_task_factory() is None:
+            task = asyncio.Task(coroutine, loop=loop, context=context, **EAGER_START)
+            if task.done():
+                self._endings.append(on_end)
+            else:
+                task.add_done_callback(partial(self._add_ending, on_end), context=self._context)
+            return task
+        # The instance's method is a bridge's replacement, which has nothing to do for this task.
+        task = type(loop).create_task(loop, coroutine, context=context)
         self._new_tasks.append((task, on_end))
+        return task
 
     def _run_callbacks(self) -> None:
         self._is_scheduled = False
@@ -90,6 +122,8 @@ class LoopHandle:
         if self._new_tasks:
             tasks, self._new_tasks = self._new_tasks, []
             self.asyncio_loop.call_soon(self._check_new_tasks, tasks, context=self._context)
+        else:
+            self._send_endings()
 
     def _check_new_tasks(self, tasks: list[WatchedTask]) -> None:
         """Look at *tasks* after their first step. One that has ended needs no done callback."""
@@ -146,6 +180,14 @@ class AsyncioTask(ForeignTask, Generic[T]):
     _task: "asyncio.Task[T]"
     # asyncio lets a task's `SystemExit` end the loop, so the task keeps it here and returns.
     _exit: SystemExit | None = None
+    # The task's coroutine and the loop's thread are set just before the task is made.
+    _coroutine: Any = None
+    _thread_id: int | None = None
+    _joiner: trio.lowlevel.Task | None = None
+    _raise_cancel: trio.lowlevel.RaiseCancelT | None = None
+    _is_cancel_requested = False
+    # The task's own `cancelling()` would not do, because `uncancel()` resets it.
+    _met_cancellation = False
 
     def __init__(
         self,
@@ -158,12 +200,6 @@ class AsyncioTask(ForeignTask, Generic[T]):
         self._loop = loop
         self._fn = fn
         self._on_end = on_end
-        self._joiner: trio.lowlevel.Task | None = None
-        self._raise_cancel: trio.lowlevel.RaiseCancelT | None = None
-        # The task's own `cancelling()` would not do, because `uncancel()` resets it.
-        self._met_cancellation = False
-        # This is the loop's thread, from the moment at which `_task` exists.
-        self._thread_id: int | None = None
         self._context = contextvars.copy_context()
         loop.task_started(self)
         loop.call_soon(self._create_task)
@@ -171,6 +207,7 @@ class AsyncioTask(ForeignTask, Generic[T]):
     def cancel(self) -> None:
         """Ask the loop to cancel the task. This does not wait."""
         if not self.ended.is_set():
+            self._is_cancel_requested = True
             self._loop.call_soon(self._cancel_task)
 
     @property
@@ -178,10 +215,10 @@ class AsyncioTask(ForeignTask, Generic[T]):
         return self._task.cancelled()
 
     def running_thread(self) -> int | None:
-        return self._thread_id if getattr(self._coroutine(), "cr_running", False) else None
+        return self._thread_id if getattr(self._coroutine, "cr_running", False) else None
 
     def stack(self) -> Stack:
-        coroutine = self._coroutine()
+        coroutine = self._coroutine
         if thread_id := self.running_thread():
             # A coroutine that is executing awaits nothing, so its frames are on the thread's stack.
             outermost = coroutine.cr_frame
@@ -229,16 +266,14 @@ class AsyncioTask(ForeignTask, Generic[T]):
         self.cancel()
         return trio.lowlevel.Abort.FAILED  # The caller sleeps on until `_mark_ended`.
 
-    def _coroutine(self) -> Any:
-        return None if self._thread_id is None else self._task.get_coro()
-
     def _create_task(self) -> None:
         """Start the task. This runs on the asyncio loop."""
-        loop = self._loop.asyncio_loop
-        # The instance's method is a bridge's replacement, which has nothing to do for this task.
-        self._task = type(loop).create_task(loop, self._run(), context=self._context)
         self._thread_id = threading.get_ident()
-        self._loop.watch(self._task, self._mark_ended)
+        self._coroutine = self._run()
+        # A task that was cancelled while it waited for the loop never begins.
+        self._task = self._loop.create_task(
+            self._coroutine, self._context, self._mark_ended, not self._is_cancel_requested
+        )
 
     def _cancel_task(self) -> None:
         """Cancel the task. This runs on the asyncio loop, and always after `_create_task`."""
