@@ -15,7 +15,7 @@ SOURCE = Path(__file__).parent.parent / "src" / "trioruntime"
 
 # The packages that each package may import, besides `trioruntime` and `lowlevel`. Each comes after
 # those that it names, so imports run one way. It may use only their public names, except that every
-# module of `_messaging` is shared.
+# module of `_messaging` and `_sql` is shared.
 MAY_IMPORT = {
     "_core": "",
     "lowlevel": "",
@@ -23,6 +23,7 @@ MAY_IMPORT = {
     "bridge": "",
     "telemetry": "",
     "_messaging": "aws",
+    "_sql": "",
     "s3": "_messaging",
     "sqs": "_messaging aws",
     "sns": "_messaging aws s3",
@@ -33,10 +34,10 @@ MAY_IMPORT = {
     "local": "aws",
     "http": "bridge",
     "db": "aws bridge",
-    "outbox": "_messaging db sns sqs",
+    "outbox": "_messaging _sql db sns sqs",
     "testing": "_messaging local sqs",
-    "cli": "_messaging aws db local outbox sqs telemetry testing",
-    "django": "_messaging cli db outbox sqs",
+    "cli": "_messaging _sql aws db local outbox sqs telemetry testing",
+    "django": "_messaging _sql cli db outbox sqs",
 }
 
 # The private modules that other packages import, with those packages and the reason. This list only
@@ -176,7 +177,7 @@ def boundary_faults(graph, may_import, exceptions):
             needed = set()
             if other not in ("", "lowlevel", "_core") or package in ("_core", "lowlevel"):
                 needed.add((package, other))
-            if other == "_core" or other not in (module, "_messaging"):
+            if other == "_core" or other not in (module, "_messaging", "_sql"):
                 needed.add((package, module))
             unused -= needed
             if not needed <= allowed:

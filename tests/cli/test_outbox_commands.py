@@ -11,8 +11,8 @@ from sqlalchemy import MetaData, create_engine
 
 from tests.cli.test_queue_commands import PROGRAM
 from tests.postgres_server import PASSWORD, free_port
+from trioruntime._sql.clock import as_time
 from trioruntime.cli import main
-from trioruntime.outbox._clock import as_time
 from trioruntime.outbox._tables import lane_of, outbox_table
 
 WRITTEN = datetime(2026, 1, 2, 3, 4, 5, tzinfo=UTC)

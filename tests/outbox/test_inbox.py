@@ -14,8 +14,8 @@ from sqlalchemy import Connection, orm, text
 
 from tests.outbox.conftest import make_empty_target
 from trioruntime import App, ConfigError, LifecycleError, StartError, db
+from trioruntime._messaging.keys import storable
 from trioruntime.outbox import Inbox
-from trioruntime.outbox._keys import storable
 from trioruntime.sqs import Action, Consumer, DeadLetter, Message, Router, Sns
 from trioruntime.testing import message
 

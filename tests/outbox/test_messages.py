@@ -12,9 +12,9 @@ from tests.db.paths import transact
 from tests.outbox.writing import open_writer
 from tests.sns.test_content import LOGIN
 from trioruntime import App, ConfigError, StartError
+from trioruntime._sql.clock import as_time
 from trioruntime.db import BlockingDatabase
 from trioruntime.outbox import Outbox
-from trioruntime.outbox._clock import as_time
 from trioruntime.outbox._rows import message_of
 from trioruntime.s3 import S3Payloads
 from trioruntime.sqs import InvalidMessage, Outgoing, Publisher

@@ -10,9 +10,9 @@ import trio
 
 from tests.outbox.conftest import make_empty_target
 from trioruntime import App, Backoff, Component, ConfigError, StartError, Status
+from trioruntime._sql.clock import as_time
 from trioruntime.db import BlockingDatabase
 from trioruntime.outbox import Missed, Outbox, Schedule, _failure_streak, _schedule, _schedule_store
-from trioruntime.outbox._clock import as_time
 from trioruntime.sqs import Publisher
 
 PATHS = ["blocking psycopg", "async asyncpg", "blocking pysqlite", "async aiosqlite"]

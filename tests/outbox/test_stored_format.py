@@ -15,10 +15,10 @@ from click.testing import CliRunner
 from sqlalchemy import text
 
 from trioruntime import App
+from trioruntime._sql.clock import TIME_VALUE
 from trioruntime.cli import main
 from trioruntime.db import BlockingDatabase
 from trioruntime.outbox import Inbox, Outbox, Schedule
-from trioruntime.outbox._clock import TIME_VALUE
 from trioruntime.outbox._tables import lane_of
 from trioruntime.sns import TopicPublisher
 from trioruntime.sqs import Consumer, Publisher

@@ -18,10 +18,10 @@ from sqlalchemy import MetaData
 from tests.outbox.keyed_messages import KINDS, deliver, inbox_at
 from tests.postgres_server import find_programs, running_postgres
 from trioruntime import App
+from trioruntime._sql.clock import as_time
 from trioruntime.db import BlockingDatabase
 from trioruntime.local import Fault, LocalAws
 from trioruntime.outbox import Inbox, Outbox, Schedule
-from trioruntime.outbox._clock import as_time
 from trioruntime.sns import TopicPublisher
 from trioruntime.sqs import Consumer, Publisher
 

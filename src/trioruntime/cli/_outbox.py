@@ -27,9 +27,10 @@ except ConfigError as missing_extra:
 
 from sqlalchemy import Connection, MetaData, Table, inspect
 
+from .._sql.tables import check_dialect
 from ..db._urls import parse_address
 from ..outbox._admin import MAX_BEHIND, StoredRow, discard_parked, list_rows, retry_parked
-from ..outbox._tables import check_dialect, outbox_table
+from ..outbox._tables import outbox_table
 
 T = TypeVar("T")
 

@@ -15,9 +15,6 @@ from .. import Component
 T = TypeVar("T")
 HookT = TypeVar("HookT", bound="CommitHook")
 
-# The name of an engine's execution option that says how its users make a table that is missing.
-MISSING_TABLE_ADVICE = "trioruntime_missing_table_advice"
-
 
 class CommitHook(abc.ABC):
     """A list of items that are to be saved together with the writes of one transaction."""

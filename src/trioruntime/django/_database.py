@@ -18,6 +18,7 @@ from sqlalchemy import Connection
 from .. import ComponentOptions, ConfigError
 from .._core.unawaited import checking_awaits
 from .._messaging.signature import underlying_function
+from .._sql.tables import MISSING_TABLE_ADVICE
 from ..db import DatabaseUnavailable, TransactionError
 from ..db._blocking import ThreadedDatabase
 from ..db._drivers import is_in_failed_transaction
@@ -28,7 +29,7 @@ from ..db._errors import (
     error_code,
     read_only_error,
 )
-from ..db._interface import MISSING_TABLE_ADVICE, HandlerCall, HandlerForm, HookT
+from ..db._interface import HandlerCall, HandlerForm, HookT
 from ..db._redaction import redact_chain
 from ..db._thread_transaction import CancellableTransaction
 from ..lowlevel import Validator, call_in_trio, record_completion, record_outage

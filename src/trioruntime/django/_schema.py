@@ -8,7 +8,8 @@ from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 from django.db.migrations.state import ProjectState
 from sqlalchemy import URL, BigInteger, DateTime, Integer, MetaData, Table, Text, Uuid, schema
 
-from ..outbox._tables import DIALECTS, inbox_table, outbox_table, schedules_table
+from .._sql.tables import DIALECTS
+from ..outbox._tables import inbox_table, outbox_table, schedules_table
 
 OUTBOX = outbox_table(MetaData(), "trioruntime_outbox")
 SCHEDULES = schedules_table(MetaData(), OUTBOX.name)

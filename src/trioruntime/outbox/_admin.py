@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from sqlalchemy import ColumnElement, Connection, Row, Table, and_, func, null, select
 
-from ._clock import as_time, current_time, transaction_time
+from .._sql.clock import as_time, current_time, transaction_time
 
 # Counting stops here, since a count reads every row that it counts.
 MAX_BEHIND = 10_000

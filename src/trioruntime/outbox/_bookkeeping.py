@@ -11,8 +11,8 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Table, exists, func, select
 
-from ._clock import as_time
-from ._tables import insert_into
+from .._sql.clock import as_time
+from .._sql.tables import insert_into
 
 
 class StoredValue:

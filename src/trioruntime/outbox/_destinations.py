@@ -4,10 +4,10 @@ from sqlalchemy import Connection, exc, func, inspect, select
 
 from .. import Component, ConfigError
 from .._messaging.destination import Destination
+from .._sql.clock import current_time
+from .._sql.tables import take_turns
 from ._bookkeeping import StoredValue
-from ._clock import current_time
 from ._location import TableLocation
-from ._tables import take_turns
 
 # How an error words each fact about a destination. The keys are the topics of stored values.
 PHRASES = {"destination": "a {}", "region": "the region {}", "account": "the account {}"}

@@ -13,16 +13,18 @@ from sqlalchemy import Connection, Dialect, Executable, MetaData, delete, select
 from .. import Component, ComponentOptions, ConfigError, LifecycleError, Need, Outcome, Stage
 from .._core.unawaited import call_watched, mark_async
 from .._messaging.handler_code import mark_wrapper
+from .._messaging.keys import storable
 from .._messaging.routes import mark_keyed_in_queue_scope
+from .._sql.clock import current_time, plus_seconds, transaction_time
+from .._sql.tables import insert_into, read_committed, require_tables
 from ..db import TransactionError
 from ..db._interface import AbstractDatabase
 from ..lowlevel import Validator, current_component
 from ..sqs import Consumer, Message
-from ._clock import current_time, plus_seconds, transaction_time
 from ._failure_streak import FailureStreak, transact_in_time
-from ._keys import default_keys, storable
+from ._keys import default_keys
 from ._once import TransactionalHandler
-from ._tables import check_table_options, inbox_table, insert_into, read_committed, require_tables
+from ._tables import check_table_options, inbox_table
 
 DAY = 24 * 60 * 60
 

@@ -18,11 +18,12 @@ from .._messaging.content import AttributeValue
 from .._messaging.destination import Destination, destination_of
 from .._messaging.event_ids import EVENT_ID_ATTRIBUTE
 from .._messaging.outgoing import Encoded
+from .._sql.clock import EPOCH
+from .._sql.tables import check_dialect, read_committed, require_tables
 from ..db._interface import AbstractDatabase
 from ..lowlevel import Validator
 from ..sns import TopicPublisher
 from ..sqs import InvalidMessage, Outgoing, Publisher
-from ._clock import EPOCH
 from ._destinations import NameReservation
 from ._location import TableLocation
 from ._monitor import OutboxStatistics
@@ -30,11 +31,8 @@ from ._relay import Relay
 from ._rows import row_values
 from ._staging import StagedRows, TableWriter
 from ._tables import (
-    check_dialect,
     check_table_options,
     outbox_table,
-    read_committed,
-    require_tables,
     schedules_table,
 )
 

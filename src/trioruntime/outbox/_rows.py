@@ -11,7 +11,7 @@ from .._messaging.content import InvalidMessage
 from .._messaging.event_ids import EVENT_ID_ATTRIBUTE
 from .._messaging.outgoing import Encoded
 from .._messaging.wire import Attribute
-from ._clock import EPOCH, TIME_VALUE, current_time, plus_seconds
+from .._sql.clock import EPOCH, TIME_VALUE, current_time, plus_seconds
 from ._tables import lane_of
 
 ATTRIBUTES_DECODER = msgspec.json.Decoder(dict[str, Attribute])

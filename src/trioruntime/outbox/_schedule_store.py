@@ -14,10 +14,10 @@ from datetime import datetime
 
 from sqlalchemy import Connection, select
 
+from .._sql.clock import as_time, current_time
+from .._sql.tables import insert_into, read_committed
 from ._bookkeeping import StoredValue
-from ._clock import as_time, current_time
 from ._location import TableLocation
-from ._tables import insert_into, read_committed
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,8 +27,8 @@ from sqlalchemy import (
     update,
 )
 
+from .._sql.clock import current_time, plus_seconds, transaction_time
 from ._claims import LEASE
-from ._clock import current_time, plus_seconds, transaction_time
 
 # The count of parked rows stops here, because counting reads each one.
 MAX_PARKED_COUNT = 1000

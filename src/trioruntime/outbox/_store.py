@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection, Dialect, Table
 
+from .._sql.tables import read_committed
 from ._claims import (
     BEFORE_LANES,
     LEASE,
@@ -19,7 +20,6 @@ from ._claims import (
     count_within,
 )
 from ._statements import Statements
-from ._tables import read_committed
 
 # An outbox is mostly empty, and drivers keep the plans that they made then. Such a plan reads the
 # whole table once there is a backlog, unless it could only use an index in order. The timeout frees

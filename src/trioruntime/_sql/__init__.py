@@ -1,0 +1,1 @@
+"""What every set of the runtime's tables needs: the clock, locks, and making the tables."""
