@@ -1,8 +1,10 @@
 """`Database`, which lets Trio code use an async driver by running it on an asyncio loop."""
 
+import asyncio
 import math
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 import trio
@@ -119,7 +121,7 @@ class Database(BaseDatabase):
         transaction = AsyncTransaction(self.name, self._engine, self._loop, permit, cancel_timeout)
         is_committing = False
         try:
-            await transaction.connect(lambda: self._begin(is_users))
+            await transaction.connect(lambda: self._begin(permit, is_users))
             if watcher is not None:
                 watcher.transaction_began(transaction)
             yield transaction
@@ -157,9 +159,14 @@ class Database(BaseDatabase):
             async with open_loop() as self._loop:
                 yield
 
+    def _run_without_trio(self, fn: Callable[[Connection], T]) -> T:
+        # The database's own loop may be Trio's, or may be blocked too.
+        return asyncio.run(run_in_greenlet(partial(super()._run_without_trio, fn)))
+
     async def _dispose(self) -> None:
-        disposal = AsyncioTask(self._loop, lambda: run_in_greenlet(self._engine.dispose))
-        await disposal.ended.wait()
+        for engine in self._own_engines():
+            disposal = AsyncioTask(self._loop, partial(run_in_greenlet, engine.dispose))
+            await disposal.ended.wait()
 
     def _choose_limiter(self, pool_size: int | None) -> trio.CapacityLimiter:
         # The limiter admits as many callers as the pool has connections, so that none waits in the

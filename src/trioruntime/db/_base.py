@@ -14,7 +14,14 @@ from sqlalchemy import URL, Connection, Engine, orm
 from .. import ComponentOptions, ConfigError, LifecycleError, Need, Outcome, Stage, Statistics
 from ..lowlevel import Validator, get_logger, record_outage
 from ._deadlines import MIN_CLEANUP_TIME, cleanup_shield, receive_due_cancellation
-from ._engines import make_engine, pool_size, pool_timeout, with_memory_shared
+from ._engines import (
+    has_one_connection,
+    make_engine,
+    pool_size,
+    pool_timeout,
+    spare_engine,
+    with_memory_shared,
+)
 from ._errors import CommitUnknown, DatabaseUnavailable, TransactionError
 from ._health import HealthCheck
 from ._interface import AbstractDatabase, HookT
@@ -88,6 +95,8 @@ class BaseDatabase(AbstractDatabase):
         self._owns_engine = not isinstance(source, Engine)
         self._get_url = source if callable(source) else None
         self._permits = Permits()
+        # `_run_apart` makes this, and the limiter of its pool.
+        self._spare: tuple[Engine, trio.CapacityLimiter] | None = None
         self._write_access = WriteAccess()
         self._health_check = HealthCheck(
             lambda: self._acquire_permit(math.inf),
@@ -120,7 +129,7 @@ class BaseDatabase(AbstractDatabase):
 
     @abc.abstractmethod
     async def _dispose(self) -> None:
-        """Close the connections in the pool."""
+        """Close the connections in the pools of `_own_engines`."""
 
     def _open_driver(self) -> AbstractAsyncContextManager[None]:
         """Open what the driver needs. It stays open until the engine has been disposed of."""
@@ -184,6 +193,29 @@ class BaseDatabase(AbstractDatabase):
         async with self._admit(priority=True) as permit:
             return await self._run_with(permit, fn, self._cancel_timeout)
 
+    async def _run_apart(self, fn: Callable[[Connection], T]) -> T:
+        if not self._is_open or has_one_connection(self._engine):
+            return await self._run_own(fn)
+        if self._spare is None:
+            size = pool_size(self._engine) or math.inf
+            self._spare = spare_engine(self._engine), trio.CapacityLimiter(size)
+        permit = ConnectionPermit(self._spare[1], self._permits, priority=False, is_spare=True)
+        await permit.acquire(self.name, pool_timeout(self._engine))
+        if self._nursery is None:
+            permit.release()
+            raise LifecycleError(f"{self.name} has closed")
+        return await self._run_with(permit, fn, self._cancel_timeout)
+
+    def _run_without_trio(self, fn: Callable[[Connection], T]) -> T:
+        if has_one_connection(self._engine):
+            raise DatabaseUnavailable(f"{self.name} has no second connection")
+        engine = spare_engine(self._engine)
+        try:
+            with engine.begin() as connection:
+                return fn(connection)
+        finally:
+            engine.dispose()
+
     def _stage(
         self, subject: str, transaction: object, kind: type[HookT], add: Callable[[HookT], None]
     ) -> None:
@@ -214,8 +246,9 @@ class BaseDatabase(AbstractDatabase):
             core.session.connection()
         add(core.commit_hook(kind))
 
-    def _begin(self, is_users: bool) -> TransactionCore:
-        return TransactionCore(self.name, self._engine, self._write_access, is_users=is_users)
+    def _begin(self, permit: ConnectionPermit, is_users: bool) -> TransactionCore:
+        engine = self._spare[0] if self._spare and permit.is_spare else self._engine
+        return TransactionCore(self.name, engine, self._write_access, is_users=is_users)
 
     async def _ping(self, permit: ConnectionPermit) -> None:
         """Run the health check's query. If cancelled, do not wait for the rollback."""
@@ -235,13 +268,17 @@ class BaseDatabase(AbstractDatabase):
         if rollbacks.cancelled_caught:
             text = "%s ran out of time to close, with %d of its connections still in use"
             logger.warning(text, self.name, sum(not each.released.is_set() for each in permits))
-        if self._owns_engine:
+        if self._own_engines():
             # The shield lets the connections be closed after a start that was cancelled, too.
             with cleanup_shield(self.close_timeout * DISPOSE_SHARE, at_least=at_least) as disposal:
                 await self._dispose()
             if disposal.cancelled_caught:
                 text = "%s ran out of time to close its idle connections, and has abandoned them"
                 logger.warning(text, self.name)
+
+    def _own_engines(self) -> list[Engine]:
+        engines = [self._engine] if self._owns_engine else []
+        return [*engines, self._spare[0]] if self._spare else engines
 
     async def _make_engine_from(self, get_url: Callable[[], Awaitable[str | URL]]) -> Reconnector:
         cache = UrlCache(self._validator.subject, get_url, is_async=self._is_async)

@@ -45,7 +45,7 @@ class ThreadedDatabase(BaseDatabase):
         *,
         is_users: bool = False,
     ) -> T:
-        transaction = ThreadTransaction(self.name, lambda: self._begin(is_users), fn)
+        transaction = ThreadTransaction(self.name, lambda: self._begin(permit, is_users), fn)
         value = await self._run_transaction(permit, transaction, cancel_timeout)
         transaction.core.after_commit()
         return value
@@ -98,7 +98,8 @@ class ThreadedDatabase(BaseDatabase):
                 await permit.released.wait()
 
     async def _dispose(self) -> None:
-        await self._run_in_thread(self._engine.dispose)
+        for engine in self._own_engines():
+            await self._run_in_thread(engine.dispose)
 
     async def _run_in_thread(self, fn: Callable[[], None]) -> None:
         await trio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=self._thread_limiter)

@@ -42,6 +42,24 @@ def make_engine(
     return engine
 
 
+def spare_engine(engine: Engine) -> Engine:
+    """Return an engine that connects as *engine* does, with an empty pool of its own."""
+    options = dict(engine.get_execution_options())
+    options.pop("isolation_level", None)
+    return Engine(
+        engine.pool.recreate(),
+        engine.dialect,
+        engine.url,
+        hide_parameters=True,
+        execution_options=options,
+    )
+
+
+def has_one_connection(engine: Engine) -> bool:
+    """Say whether another connection might reach another database, as for SQLite in memory."""
+    return isinstance(engine.pool, pool.StaticPool | pool.SingletonThreadPool)
+
+
 def pool_size(engine: Engine) -> int | None:
     """Return how many connections the pool keeps, if it has such a number."""
     if isinstance(engine.pool, pool.StaticPool):

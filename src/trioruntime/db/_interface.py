@@ -91,6 +91,14 @@ class AbstractDatabase(Component, abc.ABC):
         It fails and is cancelled as `BlockingDatabase.run` is.
         """
 
+    async def _run_apart(self, fn: Callable[[Connection], T]) -> T:
+        """Like `_run_own`, on a connection that the users' transactions cannot use up."""
+        return await self._run_own(fn)
+
+    def _run_without_trio(self, fn: Callable[[Connection], T]) -> T:
+        """Like `_run_apart`, for a thread that must go on while Trio's is blocked. This blocks."""
+        raise NotImplementedError
+
     @abc.abstractmethod
     def _stage(
         self, subject: str, transaction: object, kind: type[HookT], add: Callable[[HookT], None]

@@ -35,10 +35,19 @@ class ConnectionPermit:
             wait. It goes back to the limiter's queue afterwards, so the others are never starved.
 
     Attributes:
+        is_spare: Whether it is for the spare pool, whose tokens no other permit can use.
         released: Set when the connection is back in the pool.
     """
 
-    def __init__(self, limiter: trio.CapacityLimiter, permits: Permits, *, priority: bool) -> None:
+    def __init__(
+        self,
+        limiter: trio.CapacityLimiter,
+        permits: Permits,
+        *,
+        priority: bool,
+        is_spare: bool = False,
+    ) -> None:
+        self.is_spare = is_spare
         self.released = trio.Event()
         self._limiter = limiter
         self._permits = permits
@@ -69,7 +78,7 @@ class ConnectionPermit:
         waiting = self._permits.waiting_with_priority
         # The limiter's owner may have lowered its size, and a token beyond that must go.
         is_surplus = self._limiter.available_tokens < 0
-        if waiting and not self._priority and not is_surplus:
+        if waiting and not self._priority and not (is_surplus or self.is_spare):
             next(iter(waiting))._take_over(self._borrower)
         else:
             self._limiter.release_on_behalf_of(self._borrower)
