@@ -31,6 +31,8 @@ class Stage(enum.StrEnum):
     DUPLICATE = "duplicate"
     PURGE = "purge"
     TICK = "tick"
+    WAIT = "wait"
+    REFUSAL = "refusal"
 
     @property
     def timed(self) -> bool:
@@ -38,7 +40,7 @@ class Stage(enum.StrEnum):
         return self not in _COUNTED_ONLY
 
 
-_COUNTED_ONLY = frozenset({Stage.RECEIVE, Stage.FAILURE, Stage.DUPLICATE})
+_COUNTED_ONLY = frozenset({Stage.RECEIVE, Stage.FAILURE, Stage.DUPLICATE, Stage.REFUSAL})
 
 
 class Outcome(enum.StrEnum):

@@ -35,13 +35,13 @@ def read_committed(connection: Connection) -> None:
         connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
 
 
-def take_turns(connection: Connection, purpose: str) -> None:
-    """Wait until no other transaction is at *purpose*.
+def take_turns(connection: Connection, *purposes: str) -> None:
+    """Wait until no other transaction is at any of *purposes*, which are locked in order.
 
     On SQLite, this one must have written nothing.
     """
     if connection.dialect.name == "postgresql":
-        connection.execute(select(func.pg_advisory_xact_lock(_lock_of(purpose))))
+        connection.execute(select(*(func.pg_advisory_xact_lock(_lock_of(e)) for e in purposes)))
         return
     # The driver or a listener may have begun a transaction. Once that has read, it cannot wait for
     # the write lock, so it is replaced. The driver is called directly, since no listener must see

@@ -7,6 +7,7 @@ import click
 
 from ._demo import demo
 from ._describe import describe
+from ._limits_commands import limits
 from ._local import local
 from ._outbox_commands import outbox
 from ._queue_commands import peek, redrive, send, stats
@@ -16,7 +17,7 @@ __all__ = ["main"]
 
 
 @click.group(
-    commands=[demo, run, describe, local, send, stats, peek, redrive, outbox],
+    commands=[demo, run, describe, local, send, stats, peek, redrive, outbox, limits],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="trioruntime")

@@ -1,40 +1,27 @@
-"""`trioruntime outbox`: run one of the operator's queries, and print its result.
-
-The URL may hold a password. The errors of `trioruntime.db` never quote it, but their causes may,
-so only their own text is shown.
-"""
+"""`trioruntime outbox`: run one of the operator's queries, and print its result."""
 
 import json
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from datetime import datetime
 from functools import partial
-from pathlib import Path
 from typing import Literal, TypeVar
 
 import click
-import trio
 
-from .. import ConfigError, StartError
+from ._database import run_on_database
 from ._exit import SetupError
 from ._text import counted, escaped
 
-try:
-    from ..db import BlockingDatabase, Database, TransactionError
-except ConfigError as missing_extra:
-    raise SetupError(str(missing_extra)) from None
-
+# isort: split
+# `_database` has named the missing extra, if SQLAlchemy is not installed.
 from sqlalchemy import Connection, MetaData, Table, inspect
 
-from .._sql.tables import check_dialect
-from ..db._urls import parse_address
 from ..outbox._admin import MAX_BEHIND, StoredRow, discard_parked, list_rows, retry_parked
 from ..outbox._tables import outbox_table
 
 T = TypeVar("T")
 
-ASYNC_DRIVERS = ("+asyncpg", "+psycopg_async", "+aiosqlite")
 CHANGES = {"retried": retry_parked, "discarded": discard_parked}
 HEADINGS = ("id", "state", "destination", "group", "behind", "attempts", "written (UTC)")
 
@@ -87,36 +74,7 @@ def _run(url: str, table_name: str, query: Callable[[Connection, Table], T]) -> 
         _check_table(connection, table)
         return query(connection, table)
 
-    # Without a handler, Python would print the traceback that a failed start logs.
-    logging.getLogger("trioruntime").addHandler(logging.NullHandler())
-    try:
-        return trio.run(_transact, _database_at(url), run_query)
-    except ConfigError as error:
-        raise SetupError(str(error)) from None
-    except StartError as error:
-        is_outage = isinstance(error.__cause__, TransactionError)
-        raise click.ClickException(str(error.__cause__ if is_outage else error)) from None
-    except TransactionError as error:
-        raise click.ClickException(str(error)) from None
-
-
-def _database_at(text: str) -> BlockingDatabase | Database:
-    url = parse_address("--database", text, is_async=False).url
-    check_dialect("The outbox", url.get_backend_name())
-    # SQLite would make an empty database at a mistyped path.
-    is_path = url.get_backend_name() == "sqlite" and "uri" not in url.query
-    if is_path and not Path(url.database or "").is_file():
-        raise SetupError("--database: there is no such SQLite file")
-    kind = Database if url.drivername.endswith(ASYNC_DRIVERS) else BlockingDatabase
-    return kind(text, name="database")
-
-
-async def _transact(db: BlockingDatabase | Database, fn: Callable[[Connection], T]) -> T:
-    async with db.running():
-        if isinstance(db, BlockingDatabase):
-            return await db.run(fn)
-        async with db.transaction() as tx:
-            return await tx.run_sync(fn)
+    return run_on_database(url, lambda transact: transact(run_query), "The outbox")
 
 
 def _check_table(connection: Connection, table: Table) -> None:

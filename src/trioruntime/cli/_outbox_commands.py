@@ -8,18 +8,20 @@ DEFAULT_TABLE = "trioruntime_outbox"
 MAX_LIMIT = 10_000
 ROW_IDS = click.IntRange(1, 2**63 - 1)
 
+database_option = click.option(
+    "--database",
+    "url",
+    metavar="URL",
+    envvar="DATABASE_URL",
+    show_envvar=True,
+    required=True,
+    help="The database. The variable keeps a password out of the list of processes.",
+)
+
 
 def _table_options(command: F) -> F:
     options = [
-        click.option(
-            "--database",
-            "url",
-            metavar="URL",
-            envvar="DATABASE_URL",
-            show_envvar=True,
-            required=True,
-            help="The database. The variable keeps a password out of the list of processes.",
-        ),
+        database_option,
         click.option(
             "--table",
             metavar="[SCHEMA.]NAME",

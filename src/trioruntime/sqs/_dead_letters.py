@@ -211,7 +211,10 @@ def copy_of(received: Received, limits: SendLimits, note: Mapping[str, Any] | No
 
 def marked_copy_of(received: Received, max_bytes: int, tries: int) -> Entry:
     """Return an entry that takes the place of *received*, which has had *tries* of its own."""
-    attributes = received.message_attributes or {}
+    attributes = dict(received.message_attributes or {})
+    if len(attributes) > MAX_ATTRIBUTES:
+        # Only a parked message can have a mark that SQS has no room for.
+        del attributes[COPY_ATTRIBUTE]
     marked = attributes | {COPY_ATTRIBUTE: _mark(received, tries)}
     return _entry(received, marked if _fits(received, marked, max_bytes) else attributes)
 

@@ -1,7 +1,7 @@
 """Finding a queue, and every call that is made to it."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -14,7 +14,9 @@ from .._messaging.calls import (
     match_address,
     number_entries,
 )
+from .._messaging.content import attributes_size
 from .._messaging.wire import (
+    MAX_BYTES,
     BatchReply,
     Entry,
     QueueAttributesReply,
@@ -232,6 +234,10 @@ class Queue:
         """Send the messages in *entries*, which come from `queue_entry` or `copy_of`."""
         return await self._batch("SendMessageBatch", entries)
 
+    async def send_all(self, entries: list[Entry]) -> list[EntryResult]:
+        """Like `send`, in as many calls as the size of *entries* needs."""
+        return [result for call in _within_size_limit(entries) for result in await self.send(call)]
+
     async def delete(self, receipt_handles: Iterable[str]) -> list[EntryResult]:
         """Delete the messages that were received with *receipt_handles*."""
         entries = [{"ReceiptHandle": handle} for handle in receipt_handles]
@@ -253,6 +259,21 @@ class Queue:
         except AwsError as error:
             return [error] * len(entries)
         return entry_results(f"sqs {operation}", entries, reply)
+
+
+def _within_size_limit(entries: list[Entry]) -> Iterator[list[Entry]]:
+    """Split *entries* into runs that each fit in one call."""
+    call: list[Entry] = []
+    total = 0
+    for entry in entries:
+        size = len(entry["MessageBody"].encode())
+        size += attributes_size(entry.get("MessageAttributes", {}))
+        if call and total + size > MAX_BYTES:
+            yield call
+            call, total = [], 0
+        call.append(entry)
+        total += size
+    yield call
 
 
 def _region_of(url: str) -> str | None:

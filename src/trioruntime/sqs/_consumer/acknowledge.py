@@ -45,6 +45,7 @@ class Acknowledger:
         self._context = parts.context
         self._leases = parts.leases
         self._polls = parts.polls
+        self._limiter = parts.limiter
         self._queue = parts.context.queue.trying_once(CALL_TIMEOUT)
         self._copier = Copier(parts, CALL_TIMEOUT, self._wait_before_retry)
         # The real event exists only once `work` has begun, which passes it to `follow_stop`.
@@ -78,6 +79,8 @@ class Acknowledger:
 
     def _dispatch(self, leases: list[Lease]) -> None:
         """Act on each lease according to its verdict."""
+        if self._limiter is not None:
+            leases = self._limiter.take_settled(leases)
         to_release = []
         to_expire = []
         to_forward = []

@@ -8,19 +8,17 @@ import heapq
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import NamedTuple
 
+from ..._messaging.ledger import Key
 from ..._messaging.message import DELETE, Action, Verdict
 from .capacity import Slots
+from .held_slots import HeldSlots
 from .lease import Lease
 from .parts import ConsumerParts
 from .verdicts import GIVE_BACK, RERUN, RERUN_AFTER_OUTAGE, RERUN_IN_SMALLER_BATCH, Excused, Rerun
-
-# A group that waits for its retry frees its slot, so that other groups go on, until all such groups
-# have this many characters. Each message counts for at least the second number.
-MAX_RESTING_SIZE = 32 * 2**20
-MIN_MESSAGE_SIZE = 4096
+from .waiting import Waiter, WaitingLines
 
 # When a failed message goes back, its followers stay hidden for this many seconds longer. SQS then
 # delivers it alone, and its next try uses up none of their receives.
@@ -51,6 +49,7 @@ class Backlog:
     Attributes:
         ready: The messages that may run now, oldest first. Other classes only read it.
         suspects: Those that must run alone, and wait for `resume`. Other classes only read it.
+        lines: Those that wait for a limit.
     """
 
     def __init__(
@@ -63,6 +62,8 @@ class Backlog:
     ) -> None:
         self.ready: deque[Lease] = deque()
         self.suspects: list[Lease] = []
+        self.lines = parts.limiter.lines if parts.limiter else WaitingLines(parts.context.now)
+        self.held = HeldSlots(slots)
         self._slots = slots
         self._leases = parts.leases
         self._failures = parts.failures
@@ -76,7 +77,6 @@ class Backlog:
         # For each group that is in a handler's call, how many of its messages are.
         self._taken: dict[Group, int] = {}
         self._resting: list[Resting] = []  # This is a heap.
-        self._resting_size = 0
         self._serials = itertools.count()
         # The messages that wait for `may_give_back`, or for their group's first message to go back.
         self._leaving: list[tuple[Lease, Verdict]] = []
@@ -156,6 +156,43 @@ class Backlog:
                 ended.add(lease.group)
         return runnable, refused
 
+    def take_out(
+        self, batch: list[Lease], refused: Container[Lease]
+    ) -> tuple[list[Lease], list[Lease]]:
+        """Return what is left of *batch* without the *refused*, and those for `wait` or `leave`.
+
+        A refused follower, and the rest of its group, become ready in their turn.
+        """
+        kept, firsts = [], []
+        ended: set[Group] = set()
+        for lease in batch:
+            if lease not in refused and lease.group not in ended:
+                kept.append(lease)
+                continue
+            if self._group_of(lease)[0] is lease:
+                firsts.append(lease)
+            if self._fifo:
+                ended.add(lease.group)
+                self._taken[lease.group] -= 1
+                if not self._taken[lease.group]:
+                    del self._taken[lease.group]
+        return kept, firsts
+
+    def wait(self, first: Lease, key: Key, since: float) -> None:
+        """Put *first* in the line of *key*. If that is for every message, it keeps its slot."""
+        first.drop_body()
+        self.lines.add(key, first, since, self.held.rest(self._group_of(first)) if key.value else 0)
+
+    def end_wait(self, waiter: Waiter, verdict: Verdict | None = None) -> None:
+        """Make a message ready that has left its line, or send it back with *verdict*."""
+        self.held.stop_resting(waiter.size)
+        if verdict is not None:
+            self.leave(waiter.lease, verdict)
+        elif waiter.lease.strikes is None:
+            self.ready.append(waiter.lease)
+        else:
+            self.ready.appendleft(waiter.lease)  # It is the suspect whose turn it is.
+
     def finish(self, batch: list[Lease], verdicts: Mapping[Lease, Verdict]) -> None:
         """Apply the *verdicts* for a batch that was taken. A message with none is ready again."""
         reruns = []
@@ -170,7 +207,10 @@ class Backlog:
                     lease.drop_body()
                 elif self._apply(lease, verdict, len(verdicts)):
                     reruns.append(lease)
-            self._slots.release(len(batch) - len(reruns))
+            if self.held.unparked:
+                self.held.release(set(batch).difference(reruns))
+            else:
+                self._slots.release(len(batch) - len(reruns))
         while reruns:
             self._make_ready(reruns.pop(), is_first=True)
 
@@ -183,7 +223,7 @@ class Backlog:
                 group.popleft()
                 self._advance(lease.group)
             else:
-                self._leave(lease, lease.verdict)
+                self.leave(lease, lease.verdict)
 
     def resume(self, suspect: Lease) -> None:
         """Make *suspect* the next message to run."""
@@ -193,13 +233,13 @@ class Backlog:
     def dismiss(self, suspect: Lease, verdict: Verdict) -> None:
         """Send *suspect* back to its queue."""
         self.suspects.remove(suspect)
-        self._leave(suspect, verdict)
+        self.leave(suspect, verdict)
 
     def wake_due(self) -> None:
         """Make the resting messages ready whose time has come."""
         while self.next_due_at <= self._now():
             resting = heapq.heappop(self._resting)
-            self._stop_resting(resting)
+            self.held.stop_resting(resting.size)
             self._make_ready(resting.lease)
 
     def give_back(self, keep: Callable[[Lease], bool]) -> None:
@@ -218,15 +258,17 @@ class Backlog:
                 if stays(first):
                     waiting.append(first)
                 else:
-                    self._leave(first, GIVE_BACK)
+                    self.leave(first, GIVE_BACK)
         resting, self._resting = self._resting, []
         for each in resting:
             if stays(each.lease):
                 heapq.heappush(self._resting, each)
             else:
-                self._stop_resting(each)
+                self.held.stop_resting(each.size)
                 # The try that it has failed has been counted already.
-                self._leave(each.lease, Excused(delay=max(0, each.due_at - self._now())))
+                self.leave(each.lease, Excused(delay=max(0, each.due_at - self._now())))
+        for waiter in self.lines.remove_if(lambda first: not stays(first)):
+            self.end_wait(waiter, GIVE_BACK)
         for name, taken in self._taken.items():
             group = self._groups[name]
             followers = list(itertools.islice(group, taken, None))
@@ -281,7 +323,7 @@ class Backlog:
         elif verdict.action is Action.REJECT and first.verdict is None:
             self._failures.decide(first, verdict)  # The group waits for `forwarded`.
         else:
-            self._leave(first, verdict)
+            self.leave(first, verdict)
         return []
 
     def _advance(self, name: Group) -> None:
@@ -297,25 +339,14 @@ class Backlog:
             self._slots.release(1)
 
     def _rest(self, first: Lease, delay: float) -> None:
-        group = self._groups[first.group]
-        size = sum(max(len(lease.received.body), MIN_MESSAGE_SIZE) for lease in group)
-        if self._resting_size + size > MAX_RESTING_SIZE:
-            size = 0
-        else:
-            self._resting_size += size
-            self._slots.release(1)
+        size = self.held.rest(self._groups[first.group])
         resting = Resting(self._now() + delay, next(self._serials), first, size)
         heapq.heappush(self._resting, resting)
 
-    def _stop_resting(self, resting: Resting) -> None:
-        if resting.size:
-            self._resting_size -= resting.size
-            self._slots.take(1)
-
-    def _leave(self, first: Lease, verdict: Verdict) -> None:
+    def leave(self, first: Lease, verdict: Verdict) -> None:
         """Send *first* back to its queue with *verdict*, and its followers after it."""
         self._give_back(first, verdict)
-        self._slots.release(1)
+        self.held.release([first])
         if not self._fifo:
             return
         followers = itertools.islice(self._groups.pop(first.group), 1, None)

@@ -1,7 +1,7 @@
 """One call of the handler, from the fetch of its payloads to the ending of each of its messages."""
 
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -40,6 +40,7 @@ class Call(msgspec.Struct, eq=False):
     Attributes:
         runs_in_drain: Whether the handler begins even if the stop has begun by then.
         is_last_chance: Whether it was started during the drain, as its messages cannot go back.
+        admitted: Under limits, the messages that have their permits.
         running: The messages that the handler has, from when it begins.
         began: When the handler began.
         waits: How many waits for its payloads or for a thread it is in.
@@ -50,10 +51,17 @@ class Call(msgspec.Struct, eq=False):
     permit: Permit
     runs_in_drain: bool
     is_last_chance: bool
+    admitted: Container[Lease] | None = None
     running: Sequence[Lease] = ()
     began: float = math.inf
     waits: int = 0
     endings: dict[Lease, Ending] = msgspec.field(default_factory=dict)
+
+    def shrink(self, batch: list[Lease]) -> None:
+        self.batch = batch
+
+    def admit(self, admitted: Container[Lease]) -> None:
+        self.admitted = admitted
 
     def begin(self, running: Sequence[Lease], now: float) -> None:
         self.running = running
@@ -61,6 +69,9 @@ class Call(msgspec.Struct, eq=False):
 
     def count_wait(self, change: int) -> None:
         self.waits += change
+
+
+Run = Callable[[Call, trio.lowlevel.Task, trio.CancelScope], Awaitable[None]]
 
 
 class Caller:
@@ -96,12 +107,15 @@ class Caller:
 
     async def prepare(self, call: Call) -> None:
         """Fetch and decode the bodies that the convert stage has left, side by side."""
-        with self._waiting(call, None):
+        with self.counted_as_waiting(call, None):
             async with trio.open_nursery() as nursery:
                 for lease in call.batch:
                     if isinstance(lease.content, Deferred) and lease.may_run(self._context.now()):
                         name = f"{self._context.name} fetch"
                         nursery.start_soon(self._resolve, call, lease, lease.content, name=name)
+
+    def note_progress(self) -> None:
+        self.progress_at = self._context.now()
 
     def cancel_waits(self, *, every: bool) -> None:
         """Cancel each fetch, and each wait for a thread unless its call runs in the drain."""
@@ -114,19 +128,19 @@ class Caller:
                 scope.cancel()
 
     async def run_with_limiter(
-        self, call: Call, task: trio.lowlevel.Task, scope: trio.CancelScope
+        self, run: Run, call: Call, task: trio.lowlevel.Task, scope: trio.CancelScope
     ) -> None:
-        """Like `run`, but a `def` handler first waits for a token of the user's `limiter`."""
+        """Call *run*, but a `def` handler first waits for a token of the user's `limiter`."""
         limiter = self._threads.limiter
         routes = (each.content.route for each in call.batch if type(each.content) is Decoded)
         if limiter is None or all(route.is_async for route in routes):
-            await self.run(call, task, scope)
+            await run(call, task, scope)
             return
-        with self._waiting(call, scope):
+        with self.counted_as_waiting(call, scope):
             await limiter.acquire()
         try:
             if not scope.cancel_called:
-                await self.run(call, task, scope)
+                await run(call, task, scope)
         finally:
             limiter.release()
 
@@ -215,9 +229,13 @@ class Caller:
     def _judge_unrunnable(self, call: Call) -> list[Lease]:
         """Give an ending to each message that cannot run and need not wait. Return the runnable."""
         now = self._context.now()
-        runnable, refused = self._backlog.runnable(
-            call.batch, lambda each: type(each.content) is Decoded and each.may_run(now)
-        )
+
+        def can_run(lease: Lease) -> bool:
+            if call.admitted is not None and lease not in call.admitted:
+                return False
+            return type(lease.content) is Decoded and lease.may_run(now)
+
+        runnable, refused = self._backlog.runnable(call.batch, can_run)
         for lease in refused:
             content = lease.content
             if lease.expires_at <= now:
@@ -261,7 +279,7 @@ class Caller:
         return self._threads.run(route.handler, argument, partial(self._held_back, call, scope))
 
     @contextmanager
-    def _waiting(self, call: Call, scope: trio.CancelScope | None) -> Iterator[None]:
+    def counted_as_waiting(self, call: Call, scope: trio.CancelScope | None) -> Iterator[None]:
         # Middleware may run the members of a batch side by side, so a call can have several waits.
         self.waiting[call] = scope
         call.count_wait(+1)
@@ -279,7 +297,7 @@ class Caller:
         if self._stopping.is_set() and not call.runs_in_drain:
             scope.cancel()
         call.begin(call.running, math.inf)
-        with self._waiting(call, scope):
+        with self.counted_as_waiting(call, scope):
             yield
         if not call.waits:
             self._start_timeout(call, scope)

@@ -11,7 +11,7 @@ from typing import Any, Unpack
 
 import trio
 
-from ... import Component, ConfigError, Need, State, Statistics
+from ... import Component, ConfigError, Need, State, Statistics, gauge
 from ..._core.component import lifecycle_of, members_of
 from ..._messaging.decoders import Decoder
 from ..._messaging.gate import Gate
@@ -46,11 +46,16 @@ class ConsumerStatistics(Statistics):
     Attributes:
         unsent_verdicts: Deletes and releases that have not reached SQS yet.
         oldest_age: The seconds for which the oldest message with no verdict has been held.
+        waiting_messages: How many wait in memory for a limit. It is `None` without limits.
+        parked_messages: How many of the queue's are in the limits' table, up to 100,000. Every
+            replica reports the same number. It is `None` without a shared limit.
     """
 
     unsent_verdicts: int = 0
     oldest_age: float = 0
     paused: bool = False
+    waiting_messages: int | None = gauge(description="Messages that wait in memory for a limit")
+    parked_messages: int | None = gauge(description="Messages that are parked in the limits' table")
 
 
 class Consumer(AwsComponent):
@@ -110,6 +115,8 @@ class Consumer(AwsComponent):
                 self._idle = IdleWatch(seconds, parts, self._stop_if_all_idle)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._acknowledger.run, name=f"{self.name} ack")
+                if parts.limiter is not None:
+                    nursery.start_soon(parts.limiter.run, name=f"{self.name} limits")
                 if self._options.heartbeat:
                     heartbeat = Heartbeat(parts.context, parts.leases)
                     nursery.start_soon(heartbeat.run, name=f"{self.name} heartbeat")
@@ -129,8 +136,9 @@ class Consumer(AwsComponent):
         parts.leases.link_handlers(parts.handler_link(stopping))
         self._acknowledger.follow_stop(stopping)
         slots = Slots(self._options.slots, on_released=parts.may_poll_changed)
-        invoker = self._invoker = Invoker(parts, slots, self._threads, stopping)
         converter = Converter(context, self._route)
+        invoker = Invoker(parts, slots, self._threads, converter.convert_now, stopping)
+        self._invoker = invoker
         poller = Poller(
             parts,
             slots=slots,
@@ -165,6 +173,8 @@ class Consumer(AwsComponent):
         assert parts is not None
         # `work` does this as it ends, but a stuck handler keeps it from ending.
         parts.failures.decide_remaining()
+        if parts.limiter is not None:
+            parts.limiter.keep_permits()
         self._threads.abandon()
         self._acknowledger.send_now()
         try:
@@ -173,6 +183,9 @@ class Consumer(AwsComponent):
             # A call that hangs is aborted halfway, which leaves time for another attempt.
             parts.context.queue.abort_batches()
             await parts.leases.wait_until_sent()
+            if parts.limiter is not None:
+                await parts.limiter.finish()
+                await parts.leases.wait_until_sent()
         finally:
             if unsent := parts.leases.unsent:
                 text = "%s could not settle %d messages; they reappear when the visibility runs out"
@@ -187,7 +200,9 @@ class Consumer(AwsComponent):
         self._pause.set(paused=False)
 
     async def check(self) -> None:
-        """Raise if the latest poll failed, or if no handler has ended or begun for too long."""
+        """Raise if the latest poll or use of a limit failed, or if no handler ends or begins."""
+        if self._parts and self._parts.limiter and self._parts.limiter.error:
+            raise RuntimeError(f"its limits cannot be reached: {self._parts.limiter.error}")
         if self._parts and self._parts.polls.error:
             raise AwsError(self._parts.polls.error)
         warn_after = self._options.warn_after
@@ -207,10 +222,16 @@ class Consumer(AwsComponent):
             state=base.state,
             restarts=base.restarts,
             paused=self._gates.is_paused,
+            waiting_messages=None,
+            parked_messages=None,
         )
         parts = self._parts
         if parts is None:
             return idle
+        if limiter := parts.limiter:
+            idle = replace(
+                idle, waiting_messages=limiter.lines.count, parked_messages=limiter.parked
+            )
         undecided = [lease for lease in parts.leases if lease.verdict is None]
         now = parts.context.now()
         return replace(

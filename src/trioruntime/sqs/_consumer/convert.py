@@ -50,6 +50,11 @@ class Converter:
                 # An idle consumer must not keep its last receive in memory.
                 del leases
 
+    def convert_now(self, leases: list[Lease]) -> None:
+        """Convert the few *leases* that come from the limits' table."""
+        while leases:
+            leases = leases[self._convert_for_a_turn(leases) :]
+
     def _convert_for_a_turn(self, leases: list[Lease]) -> int:
         """Convert *leases* until `MAX_TURN` is over, and return how many that was."""
         began = trio.current_time()

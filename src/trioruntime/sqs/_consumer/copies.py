@@ -1,19 +1,17 @@
 """Sends the copy that a verdict needs. The original is deleted only if SQS accepts that."""
 
 import math
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 
 import trio
 
 from ... import Outcome, Stage
 from ..._messaging.calls import EntryResult
-from ..._messaging.content import attributes_size
 from ..._messaging.message import DELETE, Action, Verdict
-from ..._messaging.wire import MAX_BYTES, MAX_DELAY, Entry
+from ..._messaging.wire import MAX_DELAY
 from ...aws import AwsError
 from ...lowlevel import get_logger
 from .._dead_letters import deferred_copy_of, is_denial, marked_copy_of
-from .._queue import Queue
 from .lease import Lease
 from .parts import ConsumerParts
 from .redaction import reason_for_log
@@ -114,7 +112,7 @@ class Copier:
             self._forwarder.dead_letter(lease.received, _reason_of(lease), lease.receive_count)
             for lease in leases
         ]
-        return await _send_entries(target.trying_once(self._timeout), entries)
+        return await target.trying_once(self._timeout).send_all(entries)
 
     async def _send_to_own_queue(self, leases: list[Lease]) -> list[EntryResult]:
         min_delay = self._polls.min_delay(trio.current_time())
@@ -126,28 +124,9 @@ class Copier:
                 entry = deferred_copy_of(lease.received, self._context.max_bytes)
             entry["DelaySeconds"] = min(math.ceil(max(lease.retry_delay, min_delay)), MAX_DELAY)
             entries.append(entry)
-        return await _send_entries(self._context.queue.trying_once(self._timeout), entries)
+        return await self._context.queue.trying_once(self._timeout).send_all(entries)
 
 
 def _reason_of(lease: Lease) -> str:
     assert lease.verdict is not None
     return lease.verdict.reason or ""
-
-
-async def _send_entries(queue: Queue, entries: list[Entry]) -> list[EntryResult]:
-    return [result for call in _within_size_limit(entries) for result in await queue.send(call)]
-
-
-def _within_size_limit(entries: list[Entry]) -> Iterator[list[Entry]]:
-    """Split *entries* into runs that each fit in one call."""
-    call: list[Entry] = []
-    total = 0
-    for entry in entries:
-        size = len(entry["MessageBody"].encode())
-        size += attributes_size(entry.get("MessageAttributes", {}))
-        if call and total + size > MAX_BYTES:
-            yield call
-            call, total = [], 0
-        call.append(entry)
-        total += size
-    yield call

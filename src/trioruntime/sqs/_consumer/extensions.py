@@ -18,7 +18,7 @@ from .lease import Lease
 
 
 def must_stay_hidden(lease: Lease) -> bool:
-    if lease.lost:
+    if lease.lost or lease.is_unparked:
         return False
     # An extension after a verdict of retry would overwrite that verdict's delay.
     return lease.verdict is None or lease.verdict.action is not Action.RETRY

@@ -17,6 +17,7 @@ class IdleWatch:
         self._leases = parts.leases
         self._concurrency = parts.concurrency
         self._gates = parts.gates
+        self._limiter = parts.limiter
         self._on_idle = on_idle
         self._empty_for = 0.0
         # Time before this does not count, because it has been counted or the consumer was busy.
@@ -25,6 +26,8 @@ class IdleWatch:
     @property
     def is_quiet(self) -> bool:
         """Whether the consumer may poll, and holds nothing. A handler can outlast its lease."""
+        if self._limiter is not None and self._limiter.parked:
+            return False
         return self._gates.allow_polls and self._leases.is_empty and not self._concurrency.active
 
     @property

@@ -1,7 +1,7 @@
 """The invoke stage, which decides when a call of the handler begins, and applies its verdicts."""
 
 import math
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 
 import trio
@@ -10,8 +10,9 @@ from ..._core.outages import unavailable_component
 from ..._core.reporting import Reporter, reporting
 from ..._messaging.message import Verdict
 from ...lowlevel import Notifier
+from .admission import Admission
 from .backlog import Backlog
-from .call import Call, Caller
+from .call import Call, Caller, Run
 from .capacity import Slots
 from .collector import raised_gc_threshold
 from .content import Decoded, Deferred
@@ -42,7 +43,12 @@ class Invoker:
     _workers: WorkerPool[Call]
 
     def __init__(
-        self, parts: ConsumerParts, slots: Slots, threads: HandlerThreads, stopping: trio.Event
+        self,
+        parts: ConsumerParts,
+        slots: Slots,
+        threads: HandlerThreads,
+        convert: Callable[[list[Lease]], None],
+        stopping: trio.Event,
     ) -> None:
         context = self._context = parts.context
         self._parts = parts
@@ -60,6 +66,13 @@ class Invoker:
             on_suspect=self._quarantine.notice_suspect,
         )
         self._caller = Caller(context, self._backlog, parts.failures, threads, stopping)
+        self._run: Run = self._caller.run
+        self._admission = None
+        if parts.limiter is not None:
+            self._admission = Admission(
+                parts, parts.limiter, self._backlog, self._caller, stopping, convert, self.dispatch
+            )
+            self._run = self._admission.run
         self._sharing = None
         if capacity := context.options.capacity:
             self._sharing = Sharing(capacity, context.options, slots, context.now)
@@ -151,6 +164,8 @@ class Invoker:
         async with trio.open_nursery() as helpers:
             helpers.start_soon(self._run_timer)
             helpers.start_soon(self._quarantine.run, self._backlog, self._last_began)
+            if self._admission is not None:
+                helpers.start_soon(self._admission.serve)
             async for leases in converted:
                 self._backlog.add(leases)
                 # An idle consumer must not keep its last receive in memory.
@@ -162,12 +177,12 @@ class Invoker:
             # What cannot go back must run now, even during a pause.
             self._parts.pause.set(paused=False)
             self.dispatch()
-            await self._on_progress.wait_until(
-                lambda: (
-                    not (self._parts.concurrency.active or self._quarantine.has_runnable_suspect)
-                )
-            )
+            await self._on_progress.wait_until(self._is_drained)
             helpers.cancel_scope.cancel()
+
+    def _is_drained(self) -> bool:
+        has_work = self._parts.concurrency.active or self._backlog.lines.count
+        return not (has_work or self._quarantine.has_runnable_suspect)
 
     async def _run_timer(self) -> None:
         while True:
@@ -255,9 +270,11 @@ class Invoker:
                     await self._caller.prepare(call)
                     break
             if self._threads.limiter is None:
-                await self._caller.run(call, worker.task, worker.cancel_scope)
+                await self._run(call, worker.task, worker.cancel_scope)
             else:
-                await self._caller.run_with_limiter(call, worker.task, worker.cancel_scope)
+                await self._caller.run_with_limiter(
+                    self._run, call, worker.task, worker.cancel_scope
+                )
             self._workers.give_back(worker)
         finally:
             for ending in call.endings.values():

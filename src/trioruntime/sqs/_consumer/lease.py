@@ -4,11 +4,13 @@ import enum
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import trio
 
+from ..._messaging.ledger import Key
+from ..._messaging.limits import Unparked
 from ..._messaging.message import AS_CONFIGURED, DELETE, Action, Verdict, standing_verdict
 from ..._messaging.wire import MAX_VISIBILITY, Received
 from .content import Content, Decoded, Deferred, Undecodable
@@ -51,6 +53,14 @@ class HandlerLink:
     choose_delay: Callable[["Lease"], None]
 
 
+class Ticket(NamedTuple):
+    """A message's *keys*, one for each limit, and *since* when each that refused it has done so."""
+
+    keys: list[Key]
+    since: dict[Key, float]
+    waiting_from: float
+
+
 class Lease:
     """A received message, which SQS hides from other consumers until `expires_at`.
 
@@ -71,6 +81,7 @@ class Lease:
         is_explained: Whether it is known how its previous try ended, if it had one.
         strikes: For a message that is suspected of killing the process, how often it has run alone.
             It is `None` for any other.
+        ticket: What is kept while it waits for a limit.
         heartbeat_done: Is set when the latest heartbeat call for this message has ended.
         lost: Whether SQS may have shown the message to another consumer. It is a flag and not a
             state, because a redelivery or a late heartbeat clears it.
@@ -96,6 +107,7 @@ class Lease:
         "reruns",
         "saw_stopping",
         "strikes",
+        "ticket",
         "verdict",
     )
 
@@ -120,6 +132,7 @@ class Lease:
         self.is_explained = True
         self.strikes: int | None = None
         self.heartbeat_done: trio.Event | None = None
+        self.ticket: Ticket | None = None
         self.lost = False
         self._link = link
         # When the poll was sent. SQS cannot have begun to count its 12 hours any earlier.
@@ -145,6 +158,11 @@ class Lease:
     @property
     def is_pointer(self) -> bool:
         return self.deferred is not None and self.deferred.is_pointer
+
+    @property
+    def is_unparked(self) -> bool:
+        """Whether it is a row of the limits' table, and so no longer in its queue."""
+        return type(self.received) is Unparked
 
     @property
     def receive_count(self) -> int:
@@ -231,11 +249,19 @@ class Lease:
         """
         matters = not self.lost and self.verdict is None
         self.lost = True
-        if matters and cancel and self._scope is not None:
+        if matters and cancel:
+            self.cancel_handler()
+        return matters
+
+    def cancel_handler(self) -> None:
+        """Cancel the handler, if it has begun, for no fault of the message."""
+        if self._scope is not None:
             if self.handler_state is _RUNNING:
                 self._move_handler_to(HandlerState.LEASE_LOST)
             self._scope.cancel()
-        return matters
+
+    def set_ticket(self, ticket: Ticket | None) -> None:
+        self.ticket = ticket
 
     def begin(self, scope: trio.CancelScope) -> None:
         """Record that the handler begins, and that cancelling *scope* cancels it."""

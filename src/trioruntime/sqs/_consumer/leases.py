@@ -6,7 +6,7 @@ between the stages carry only references, so no message is forgotten when a stag
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from ..._messaging.message import DELETE, RELEASE, Verdict
 from ..._messaging.wire import Received
@@ -102,6 +102,16 @@ class LeaseTable:
             else:
                 to_handle.append(lease)
         return to_handle
+
+    def admit_unparked(
+        self, messages: Sequence[Received], received_at: float, expires_at: float
+    ) -> list[Lease]:
+        """Record messages that come from the limits' table. Each has an ID that is new."""
+        leases = [
+            Lease(self._link, each, received_at, received_at, expires_at) for each in messages
+        ]
+        self._held.update((lease.received.message_id, lease) for lease in leases)
+        return leases
 
     def still_hides(self, lease: Lease, now: float) -> bool:
         """Say whether *lease* is in force: neither run out, nor replaced by a later delivery."""

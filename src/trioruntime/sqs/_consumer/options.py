@@ -15,6 +15,8 @@ import trio
 
 from ... import Backoff, Capacity, Component, ComponentOptions
 from ..._messaging.decoders import Decoder
+from ..._messaging.ledger import Quota
+from ..._messaging.limits import Limit
 from ..._messaging.message import Message
 from ..._messaging.payloads import S3Payloads
 from ..._messaging.routes import Middleware
@@ -73,7 +75,9 @@ class ConsumerOptions(ComponentOptions, total=False):
         decode: Turns a body into the handler's argument, in place of the annotation.
         payloads: Where a body that is a pointer to S3 may be fetched from.
         middleware: Each an `async fn(message, call_next)` around the handler; the first outermost.
-        rate_limit: The most messages a second to receive.
+        limits: Each a `Concurrency` or a `Rate` of `trioruntime.limits`. A message begins when
+            all of them let it.
+        rate_limit: Short for one more limit, `Rate(rate_limit)`, whose burst is one batch.
         warn_after: The seconds after which a handler that still runs is logged; 900 by default.
         requires: Components without which it must not poll, such as a database.
         capacity: A limit on running handlers that it shares with other consumers.
@@ -99,6 +103,7 @@ class ConsumerOptions(ComponentOptions, total=False):
     decode: Callable[[str], Any] | None
     payloads: S3Payloads | None
     middleware: Sequence[Middleware] | None
+    limits: Sequence[Limit] | None
     rate_limit: float | None
     warn_after: float | None
     requires: Sequence[Component] | None
@@ -137,6 +142,16 @@ def _check_requires(validator: Validator, name: str, requires: Any) -> Any:
     if not isinstance(requires, list | tuple):
         validator.refuse(name, "a list of components", requires)
     return tuple(validator.instance(f"each of {name}", each, Component) for each in requires)
+
+
+def _check_limits(validator: Validator, name: str, limits: Any) -> Any:
+    if not (isinstance(limits, list | tuple) and all(isinstance(each, Limit) for each in limits)):
+        validator.refuse(name, "a list of Concurrency and Rate, from trioruntime.limits", limits)
+    if len({each._name for each in limits}) < len(limits):
+        validator.refuse(name, "different limits, each with a name of its own", limits)
+    if len({each._database for each in limits} - {None}) > 1:
+        validator.refuse(name, "in one database, so that one transaction takes them all", limits)
+    return tuple(limits)
 
 
 def _check_priority(validator: Validator, name: str, priority: Any) -> Any:
@@ -184,6 +199,7 @@ class Options:
     decode: Decoder | None = _option(None, _check_decode)
     payloads: S3Payloads | None = _option(None, Validator.instance, kind=S3Payloads)
     middleware: Sequence[Middleware] | None = _option(None, Validator.functions)
+    limits: Sequence[Limit] | None = _option(None, _check_limits)
     rate_limit: float | None = _option(None, Validator.positive, unit="messages a second")
     warn_after: float | None = _option(900, Validator.positive, optional=True)
     requires: Sequence[Component] | None = _option(None, _check_requires)
@@ -220,6 +236,27 @@ class Options:
     def max_held(self) -> int:
         """The most messages that may be running or ready to run."""
         return self.slots + (self.concurrency * self.batching.size if self.capacity else 0)
+
+    def all_limits(self) -> list[Limit]:
+        """Return the limits with that of `rate_limit`, in the order in which they are asked.
+
+        A refusal by a key lets other messages go on, so those come first. Rates come last.
+        """
+        limits = list(self.limits or ())
+        if self.rate_limit:
+            limits.append(Limit(Quota(self.rate_limit, per=1, burst=self.batching.size)))
+        return sorted(limits, key=lambda each: (each._key is None, each._quota.per is not None))
+
+    @property
+    def receive_rate(self) -> float | None:
+        """The messages a second to receive, if a rate of this process shows that no more can run.
+
+        With a key, the consumer must be free to read past the messages of a busy one.
+        """
+        limits = self.all_limits()
+        quotas = [each._quota for each in limits if each._database is None]
+        rates = [e.number / e.per for e in quotas if e.per and e.burst <= self.batching.size]
+        return None if any(each._key for each in limits) else min(rates, default=None)
 
     def with_polls_within(self, drain: float) -> Self:
         """Return these options with a `wait_time` that lets a poll end within *drain* seconds.

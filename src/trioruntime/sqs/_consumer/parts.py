@@ -6,18 +6,20 @@ import trio
 
 from ... import Component, ConfigError
 from ..._messaging.hooks import HandlerHooks
+from ..._messaging.limits import Store
 from ..._messaging.message import DELETE
 from ..._messaging.outgoing import SendLimits
 from ...aws import AwsClient
 from ...lowlevel import Notifier, Validator, call_in_trio, get_logger
 from .._dead_letters import Forwarder, plan_dead_letters
-from .._queue import Address
+from .._queue import Address, Queue
 from .capacity import PollStatus
 from .context import ConsumerContext, guard_observe
 from .failures import FailurePolicy
 from .gates import Concurrency, Gates, Pause
 from .lease import HandlerLink
 from .leases import LeaseTable
+from .limiter import Limiter
 from .options import Options
 from .requirements import Requirements
 from .tries import Tries
@@ -45,6 +47,7 @@ class ConsumerParts:
     requirements: Requirements
     tries: Tries
     failures: FailurePolicy
+    limiter: Limiter | None
     forwarder: Forwarder | None
     may_poll_changed: Notifier
 
@@ -100,6 +103,12 @@ async def create_parts(
     tries = Tries(plan, context)
     concurrency = Concurrency(options.concurrency)
     requirements = Requirements(consumer.name, options)
+    failures = FailurePolicy(context, leases, tries, can_reject=plan.forwarder is not None)
+    limiter = None
+    if limits := options.all_limits():
+        store = await _open_store(options, queue, attributes)
+        limiter = Limiter(limits, store, context, leases, tries, failures)
+        gates.add(limiter)
     gates.add(requirements)
     gates.add(concurrency)
     pause.attach(context.token)
@@ -112,10 +121,23 @@ async def create_parts(
         concurrency=concurrency,
         requirements=requirements,
         tries=tries,
-        failures=FailurePolicy(context, leases, tries, can_reject=plan.forwarder is not None),
+        failures=failures,
+        limiter=limiter,
         forwarder=plan.forwarder,
         may_poll_changed=may_poll_changed,
     )
+
+
+async def _open_store(options: Options, queue: Queue, attributes: dict[str, str]) -> Store | None:
+    shared = [each for each in options.limits or () if each._database is not None]
+    if not shared:
+        return None
+    # A queue has several URLs, so its parked messages are stored under an ARN. Its partition is
+    # always written as "aws", since the region implies the real one.
+    address = queue.full_address(attributes)
+    region = address.region or await queue.aws._region_for("sqs")
+    arn = f"arn:aws:sqs:{region}:{address.account or 0}:{address.name}"
+    return await shared[0]._open_store(shared, arn)
 
 
 def _choose_visibility(

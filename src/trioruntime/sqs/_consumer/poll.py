@@ -114,7 +114,8 @@ class Poller:
         self._stopping = stopping
         self._queue = context.queue.trying_once(options.wait_time + REPLY_TIMEOUT)
         self._stalls = Stalls(context.visibility)
-        self._rate_limiter = RateLimiter(options.rate_limit) if options.rate_limit else None
+        rate = options.receive_rate
+        self._rate_limiter = RateLimiter(rate) if rate else None
         self._max_messages = MAX_BATCH
         self._max_polls = MAX_POLLS
         if self._rate_limiter:

@@ -59,6 +59,7 @@ class Tries:
 
     Attributes:
         limit: The tries that a message may have. It is infinite if there is no dead-letter queue.
+        may_send: Whether a copy may be sent to the queue, as far as is known.
         retries_in_place: Whether a FIFO group's first message is kept between its tries.
     """
 
@@ -69,6 +70,8 @@ class Tries:
         self._plan = plan
         self._context = context
         self._may_copy = plan.may_copy
+        # Without a dead-letter queue the plan has not asked SQS, so a copy is tried when needed.
+        self.may_send = plan.may_copy or (self.limit == math.inf and not self._fifo)
         self._records: dict[str, Record] = {}
         self._suspect_from = self.limit + 1
         if self.retries_in_place:
@@ -144,7 +147,8 @@ class Tries:
 
     def is_on_last_receive(self, lease: Lease) -> bool:
         """Say whether the redrive policy would move the message if it went back to its queue."""
-        return lease.received.attributes.receive_count >= self._plan.max_receives
+        receives = lease.received.attributes.receive_count
+        return receives >= self._plan.max_receives and not lease.is_unparked
 
     def is_last_try(self, lease: Lease) -> bool:
         if lease.attempt >= self.limit:
@@ -162,8 +166,17 @@ class Tries:
         return not (is_policys_limit and is_plain and self.is_on_last_receive(lease))
 
     def can_copy(self, lease: Lease) -> bool:
-        """Say whether a copy with a mark can take the message's place."""
-        return self._may_copy and has_room_for_mark(lease.received, self._context.max_bytes)
+        """Say whether its row, or a marked copy in its place, can keep the message's tries."""
+        return lease.is_unparked or (self._may_copy and self.can_replace(lease))
+
+    def can_replace(self, lease: Lease) -> bool:
+        """Say whether a copy with a mark can be sent to the queue."""
+        return self.may_send and has_room_for_mark(lease.received, self._context.max_bytes)
+
+    def own_tries(self, lease: Lease) -> int:
+        """Return the tries of a parked message that goes back to its row."""
+        record = self._records.pop(lease.received.message_id, None)
+        return record.tries if record else lease.attempt - isinstance(lease.verdict, Excused)
 
     def replacement_for(self, lease: Lease) -> Requeue | None:
         """Return the copy that must take the place of a message before it runs, if one must."""
@@ -191,7 +204,7 @@ class Tries:
 
     def stop_copying(self) -> None:
         """Call this once SQS has refused a copy for lack of a permission."""
-        self._may_copy = False
+        self._may_copy = self.may_send = False
 
     def going_back(self, lease: Lease, retry: Verdict, now: float) -> Verdict:
         """Record that the message goes back to its queue. Return *retry*, or a `Requeue` for it."""
@@ -204,7 +217,10 @@ class Tries:
             # Another consumer may have the message, so a copy could be a duplicate.
             return retry
         delay = left if retry.delay is None else retry.delay
-        if self.is_on_last_receive(lease):
+        if lease.is_unparked:
+            # It stays in its row, unless only the redrive policy can make it a dead letter.
+            needs_copy = not is_excused and tries >= self.limit and self.can_replace(lease)
+        elif self.is_on_last_receive(lease):
             needs_copy = self._can_requeue(lease) and (is_excused or tries < self.limit)
         else:
             needs_copy = is_excused and delay <= MAX_DELAY and self._can_requeue(lease)
