@@ -2,10 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, Row, Table, bindparam, select, tuple_
+from sqlalchemy import (
+    Connection,
+    Dialect,
+    Executable,
+    Row,
+    Select,
+    Table,
+    bindparam,
+    select,
+    tuple_,
+)
 
 from .._messaging.ledger import Key, KeyState, Ledger
 from .._sql.clock import as_time, current_time
@@ -24,6 +36,9 @@ MAX_KEYS = 5000
 # One transaction purges at most this many keys.
 PURGE_BATCH = 10_000
 
+# Building a statement takes longer than running it, and the limits are locked meanwhile.
+built_once = lru_cache(maxsize=256)
+
 _decode_state = msgspec.json.Decoder(KeyState).decode
 
 
@@ -40,9 +55,7 @@ def lock(connection: Connection, names: Iterable[str]) -> None:
 
 
 def read_clock(connection: Connection) -> float:
-    return (
-        connection.execute(select(as_time(current_time(connection.dialect)))).one()[0].timestamp()
-    )
+    return connection.execute(_clock(connection.dialect)).scalar_one().timestamp()
 
 
 def rows_of(connection: Connection, table: Table, keys: Iterable[Key]) -> Iterator[Row[Any]]:
@@ -52,26 +65,42 @@ def rows_of(connection: Connection, table: Table, keys: Iterable[Key]) -> Iterat
         by_name[key.name].append(key.value)
     for name, values in by_name.items():
         for start in range(0, len(values), MAX_KEYS):
-            is_wanted = table.c["key"].in_(values[start : start + MAX_KEYS])
-            yield from connection.execute(
-                select(table).where(table.c.name == name, is_wanted)
-            ).all()
+            wanted = {"name": name, "keys": values[start : start + MAX_KEYS]}
+            yield from connection.execute(_select(table), wanted).all()
 
 
 def upsert(connection: Connection, table: Table, rows: list[dict[str, Any]]) -> None:
     if rows:
-        insert = insert_into(table, connection.dialect)
-        new = {each.name: insert.excluded[each.name] for each in table.c if not each.primary_key}
-        connection.execute(
-            insert.on_conflict_do_update(index_elements=table.primary_key, set_=new), rows
-        )
+        connection.execute(_upsert(table, connection.dialect), rows)
 
 
 def delete(connection: Connection, table: Table, rows: list[dict[str, Any]]) -> None:
     """Delete the rows that have these primary keys."""
     if rows:
-        is_row = (each == bindparam(each.name) for each in table.primary_key)
-        connection.execute(table.delete().where(*is_row), rows)
+        connection.execute(_delete(table), rows)
+
+
+@built_once
+def _clock(dialect: Dialect) -> Select[datetime]:
+    return select(as_time(current_time(dialect)))
+
+
+@built_once
+def _select(table: Table) -> Executable:
+    is_wanted = table.c["key"].in_(bindparam("keys", expanding=True))
+    return select(table).where(table.c.name == bindparam("name"), is_wanted)
+
+
+@built_once
+def _upsert(table: Table, dialect: Dialect) -> Executable:
+    insert = insert_into(table, dialect)
+    new = {each.name: insert.excluded[each.name] for each in table.c if not each.primary_key}
+    return insert.on_conflict_do_update(index_elements=table.primary_key, set_=new)
+
+
+@built_once
+def _delete(table: Table) -> Executable:
+    return table.delete().where(*(each == bindparam(each.name) for each in table.primary_key))
 
 
 def purge(connection: Connection, table: Table, now: float) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import msgspec
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, Executable, Table, func, select
 
 from .._messaging.ledger import Answer, Key, Ledger, Quota
 from .._messaging.limits import PERMIT_LIFE, Candidate, Reply, Round, Unparked
@@ -124,8 +124,8 @@ class Transaction:
         return self._connection.execute(count).scalar_one()
 
     def _read_quotas(self) -> dict[str, Quota]:
-        quotas, table = dict(self._member.quotas), self._tables.limits
-        query = select(*table.c["name", "override", "paused"]).where(table.c.name.in_(list(quotas)))
+        quotas = dict(self._member.quotas)
+        query = _overrides(self._tables.limits, *quotas)
         for name, override, paused in self._connection.execute(query):
             number = override or quotas[name].number
             quotas[name] = quotas[name]._replace(number=number, is_paused=paused)
@@ -133,13 +133,7 @@ class Transaction:
 
     def _next_due(self) -> float:
         """Return when the queue's next line or row is due."""
-        times = [
-            select(func.min(each.c.due_at))
-            .where(each.c.queue == self._member.queue, each.c.due_at.is_not(None))
-            .scalar_subquery()
-            for each in (self._tables.lines, self._tables.messages)
-        ]
-        found = self._connection.execute(select(*times)).one()
+        found = self._connection.execute(_due_times(self._tables, self._member.queue)).one()
         return min((time for time in found if time is not None), default=math.inf)
 
     def _read_due(self) -> list[int]:
@@ -244,3 +238,17 @@ class Transaction:
         _keys.upsert(self._connection, self._tables.lines, changed)
         _keys.delete(self._connection, self._tables.lines, emptied)
         return ids
+
+
+@_keys.built_once
+def _overrides(limits: Table, *names: str) -> Executable:
+    return select(*limits.c["name", "override", "paused"]).where(limits.c.name.in_(names))
+
+
+@_keys.built_once
+def _due_times(tables: Tables, queue: str) -> Executable:
+    earliest = (
+        select(func.min(each.c.due_at)).where(each.c.queue == queue, each.c.due_at.is_not(None))
+        for each in (tables.lines, tables.messages)
+    )
+    return select(*(each.scalar_subquery() for each in earliest))

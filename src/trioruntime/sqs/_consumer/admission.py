@@ -11,6 +11,7 @@ while its message waits for something else. A message that is refused leaves the
 | A key of this process | Waits in memory and frees its slot, or is deferred if too many wait |
 """
 
+import itertools
 import math
 import random
 import uuid
@@ -72,8 +73,13 @@ class Admission:
         self._stopping = stopping
         self._convert = convert
         self._dispatch = dispatch
+        self._serials = itertools.count()
         # This doubles while every slot comes too late, so a slow database cannot stop all work.
         self._tolerance = 1
+
+    def give_tickets(self, leases: list[Lease]) -> None:
+        for lease in leases:
+            lease.set_ticket(Ticket(next(self._serials)))
 
     async def run(self, call: Call, task: trio.lowlevel.Task, scope: trio.CancelScope) -> None:
         """Like `Caller.run`, for those messages of *call* that their limits let begin."""
@@ -84,6 +90,7 @@ class Admission:
             await self._caller.run(call, task, scope)
             return
         ask = Ask(leases, [self._request(lease) for lease in leases])
+        tolerance = self._tolerance
         try:
             with self._caller.counted_as_waiting(call, None):
                 self._limiter.ask(ask)
@@ -95,7 +102,7 @@ class Admission:
                 if granted and max(granted.values()) > self._context.now():
                     await trio.sleep_until(max(granted.values()))
             is_safe = granted and all(map(self._limiter.holdings.is_safe, granted))
-            if is_safe and self._is_in_time(max(granted.values())):
+            if is_safe and self._is_in_time(max(granted.values()), tolerance):
                 for lease in granted:
                     self._end_wait(lease)
                 call.admit(granted)
@@ -128,7 +135,9 @@ class Admission:
             message = lease.received
             assert isinstance(message, Unparked)
             waiting_from = self._context.now() - message.waited
-            lease.set_ticket(Ticket([], {message.line: message.since}, waiting_from))
+            lease.set_ticket(
+                Ticket(next(self._serials), {message.line: message.since}, waiting_from)
+            )
         self._backlog.held.unparked.update(leases)
         self._backlog.add(leases)
         self._dispatch()
@@ -179,7 +188,7 @@ class Admission:
 
     def _find_keys(self, lease: Lease) -> bool:
         """Say whether the keys of *lease* are known. If a key function fails, the message does."""
-        ticket = lease.ticket or Ticket([], {}, math.inf)
+        ticket = lease.ticket or Ticket(next(self._serials))
         if ticket.keys:
             return True
         try:
@@ -200,7 +209,7 @@ class Admission:
 
     def _request(self, lease: Lease) -> Request:
         assert lease.ticket is not None
-        keys, since, _ = lease.ticket
+        keys, since = list(lease.ticket.keys), lease.ticket.since
         behind = [key for key in keys if key in self._lines and key not in since]
         group = lease.group if self._fifo else None
         return Request(keys=keys, since=since, behind=behind, group=group)
@@ -220,7 +229,8 @@ class Admission:
                 self._backlog.leave(lease, DELETE)
                 continue
             waiting_from = min(ticket.waiting_from, self._context.now())
-            lease.set_ticket(Ticket(ticket.keys, ticket.since | {key: answer.since}, waiting_from))
+            since = {**ticket.since, key: answer.since}
+            lease.set_ticket(ticket._replace(since=since, waiting_from=waiting_from))
             is_full = self._lines.length(key) >= MAX_LINE or not self._backlog.held.can_rest(
                 [lease]
             )
@@ -238,13 +248,14 @@ class Admission:
         )
         return Requeue(delay=delay, tries=lease.attempt - 1) if is_possible else None
 
-    def _is_in_time(self, due_at: float) -> bool:
+    def _is_in_time(self, due_at: float, tolerance: int) -> bool:
+        """Say whether a slot may still be used. *tolerance* is from when it was asked for."""
         quotas = self._limiter.quotas.values()
         interval = min((each.per / each.number for each in quotas if each.per), default=math.inf)
         allowed = max(interval * MAX_LATE_SHARE, MAX_LATE)
         late = self._context.now() - due_at
-        if late > allowed * self._tolerance:
-            self._tolerance *= 2
+        if late > allowed * tolerance:
+            self._tolerance = 2 * tolerance
             return False
         if late <= allowed:
             self._tolerance = 1

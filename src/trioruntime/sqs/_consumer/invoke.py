@@ -167,6 +167,8 @@ class Invoker:
             if self._admission is not None:
                 helpers.start_soon(self._admission.serve)
             async for leases in converted:
+                if self._admission is not None:
+                    self._admission.give_tickets(leases)
                 self._backlog.add(leases)
                 # An idle consumer must not keep its last receive in memory.
                 del leases

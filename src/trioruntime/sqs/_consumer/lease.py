@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,11 +54,15 @@ class HandlerLink:
 
 
 class Ticket(NamedTuple):
-    """A message's *keys*, one for each limit, and *since* when each that refused it has done so."""
+    """A message's *keys*, one for each limit, and *since* when each that refused it has done so.
 
-    keys: list[Key]
-    since: dict[Key, float]
-    waiting_from: float
+    Trio runs tasks in any order, so *serial* keeps the messages in the order of their arrival.
+    """
+
+    serial: int
+    since: Mapping[Key, float] = {}
+    waiting_from: float = math.inf
+    keys: Sequence[Key] = ()
 
 
 class Lease:

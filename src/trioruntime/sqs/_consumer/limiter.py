@@ -65,6 +65,7 @@ class Ask:
     """The requests of one call. If the database fails, it ends with no `answers`."""
 
     def __init__(self, leases: list[Lease], requests: list[Request]) -> None:
+        self.serial = leases[0].ticket.serial if leases[0].ticket else 0
         self.leases = leases
         self.requests = requests
         self.answers: list[Answer] = []
@@ -211,6 +212,7 @@ class Limiter(Gate):
     async def _run_round(self) -> None:
         self._has_news = False
         asks, self._asks = [ask for ask in self._asks if not ask.is_withdrawn], []
+        asks.sort(key=lambda ask: ask.serial)
         leases = [lease for ask in asks for lease in ask.leases]
         requests = [request for ask in asks for request in ask.requests]
         watched = self.lines.take_due()

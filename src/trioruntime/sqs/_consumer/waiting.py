@@ -1,7 +1,6 @@
 """The messages that wait in memory for a limit, in one line for each key. No I/O happens here."""
 
 import bisect
-import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -43,7 +42,6 @@ class WaitingLines:
         self._lines: dict[Key, Line] = {}
         self._check_at: dict[Key, float] = {}
         self._due: dict[Key, None] = {}
-        self._serials = itertools.count()
 
     def __contains__(self, key: Key) -> bool:
         return key in self._lines
@@ -60,7 +58,8 @@ class WaitingLines:
         line = self._lines.setdefault(key, Line(self._now()))
         if not line.waiters:
             self.check_now(key)
-        bisect.insort(line.waiters, Waiter(since, next(self._serials), lease, size))
+        assert lease.ticket is not None
+        bisect.insort(line.waiters, Waiter(since, lease.ticket.serial, lease, size))
         self.count += 1
 
     def wake(self, key: Key, free: int) -> list[Waiter]:

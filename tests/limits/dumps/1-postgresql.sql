@@ -1,0 +1,52 @@
+CREATE TABLE trioruntime_limits (
+	name TEXT NOT NULL, 
+	version INTEGER NOT NULL, 
+	number DOUBLE PRECISION NOT NULL, 
+	per DOUBLE PRECISION, 
+	burst INTEGER NOT NULL, 
+	override DOUBLE PRECISION, 
+	paused BOOLEAN NOT NULL, 
+	PRIMARY KEY (name)
+);
+INSERT INTO trioruntime_limits (name, version, number, per, burst, override, paused) VALUES ('letter', 1, 1.0, NULL, 1, NULL, false);
+INSERT INTO trioruntime_limits (name, version, number, per, burst, override, paused) VALUES ('crm', 1, 5.0, 1.0, 1, 50.0, true);
+CREATE TABLE trioruntime_limit_keys (
+	name TEXT NOT NULL, 
+	key TEXT NOT NULL, 
+	state TEXT NOT NULL, 
+	expires_at DOUBLE PRECISION NOT NULL, 
+	PRIMARY KEY (name, key)
+);
+CREATE INDEX trioruntime_limit_keys_expiry ON trioruntime_limit_keys (expires_at);
+INSERT INTO trioruntime_limit_keys (name, key, state, expires_at) VALUES ('', 'arn:aws:sqs:us-east-1:000000000000:orders', '{"holders":{"899377e9083549ad9bc9cfe07dd4018f":[1,1798700301.340365]}}', 1798700301.340365);
+INSERT INTO trioruntime_limit_keys (name, key, state, expires_at) VALUES ('crm', '', '{"level":1,"level_at":1798700274.377211}', 1798700274.5772111);
+INSERT INTO trioruntime_limit_keys (name, key, state, expires_at) VALUES ('letter', 'a', '{"holders":{"899377e9083549ad9bc9cfe07dd4018f":[1,1798700301.377211]},"oldest":1798700274.377211}', 1798700304.377211);
+CREATE TABLE trioruntime_limit_lines (
+	name TEXT NOT NULL, 
+	key TEXT NOT NULL, 
+	queue TEXT NOT NULL, 
+	since DOUBLE PRECISION NOT NULL, 
+	due_at DOUBLE PRECISION NOT NULL, 
+	PRIMARY KEY (name, key, queue)
+);
+CREATE INDEX trioruntime_limit_lines_due ON trioruntime_limit_lines (queue, due_at);
+INSERT INTO trioruntime_limit_lines (name, key, queue, since, due_at) VALUES ('letter', 'a', 'arn:aws:sqs:us-east-1:000000000000:orders', 1798700274.377211, 1798700301.377211);
+CREATE TABLE trioruntime_limit_messages (
+	id BIGSERIAL NOT NULL, 
+	queue TEXT NOT NULL, 
+	message_id TEXT NOT NULL, 
+	name TEXT NOT NULL, 
+	key TEXT NOT NULL, 
+	message TEXT NOT NULL, 
+	tries INTEGER NOT NULL, 
+	parked_at DOUBLE PRECISION NOT NULL, 
+	since DOUBLE PRECISION NOT NULL, 
+	due_at DOUBLE PRECISION, 
+	lease TEXT, 
+	PRIMARY KEY (id)
+);
+CREATE INDEX trioruntime_limit_messages_due ON trioruntime_limit_messages (queue, due_at) WHERE due_at IS NOT NULL;
+CREATE UNIQUE INDEX trioruntime_limit_messages_id ON trioruntime_limit_messages (queue, message_id);
+CREATE INDEX trioruntime_limit_messages_line ON trioruntime_limit_messages (queue, name, key, since, id) WHERE due_at IS NULL;
+INSERT INTO trioruntime_limit_messages (id, queue, message_id, name, key, message, tries, parked_at, since, due_at, lease) VALUES (1, 'arn:aws:sqs:us-east-1:000000000000:orders', 'cb92c086-3f71-457a-a787-000000000004', 'letter', 'a', '{"MessageId":"cb92c086-3f71-457a-a787-000000000004","ReceiptHandle":"","Body":"a Grüße","Attributes":{"ApproximateReceiveCount":"1","SentTimestamp":"1798700273823"},"MessageAttributes":{"raw":{"DataType":"Binary","BinaryValue":"AP8="}}}', 0, 1798700274.377211, 1798700274.377211, NULL, NULL);
+INSERT INTO trioruntime_limit_messages (id, queue, message_id, name, key, message, tries, parked_at, since, due_at, lease) VALUES (2, 'arn:aws:sqs:us-east-1:000000000000:orders', 'cb92c086-3f71-457a-a787-000000000006', 'letter', 'a', '{"MessageId":"cb92c086-3f71-457a-a787-000000000006","ReceiptHandle":"","Body":"a2","Attributes":{"ApproximateReceiveCount":"1","SentTimestamp":"1798700273823"}}', 0, 1798700274.377211, 1798700274.377211, NULL, NULL);

@@ -1,0 +1,160 @@
+"""Permits through outages, lost replies, full pools and a blocked thread."""
+
+import threading
+import time
+
+import pytest
+import trio
+
+from tests.db.paths import transact
+from tests.limits.helpers import PARKED, Jobs, per_letter, replica, until
+from tests.sqs.helpers import fill
+from trioruntime import Status
+from trioruntime.db import CommitUnknown
+from trioruntime.limits import Concurrency, Rate, _round, _store
+from trioruntime.sqs import Message
+from trioruntime.sqs._consumer import holdings
+
+TIME_LEFT = """SELECT expires_at - extract(epoch FROM now()) FROM trioruntime_limit_keys
+WHERE name = 'letter'"""
+
+
+@pytest.fixture
+def short_life(monkeypatch):
+    """Permits that live for 3 seconds, and not for 27."""
+    monkeypatch.setattr(_round, "PERMIT_LIFE", 3)
+    for name, seconds in {
+        "TRUSTED_TIME": 2.8,
+        "RENEWAL_INTERVAL": 0.2,
+        "BLOCKED_AFTER": 1.1,
+    }.items():
+        monkeypatch.setattr(holdings, name, seconds)
+
+
+@pytest.mark.slow
+async def test_a_restart_of_the_database_cancels_nothing_and_loses_nothing(
+    on_postgres, postgres, queue
+):
+    jobs = Jobs()
+    fill(queue, "a!", "a1")
+    app, consumer = replica(on_postgres, jobs)
+    async with app.running():
+        await on_postgres.until(PARKED, 1)
+        await trio.to_thread.run_sync(postgres.stop)
+        try:
+            fill(queue, "b")
+            await until(lambda: consumer._parts.limiter.error)
+            assert (await consumer.health()).status is Status.DOWN
+            await trio.sleep(1)
+            assert jobs.started == ["a!"]
+        finally:
+            await trio.to_thread.run_sync(postgres.start)
+        await until(lambda: jobs.finished == ["b"])
+        assert (await consumer.health()).status is Status.UP
+        jobs.go.set()
+        await until(lambda: len(jobs.finished) == 3)
+    assert (jobs.cancelled, queue.statistics().received) == ([], 3)
+
+
+@pytest.mark.slow
+async def test_a_handler_is_cancelled_before_its_permit_expires_and_that_is_no_try(
+    on_postgres, postgres, queue, short_life, caplog
+):
+    async def handle(message: Message[str]):
+        attempts.append(message.attempt)
+        await jobs(message.body)
+
+    jobs, attempts = Jobs(), []
+    fill(queue, "a!")
+    async with replica(on_postgres, handle)[0].running():
+        await until(lambda: jobs.started)
+        with postgres.frozen():
+            await until(lambda: jobs.cancelled)
+        jobs.go.set()
+        await until(lambda: jobs.finished)
+    assert (attempts, "lost the permits of 1 messages" in caplog.text) == ([1, 1], True)
+
+
+async def test_a_thread_whose_permit_the_database_forgot_takes_it_again(
+    target, queue, short_life, caplog
+):
+    def handle(body: str):
+        started.append(body)
+        may_end.wait(30)
+
+    started, may_end = [], threading.Event()
+    fill(queue, "a1")
+    async with replica(target, handle)[0].running():
+        await until(lambda: started)
+        while "no longer had them" not in caplog.text:
+            # A renewal that is under way can write the row again.
+            await trio.to_thread.run_sync(target.sql, "DELETE FROM trioruntime_limit_keys")
+            await trio.sleep(0.1)
+        fill(queue, "a2")
+        await target.until(PARKED, 1)
+        assert started == ["a1"]
+        may_end.set()
+        await target.until(PARKED, 0)
+    assert started == ["a1", "a2"]
+
+
+@pytest.mark.slow
+async def test_renewals_go_on_while_handlers_have_every_connection(on_postgres, queue, short_life):
+    async def handle(body: str):
+        await transact(app["db"], "SELECT pg_sleep(4)")
+        finished.append(body)
+
+    finished = []
+    fill(queue, "a")
+    app, _ = replica(on_postgres, handle, pool_size=1)
+    async with app.running():
+        await queue.wait_for(acked=1, timeout=30)
+    assert (finished, queue.statistics().received) == (["a"], 1)
+
+
+@pytest.mark.slow
+async def test_a_handler_that_blocks_trio_keeps_its_permit(on_postgres, queue, short_life, caplog):
+    async def handle(body: str):
+        time.sleep(5)  # noqa: ASYNC251
+        left.extend(on_postgres.sql(TIME_LEFT))
+        await trio.sleep(0.5)
+
+    left = []
+    fill(queue, "a")
+    async with replica(on_postgres, handle)[0].running():
+        await queue.wait_for(acked=1, timeout=30)
+    assert (len(left), left[0] > 0, "lost the permits" in caplog.text) == (1, True, False)
+
+
+async def test_slots_that_aged_while_trio_was_blocked_are_taken_again(target, queue):
+    async def handle(body: str):
+        times.append(time.monotonic())
+        time.sleep(0.6 * (len(times) == 1))  # noqa: ASYNC251
+
+    times = []
+    fill(queue, *"aaaaaaaa")
+    limits = lambda db: [Rate(5, burst=4, db=db, name="crm", create=True)]  # noqa: E731
+    async with replica(target, handle, limits)[0].running():
+        await queue.wait_for(acked=8, timeout=30)
+    # The three slots that were given with the first would otherwise add to the new burst.
+    assert sum(times[1] <= each < times[1] + 0.15 for each in times) <= 4
+
+
+@pytest.mark.slow
+async def test_a_commit_whose_reply_is_lost_leaks_no_permit_and_no_message(
+    target, queue, monkeypatch
+):
+    async def exchange(store, work):
+        reply = await real(store, work)
+        if work.candidates and not failed:
+            failed.append(work)
+            raise CommitUnknown("the reply was lost")
+        return reply
+
+    real, failed, jobs = _store.SqlStore.exchange, [], Jobs()
+    monkeypatch.setattr(_store.SqlStore, "exchange", exchange)
+    fill(queue, "a1", "a2", "b1")
+    limits = lambda db: [per_letter(db), Concurrency(3)]  # noqa: E731
+    async with replica(target, jobs, limits)[0].running():
+        await until(lambda: set(jobs.finished) == {"a1", "a2", "b1"}, timeout=15)
+    assert (len(failed), jobs.most["a"]) == (1, 1)
