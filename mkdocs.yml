@@ -14,6 +14,7 @@ nav:
       - bodies.md
       - dead-letters.md
       - priorities.md
+      - limits.md
       - addresses.md
   - Publish:
       - publishing.md

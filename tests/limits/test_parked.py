@@ -125,12 +125,15 @@ async def test_it_stays_for_a_replica_that_has_another_limit(target, queue):
     assert sorted(jobs.finished) == ["a1", "a2"]
 
 
-async def test_what_could_not_be_sent_back_is_left_for_the_command(target, queue, local_aws):
+async def test_what_could_not_be_sent_back_is_left_for_the_command(
+    target, queue, local_aws, caplog
+):
     fill(queue, "a!")
     ids = fill(queue, *["a"] * 12)
     async with replica(target, Jobs(), shutdown_timeout=0.05)[0].running():
         await target.until(PARKED, 12)
         local_aws.inject("SendMessageBatch", Fault.error("AccessDenied", status=403), times=None)
+    assert "leaves 12 messages parked" in caplog.text
     async with local_aws.serving() as url:
         with local_aws.standing_in(url):
             failed = await trio.to_thread.run_sync(command, target.url, "requeue", "letter")

@@ -122,6 +122,7 @@ class Reply:
         next_due: In how many seconds more parked messages may be ready.
         parked: How many messages of the queue were parked before this round, if they were counted.
         parked_change: By how many this round has changed that number.
+        is_last: Whether the consumer is leaving, and its queue has no other.
     """
 
     read_at: float
@@ -134,6 +135,7 @@ class Reply:
     next_due: float = math.inf
     parked: int | None = None
     parked_change: int = 0
+    is_last: bool = False
 
 
 class Store(abc.ABC):

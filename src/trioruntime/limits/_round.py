@@ -76,7 +76,7 @@ class Transaction:
         self._tables = member.tables
         self._work = work
         _keys.begin(connection)
-        parked = self._count_parked() if work.is_upkeep else None
+        parked = self._count_parked() if work.is_upkeep or work.is_leaving else None
         member.lock(connection)
         self._now = _keys.read_clock(connection)
         self._reply = Reply(read_at=member.clock(), quotas=self._read_quotas(), parked=parked)
@@ -106,7 +106,8 @@ class Transaction:
 
         ids += self._visit_lines(0 if work.is_leaving else work.room - len(ids))
         reply.unparked.extend(self._messages.lease(dict.fromkeys(ids, 0)))
-        if work.is_leaving and work.room and not ledger.has_other_holders(presence):
+        is_last = work.is_leaving and not ledger.has_other_holders(presence)
+        if is_last and work.room:
             reply.unparked.extend(self._messages.lease_any(work.after, work.room))
         if len(ids) >= work.room or work.is_leaving:
             next_due = math.inf
@@ -115,7 +116,9 @@ class Transaction:
         stored.save(ledger, now)
         if work.is_upkeep:
             _keys.purge(self._connection, self._tables.keys, now)
-        return replace(reply, next_due=next_due - now, parked_change=self._messages.change)
+        return replace(
+            reply, next_due=next_due - now, parked_change=self._messages.change, is_last=is_last
+        )
 
     def _count_parked(self) -> int:
         columns = self._tables.messages.c

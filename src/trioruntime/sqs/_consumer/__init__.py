@@ -23,6 +23,10 @@ Within `invoke`, a message waits in the `backlog`, which keeps the order of FIFO
 its handler, `endings` says how that ended, and `verdicts` says what becomes of the message. A
 single message is a batch of one.
 
+Under limits, a call goes through `admission` first. That asks the `limiter`, which runs in `open`.
+A refused message waits in `waiting`, or is parked in the database, where `holdings` keeps what the
+consumer has leased.
+
 To add a condition for taking on work, see `_messaging/gate.py`. `requirements`, `sharing` and
 `quarantine` are examples.
 

@@ -118,7 +118,7 @@ class Admission:
         unstarted = Counter(
             lease.received.line
             for lease in self._backlog.held.unparked
-            if isinstance(lease.received, Unparked) and lease.ticket is not None
+            if isinstance(lease.received, Unparked) and lease.ticket and lease.ticket.is_pending
         )
         if self._stopping.is_set() or not self._parts.gates.allow_polls:
             return 0, unstarted

@@ -57,12 +57,14 @@ class Ticket(NamedTuple):
     """A message's *keys*, one for each limit, and *since* when each that refused it has done so.
 
     Trio runs tasks in any order, so *serial* keeps the messages in the order of their arrival.
+    It *is_pending* until it has been given its permits, or has been parked.
     """
 
     serial: int
     since: Mapping[Key, float] = {}
     waiting_from: float = math.inf
     keys: Sequence[Key] = ()
+    is_pending: bool = True
 
 
 class Lease:

@@ -20,7 +20,7 @@ from ..._messaging.gate import Gate
 from ..._messaging.ledger import Answer, Key, Request, Room
 from ..._messaging.limits import Candidate, Limit, Reply, Round, Store
 from ..._messaging.message import Delivery
-from ..._messaging.wire import MAX_DELAY
+from ..._messaging.wire import MAX_BATCH, MAX_DELAY
 from ...lowlevel import Notifier, RepeatedFault, current_deadline, describe_error, get_logger
 from .context import ConsumerContext
 from .failures import FailurePolicy
@@ -77,6 +77,11 @@ class Ask:
 
     def end(self, answers: list[Answer]) -> None:
         self.answers = answers
+        # The next round may begin before the call's task has run.
+        for lease, answer in zip(self.leases, answers, strict=False):
+            if lease.ticket is not None:
+                is_pending = answer.refused_by is not None and not answer.is_parked
+                lease.set_ticket(lease.ticket._replace(is_pending=is_pending))
         self.ended.set()
 
 
@@ -184,17 +189,22 @@ class Limiter(Gate):
         if self._store is None:
             return
         self._is_leaving = True
-        after, size = 0, HAND_BACK_SIZE // 10
+        # The first copies are few, because the role may turn out not to be allowed to send.
+        after, size, is_last = 0, MAX_BATCH, False
         with trio.move_on_at((trio.current_time() + current_deadline()) / 2):
             while True:
+                await self._leases.wait_until_sent()
                 async with self._one_round:
+                    if self._leases.unsent:
+                        continue  # The round before this one has leased rows, and given them back.
                     work = self.holdings.begin_round(())
                     room = size if self._tries.may_send else 0
                     reply = await self._exchange(
                         replace(work, is_leaving=True, room=room, after=after)
                     )
+                    is_last = reply is not None and reply.is_last
                     if reply is None or not reply.unparked:
-                        return
+                        break
                     leases = self.holdings.admit(reply.unparked)
                 for lease, message in zip(leases, reply.unparked, strict=True):
                     verdict = Requeue(delay=message.delay, tries=message.earlier_tries)
@@ -202,8 +212,13 @@ class Limiter(Gate):
                     self._failures.decide(
                         lease, verdict if can_go else Excused(delay=message.delay)
                     )
-                await self._leases.wait_until_sent()
                 after, size = max(each.row for each in reply.unparked), HAND_BACK_SIZE
+        if is_last and self.parked:
+            text = (
+                "%s leaves %d messages parked. They run once a consumer of the queue has a limit "
+                "in this database, or after `trioruntime limits requeue`"
+            )
+            logger.warning(text, self._context.name, self.parked)
 
     def _on_free(self, key: Key) -> None:
         if self.lines.check_now(key):
@@ -302,10 +317,10 @@ class Limiter(Gate):
             self.quotas.update(reply.quotas)
             counted = (self.parked or 0) if reply.parked is None else reply.parked
             self.parked = max(0, counted + reply.parked_change)
-        self._set_error(error if reply is None else None)
+        self._set_gate(error if reply is None else None)
         return reply
 
-    def _set_error(self, error: str | None) -> None:
+    def _set_gate(self, error: str | None) -> None:
         # Nothing could run under a paused limit without a key, so nothing is received.
         is_paused = any(self.quotas[e._name].is_paused for e in self.limits if e._key is None)
         state = (error is None and not is_paused, error is not None)
