@@ -50,13 +50,13 @@ async def test_a_quiet_key_passes_a_busy_one_and_waiting_is_no_try(
         seen[message.id] = message.attempt
         await jobs(message.body)
 
-    ids, jobs, seen = fill(strict, "a:2", *(f"a{n}:0.5" for n in range(249)), "b"), Jobs(), {}
+    ids, jobs, seen = fill(strict, "a:2", *(f"a{n}:0.5" for n in range(129)), "b"), Jobs(), {}
     async with Consumer("orders", handle, limits=one_per_letter(), heartbeat=heartbeat).running():
         await trio.sleep(1)
         assert jobs.finished == ["b"]
-        await until(lambda: len(jobs.finished) == 251, timeout=300)
+        await until(lambda: len(jobs.finished) == 131, timeout=300)
     assert (seen, strict.statistics().redriven) == (dict.fromkeys(ids, 1), 0)
-    assert strict.statistics().sent < 251 * 12
+    assert strict.statistics().sent < 131 * 6
 
 
 async def test_consumers_that_have_one_limit_share_it_fairly(local_aws, autojump_clock):

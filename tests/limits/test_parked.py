@@ -12,6 +12,8 @@ from trioruntime.local import Fault
 from trioruntime.s3 import S3Payloads
 from trioruntime.sqs import Consumer, DeadLetter, Message, Publisher
 
+CONSUMERS = "SELECT state FROM trioruntime_limit_keys WHERE name = ''"
+
 
 @pytest.fixture
 def dead(local_aws):
@@ -121,8 +123,11 @@ async def test_it_stays_for_a_replica_that_has_another_limit(target, queue):
         await target.until(PARKED, 2)
         later, _ = replica(target, jobs, lambda db: [Rate(100, db=db, name="crm")])
         async with later.running():
+            await until(lambda: len(json.loads(target.sql(CONSUMERS)[0])["holders"]) == 2)
+            await app.stop()
             await until(lambda: len(jobs.finished) == 2)
     assert sorted(jobs.finished) == ["a1", "a2"]
+    assert queue.statistics().sent == 4  # Only the message that was interrupted has been copied.
 
 
 async def test_what_could_not_be_sent_back_is_left_for_the_command(

@@ -23,12 +23,15 @@ from trioruntime.sqs import BatchConsumer
 
 
 async def test_replicas_never_pass_the_limit_of_a_key(every_target, queue):
-    bodies, jobs = [f"{key}{n}:0.01" for n in range(15) for key in "ab"], Jobs()
+    bodies, jobs = [f"{key}{n}!" for n in range(15) for key in "ab"], Jobs()
     async with AsyncExitStack() as stack:
         for _ in range(3):
             app, _ = replica(every_target, jobs, lambda db: [per_letter(db, 2)])
             await stack.enter_async_context(app.running())
         fill(queue, *bodies)
+        await every_target.until(PARKED, 26)
+        await until(lambda: len(jobs.started) == 4)
+        jobs.go.set()
         await until(lambda: len(jobs.finished) == 30)
     assert (sorted(jobs.finished), jobs.most["a"], jobs.most["b"]) == (sorted(bodies), 2, 2)
     assert every_target.sql(PARKED) == [0]

@@ -270,8 +270,8 @@ MUTANTS = [
     Mutant(
         "messages that never began are left hidden",
         "sqs/_consumer/backlog.py",
-        "self._leave(first, GIVE_BACK)",
-        "self._leave(first, Excused())",
+        "self.leave(first, GIVE_BACK)",
+        "self.leave(first, Excused())",
     ),
     Mutant(
         "a handler that finishes during the drain isn't acknowledged",
@@ -294,7 +294,7 @@ MUTANTS = [
     Mutant(
         "a FIFO group goes on after a failure",
         "sqs/_consumer/backlog.py",
-        "        else:\n            self._leave(first, verdict)\n",
+        "        else:\n            self.leave(first, verdict)\n",
         "        else:\n            self._failures.decide(group.popleft(), verdict)\n"
         "            self._advance(name)\n",
     ),

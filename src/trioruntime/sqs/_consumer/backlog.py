@@ -164,15 +164,15 @@ class Backlog:
         A refused follower, and the rest of its group, become ready in their turn.
         """
         kept, firsts = [], []
-        ended: set[Group] = set()
+        cut: set[Group] = set()
         for lease in batch:
-            if lease not in refused and lease.group not in ended:
+            if lease not in refused and lease.group not in cut:
                 kept.append(lease)
                 continue
             if self._group_of(lease)[0] is lease:
                 firsts.append(lease)
             if self._fifo:
-                ended.add(lease.group)
+                cut.add(lease.group)
                 self._taken[lease.group] -= 1
                 if not self._taken[lease.group]:
                     del self._taken[lease.group]
