@@ -173,6 +173,7 @@ class Admission:
             await trio.sleep(math.inf if self._fifo else margin / 2)
             for waiter in self._lines.remove_if(is_expiring):
                 self._backlog.end_wait(waiter, self._copy_of(waiter.lease, 0) or GIVE_BACK)
+                self._dispatch()  # A drain may be waiting for this message.
 
     def _with_keys(self, call: Call) -> list[Lease]:
         """Return the messages of *call* that could run, each with a ticket that has its keys."""
