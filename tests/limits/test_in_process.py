@@ -245,6 +245,16 @@ def test_a_mistake_is_refused_in_the_constructor(make, text):
         make()
 
 
+def test_a_consumer_needs_the_database_of_its_limits_and_may_send_for_a_key():
+    def actions(limit):
+        return next(iter(consumer(limit).needs())).actions
+
+    db = database()
+    assert db in list(consumer(Rate(1, db=db, name="crm")).needs())
+    assert "sqs:SendMessage" in actions(Rate(1, key=first_letter))
+    assert "sqs:SendMessage" not in actions(Rate(1))
+
+
 def test_limits_without_a_database_do_not_import_sqlalchemy():
     code = """if True:
         import sys

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from .. import Component
 from .ledger import Answer, Key, Quota, Request, Room
 from .message import Message
 from .wire import Received
@@ -37,7 +38,7 @@ class Limit:
         self,
         quota: Quota,
         key: KeyFunction | None = None,
-        database: object = None,
+        database: Component | None = None,
         name: str | None = None,
     ) -> None:
         self._quota = quota

@@ -31,6 +31,7 @@ def consumer_needs(
     can_defer = [code for code, route in zip(handlers, routes, strict=True) if route.wants_message]
     sends_copies = (
         options.dead_letter is not None
+        or any(limit._key is not None for limit in options.limits or ())
         or any(each.postpones for each in hooks)
         or any("defer" in code.names for code in (*can_defer, *middleware))
     )
@@ -56,5 +57,6 @@ def consumer_needs(
         target = Address.parse("DeadLetter", options.dead_letter.queue)
         yield sending_need(target, "queue", region, purpose="dead letters")
     yield from options.requires or ()
+    yield from {each._database for each in options.limits or () if each._database is not None}
     for code in (*middleware, *handlers):
         yield from code.components
