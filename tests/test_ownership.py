@@ -48,6 +48,7 @@ EXCEPTIONS = {
     "_core.completion": ("sqs", "A consumer asks whether a cancellation cut a handler short."),
     "_core.component": ("bridge cli sqs testing", "These run an App, or follow its whole stop."),
     "_core.context": ("sqs telemetry testing", "It names the running component and message."),
+    "_core.cpus": ("cli process", "A pool and the command count a container's CPUs alike."),
     "_core.errors": ("http sqs", "The error of code that calls asyncio names the bridge."),
     "_core.extras": (
         "bridge celery cli db django http outbox process telemetry",
@@ -67,6 +68,10 @@ EXCEPTIONS = {
         "These check a handler for a missing await, or note a call without the cost of `watched`.",
     ),
     "_core.validation": ("_messaging db local outbox", "Their values follow Validator's rules."),
+    "_core.workers": (
+        "cli ecs http process sqs telemetry",
+        "These act differently when the process is one of several workers.",
+    ),
     "aws._errors": ("_messaging cloudwatch sns sqs", "These make and reword the client's errors."),
     "aws._override": ("_messaging cli local", "These point clients at a stand-in for AWS."),
     "aws._rds": ("db", "An IAM token is signed with the client's keys."),

@@ -8,7 +8,8 @@ import threading
 
 import pytest
 
-from trioruntime.process import ProcessPool, _cpus
+from trioruntime._core import cpus
+from trioruntime.process import ProcessPool
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="ECS's limit is read on Linux")
 
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="ECS's limit is 
 @pytest.fixture
 def task_file(tmp_path, monkeypatch):
     """Yield the file that the endpoint serves as the task's metadata, on a host with 8 CPUs."""
-    monkeypatch.setattr(_cpus, "MEMBERSHIPS", tmp_path / "none")
+    monkeypatch.setattr(cpus, "MEMBERSHIPS", tmp_path / "none")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:9")
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)

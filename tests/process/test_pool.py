@@ -11,7 +11,8 @@ from tests.process import functions
 from tests.process.functions import Busy, Job, fail, handle, identify, prepare
 from tests.process.watching import is_running, pids_in, until
 from trioruntime import ConfigError, LifecycleError, StartError, Status
-from trioruntime.process import ProcessPool, WorkerError, _cpus
+from trioruntime._core import cpus
+from trioruntime.process import ProcessPool, WorkerError
 from trioruntime.sqs import Message
 
 
@@ -206,7 +207,7 @@ def test_the_default_size_follows_the_cpu_quota(membership, files, workers, tmp_
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(_cpus, "CGROUPS", tmp_path)
-    monkeypatch.setattr(_cpus, "MEMBERSHIPS", tmp_path / "membership")
+    monkeypatch.setattr(cpus, "CGROUPS", tmp_path)
+    monkeypatch.setattr(cpus, "MEMBERSHIPS", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
     assert ProcessPool().workers == workers

@@ -14,6 +14,7 @@ from .observations import Outcome, Stage
 from .resource import name_of
 from .states import Statistics
 from .validation import Validator
+from .workers import Milestone, this_process
 
 ArgsT = TypeVarTuple("ArgsT")
 
@@ -80,6 +81,7 @@ class Job(FunctionComponent):
     async def work(self, stopping: trio.Event) -> None:
         await self._call()
         if self._stop_app or self.app is None:
+            this_process.note(Milestone.FINISHED, self.app or self)
             (self.app or self).request_stop()
 
 

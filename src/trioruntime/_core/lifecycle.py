@@ -120,6 +120,10 @@ class Lifecycle(TreeNode):
         return self.has_started and self._runner.stuck
 
     @property
+    def grace_period(self) -> float:
+        return self._runner.plan.grace_period
+
+    @property
     def exit_deadline(self) -> float:
         """When the process must have ended, by `time.monotonic`. Any thread may read it."""
         return self._runner.exit_deadline if self.has_started else math.inf

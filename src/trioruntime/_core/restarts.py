@@ -28,7 +28,6 @@ class Restarter:
         What `work` raises once *stopping* is set is an error of the stop, and is raised as it is.
         """
         name = self._component.name
-        supervision = self._component.supervision
         failures = 0
         while True:
             began = trio.current_time()
@@ -40,6 +39,7 @@ class Restarter:
                     raise
                 add_bridge_hint(error)
                 self.is_down = True
+                supervision = self._component.supervision
                 recovered = trio.current_time() - began >= supervision.reset_after
                 failures = 1 if recovered else failures + 1
                 if failures > supervision.restarts or isinstance(error, NotAsync):

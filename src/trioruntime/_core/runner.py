@@ -42,6 +42,7 @@ from .stop_report import component_error
 from .threads import call_in_trio
 from .validation import Validator
 from .watchdog import open_watchdog
+from .workers import Milestone, this_process
 
 ArgsT = TypeVarTuple("ArgsT")
 
@@ -227,6 +228,7 @@ class Runner:
             if self._options.signals:
                 await self._take_signals(stack)
             await self._open(self._root, math.inf)
+            this_process.note(Milestone.STARTED, self._root.component)
             for lifecycle in _live(self._root):
                 # A component is STOPPING here if the start failed, or a stop came during it.
                 if lifecycle.state is State.STARTING:
@@ -295,7 +297,10 @@ class Runner:
         return first
 
     async def _take_signals(self, stack: AsyncExitStack) -> None:
-        stop = partial(self.stop, self._root, StopReason.REQUESTED)
+        def stop(timeout: float | None) -> None:
+            this_process.note(Milestone.SIGNALLED, self._root.component)
+            self.stop(self._root, StopReason.REQUESTED, timeout)
+
         await stack.enter_async_context(handling_signals(stop, partial(_describe_tree, self._root)))
         stack.enter_context(open_watchdog(self._options.stall_after, self.request))
 

@@ -10,12 +10,14 @@ import httpx
 import trio
 
 from .. import Component, ComponentOptions, ConfigError, Need, State
+from .._core.workers import this_process
 from .._messaging.gate import Gate
 from .._messaging.message import Delivery
 from ..lowlevel import Notifier, RepeatedFault, Validator, get_logger
 from ..sqs import Consumer
 from ..sqs._consumer.consumer import gated_by
 from ._agent import AgentError, set_protection
+from ._claims import Claim
 
 logger = get_logger("trioruntime")
 
@@ -78,7 +80,8 @@ class TaskProtection(Component):
 
     A handler begins only once the agent has been asked. If the agent fails, the consumers work on
     without protection. If it says that the task is stopping, they take no more work. Without
-    `ECS_AGENT_URI` in the environment, this component does nothing.
+    `ECS_AGENT_URI` in the environment, this component does nothing. Under `--workers`, the task is
+    protected while any worker needs it, and all of them give way together.
 
     Args:
         max_protected: After this many seconds of protection, the consumers finish their work and
@@ -113,6 +116,7 @@ class TaskProtection(Component):
         self._may_be_protected_until = -math.inf
         self._error: AgentError | None = None
         self._fault = RepeatedFault(logger)
+        self._claim = Claim(this_process.worker) if this_process.worker else None
 
     def describe_needs(self) -> Iterator[Need | Component]:
         actions = ["ecs:UpdateTaskProtection"]
@@ -139,12 +143,18 @@ class TaskProtection(Component):
             return
         began = released_at = -math.inf
         try:
+            if self._claim:
+                self._may_be_protected_until = trio.current_time() + await self._claim.inherit()
+                await self._release()
             while True:
                 await self._wait_for_work()
                 # A release that was too short for ECS to act on does not restart the count.
                 if trio.current_time() - released_at >= RELEASE_TIME:
                     began = trio.current_time()
-                is_giving_way = await self._protect_work(until=began + self._max_protected)
+                until = began + self._max_protected
+                if self._claim:
+                    until = await self._join_other_workers(self._claim)
+                is_giving_way = await self._protect_work(until)
                 self._handlers_may_begin = self._has_had_work = False
                 await self._release()
                 released_at = trio.current_time()
@@ -175,9 +185,17 @@ class TaskProtection(Component):
                 return
             await self._release()
 
+    async def _join_other_workers(self, claim: Claim) -> float:
+        """Wait while the task is giving way, and return when it is next to do so."""
+        while (seconds := await claim.join(self._max_protected, RELEASE_TIME)) is None:
+            self._set_gates(giving_way=True)
+            await trio.sleep(CHECK_INTERVAL)
+        return trio.current_time() + seconds
+
     @property
     def _may_be_protected(self) -> bool:
-        return trio.current_time() < self._may_be_protected_until
+        has_claim = self._claim is not None and self._claim.is_held
+        return has_claim or trio.current_time() < self._may_be_protected_until
 
     async def _protect_work(self, until: float) -> bool:
         """Keep the task protected until the consumers are idle. Say whether they were made so."""
@@ -226,8 +244,9 @@ class TaskProtection(Component):
         if minutes is not None:
             expiry = trio.current_time() + minutes * 60
             self._may_be_protected_until = max(self._may_be_protected_until, expiry)
+        call = self._claim.set_protection if self._claim else set_protection
         try:
-            await set_protection(self._client, minutes)
+            await call(self._client, minutes)
         except AgentError as error:
             self._error = error
             if error.reason == TASK_STOPPING:

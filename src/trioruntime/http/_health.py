@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import trio
 
 from .. import App, Component, Health, State, Status
+from .._core.workers import Answer, this_process
 from ..lowlevel import Validator
 from ._asgi import ROUTE_KEY, AsgiApp, Receive, Scope, Send, reply, route_path
 
@@ -17,12 +19,19 @@ PATH_RULE = "an absolute path, with no '/' at its end"
 # or an orchestrator would kill the process in the middle of either.
 LIVE_STATES = (State.STARTING, State.RUNNING, State.STOPPING)
 
+# The seconds that another worker process has to answer, beyond the time for its checks.
+WORKER_TIMEOUT = 1
+
+# The status of a probe, and that of each component in its details.
+Summary = tuple[Status, dict[str, Status]]
+
 
 class HealthRoutes:
     """ASGI middleware that answers probes for *components*, and passes on everything else.
 
     Liveness looks only at states. Readiness runs every check side by side, within *timeout*.
-    Adding `/<name>` to either path asks about one component.
+    Adding `/<name>` to either path asks about one component. Under `--workers`, each answer
+    covers every worker.
     """
 
     def __init__(
@@ -63,12 +72,20 @@ class HealthRoutes:
         scope[ROUTE_KEY] = route if components is self._components else route + "/{name}"
         if scope["method"] not in ("GET", "HEAD"):
             await reply(send, 405)
-        elif route == self._liveness_path:
-            results = [_check_liveness(component) for component in components]
-            await _send_results(send, components, results)
+            return
+        is_liveness = route == self._liveness_path
+        timeout = 0 if is_liveness else self._timeout
+        probe = _probe_liveness if is_liveness else partial(_probe_readiness, timeout)
+        worker = this_process.worker
+        if worker and (
+            answers := await worker.ask_all(probe, components, timeout + WORKER_TIMEOUT)
+        ):
+            status, details = _combine(answers, if_absent=Status.UP if is_liveness else Status.DOWN)
         else:
-            results = await self._check_readiness(components)
-            await _send_results(send, components, results)
+            status, details = await probe(*components)
+        await reply(
+            send, 200 if status is Status.UP else 503, {"status": status, "details": details}
+        )
 
     def _match(self, path: str) -> tuple[str, Sequence[Component]]:
         """Return the probe's path and the components it asks about, or none if it is no probe."""
@@ -82,16 +99,21 @@ class HealthRoutes:
                     return route, [component]
         return "", ()
 
-    async def _check_readiness(self, components: Sequence[Component]) -> list[Health]:
-        results: dict[Component, Health] = {}
 
-        async def probe(component: Component) -> None:
-            results[component] = await component.health(timeout=self._timeout)
+async def _probe_liveness(*components: Component) -> Summary:  # noqa: ASYNC124
+    return _summarize(components, [_check_liveness(component) for component in components])
 
-        async with trio.open_nursery() as nursery:
-            for component in components:
-                nursery.start_soon(probe, component)
-        return [results[component] for component in components]
+
+async def _probe_readiness(timeout: float, *components: Component) -> Summary:
+    results: dict[Component, Health] = {}
+
+    async def probe(component: Component) -> None:
+        results[component] = await component.health(timeout=timeout)
+
+    async with trio.open_nursery() as nursery:
+        for component in components:
+            nursery.start_soon(probe, component)
+    return _summarize(components, [results[component] for component in components])
 
 
 def is_probe(routes: HealthRoutes, root_path: str, scope: Scope) -> bool:
@@ -117,13 +139,23 @@ def _check_liveness(component: Component) -> Health:
     return Health(status=status, state=component.state, components=members)
 
 
-async def _send_results(send: Send, components: Sequence[Component], results: list[Health]) -> None:
-    """Respond with the worst status. In the details, an App is replaced by its members."""
+def _summarize(components: Sequence[Component], results: list[Health]) -> Summary:
+    """Return the worst status. In the details, an App is replaced by its members."""
     details: dict[str, Status] = {}
     for component, health in zip(components, results, strict=True):
         listed = health.components or {component.name: health}
         for name, listed_health in listed.items():
             details[name] = listed_health.status
-    status = Status.worst(health.status for health in results)
-    http_status = 200 if status is Status.UP else 503
-    await reply(send, http_status, {"status": status, "details": details})
+    return Status.worst(health.status for health in results), details
+
+
+def _combine(answers: list[Answer[Summary]], *, if_absent: Status) -> Summary:
+    """Return the worst of the workers' answers. A worker that gave none is named in the details."""
+    status, details = Status.UP, dict[str, Status]()
+    for answer in [each for each in answers if not each.is_excused] or answers:
+        missing = Status.TIMEOUT if answer.timed_out else if_absent
+        own_status, own_details = answer.value or (missing, {f"worker-{answer.slot}": missing})
+        status = Status.worst([status, own_status])
+        for name, each in own_details.items():
+            details[name] = Status.worst([details.get(name, each), each])
+    return status, details

@@ -2,10 +2,12 @@
 
 import errno
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import trio
+from trio.socket import from_stdlib_socket
 
+from .._core.workers import this_process
 from ..lowlevel import RepeatedFault, get_logger
 
 logger = get_logger("trioruntime")
@@ -20,17 +22,20 @@ ACCEPT_RETRY_DELAY = 0.1
 @asynccontextmanager
 async def open_listeners(host: str, port: int) -> AsyncIterator[Sequence[trio.SocketListener]]:
     """Listen on every address of *host* during the block. The listeners may be closed sooner."""
-    try:
-        listeners = await trio.open_tcp_listeners(port, host=host)
-    except OSError as error:
-        message = f"cannot listen on {host} port {port}: {error.strerror}"
-        if error.errno == errno.EADDRINUSE:
-            message += "; stop what is using it, or choose another"
-        raise OSError(error.errno, message) from None
-    try:
+    async with AsyncExitStack() as stack:
+        try:
+            if worker := this_process.worker:
+                shared = await stack.enter_async_context(worker.listening(host, port))
+                listeners = list(map(trio.SocketListener, map(from_stdlib_socket, shared)))
+            else:
+                listeners = await trio.open_tcp_listeners(port, host=host)
+        except OSError as error:
+            message = f"cannot listen on {host} port {port}: {error.strerror}"
+            if error.errno == errno.EADDRINUSE:
+                message += "; stop what is using it, or choose another"
+            raise OSError(error.errno, message) from None
+        stack.callback(close_listeners, listeners)
         yield listeners
-    finally:
-        close_listeners(listeners)
 
 
 def close_listeners(listeners: Sequence[trio.SocketListener]) -> None:

@@ -20,10 +20,10 @@ from .. import (
     Statistics,
 )
 from .._core.extras import set_up_django
+from .._core.cpus import own_share_of_cpus
 from .._core.unawaited import call_watched, mark_async
 from ..lowlevel import Validator, get_logger, record_completion, watched
 from . import _child
-from ._cpus import usable_cpus
 from ._functions import name_of, require_body_parameter, require_importable, require_plain
 from ._replies import Reply, WorkerError
 from ._wire import Chunks, encode
@@ -49,7 +49,8 @@ class ProcessPool(Component):
     Ctrl-C and SIGTERM, and end with their parent. The close kills any call that is still running.
 
     Args:
-        workers: How many processes to keep. `None` is the CPUs that the container may use.
+        workers: How many processes to keep. `None` is the CPUs that the container may use,
+            which the workers of `--workers` divide among them.
         init: An importable function that each worker calls before it imports the wrapped
             functions. If it raises during the start, the start fails.
         max_tasks: The calls after which a worker is replaced, to give back leaked memory.
@@ -72,7 +73,7 @@ class ProcessPool(Component):
         super().__init__(**options)
         validator = Validator(self)
         self.workers = (
-            usable_cpus()
+            own_share_of_cpus()
             if workers is None
             else validator.whole("workers", workers, 1, MAX_WORKERS)
         )

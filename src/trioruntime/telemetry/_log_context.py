@@ -3,13 +3,14 @@
 import logging
 
 from .._core.context import current_message_id
+from .._core.workers import this_process
 from ..lowlevel import current_component
 
 
 class LogContext(logging.Filter):
-    """For a handler's `addFilter`: gives each record a `component` and a `message_id`.
+    """For a handler's `addFilter`: gives each record a `component`, `message_id` and `worker`.
 
-    Outside a component, or a message's handler, they are *absent*.
+    The last is the slot under `--workers`. Where one does not apply, it is *absent*.
     """
 
     def __init__(self, absent: str | None = "-") -> None:
@@ -22,4 +23,6 @@ class LogContext(logging.Filter):
         # A record keeps any value that it already has, from `extra=` or from an earlier filter.
         record.__dict__.setdefault("component", name)
         record.__dict__.setdefault("message_id", current_message_id.get() or self._absent)
+        worker = this_process.worker
+        record.__dict__.setdefault("worker", worker.slot if worker else self._absent)
         return True

@@ -11,6 +11,7 @@ import trio
 
 from .. import Component, ComponentOptions, Observation, Stage, State
 from .._core.extras import needing_extra
+from .._core.workers import this_process
 from ..lowlevel import Gauge, GaugeReader, Validator
 from ._instruments import BUCKETS, DESCRIPTIONS
 
@@ -102,7 +103,7 @@ class OpenTelemetryMetrics(Component):
 
     def _record(self, observation: Observation) -> None:
         tags = {
-            "component": observation.component,
+            **_tags_of(observation.component),
             "backend": observation.backend,
             "stage": observation.stage.value,
             "outcome": observation.outcome.value,
@@ -113,7 +114,14 @@ class OpenTelemetryMetrics(Component):
         if observation.stage.timed:
             self._durations.record(observation.seconds, tags)
         if observation.stage is Stage.SHUTDOWN:
-            self._shutdown.record(observation.seconds, {"component": observation.component})
+            self._shutdown.record(observation.seconds, _tags_of(observation.component))
+
+
+def _tags_of(component: str) -> dict[str, str]:
+    """Without the slot, the workers of one run would overwrite each other's series."""
+    if worker := this_process.worker:
+        return {"component": component, "worker": str(worker.slot)}
+    return {"component": component}
 
 
 def _collect_gauge(
@@ -130,4 +138,4 @@ def _collect_gauge(
         if exporter._provider is provider:
             values.update(exporter._gauges.read().get(gauge, {}))
     for component, value in values.items():
-        yield metrics.Observation(value, {"component": component})
+        yield metrics.Observation(value, _tags_of(component))

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 from weakref import WeakValueDictionary
 
 from .. import Component, ComponentOptions, Observation, Stage, State
 from .._core.extras import needing_extra
+from .._core.workers import Answer, this_process
 from ..lowlevel import GaugeReader, Validator
 from ._instruments import BUCKETS, DESCRIPTIONS
 
@@ -25,6 +26,9 @@ UNTIMED_STAGES = frozenset(stage for stage in Stage if not stage.timed)
 # The fields of `Statistics` that only rise.
 COUNTERS = ("dropped_events", "restarts")
 
+# The seconds that each worker process has to give its metrics for a scrape.
+WORKER_TIMEOUT = 3
+
 # The exporter that registered last in each registry. The key is the registry's `id` and the value
 # is a weak reference, so this keeps neither of them alive.
 _latest_exporters: WeakValueDictionary[int, PrometheusMetrics] = WeakValueDictionary()
@@ -38,7 +42,8 @@ class PrometheusMetrics(Component):
             figures stay readable there after the stop, until another `PrometheusMetrics` starts.
 
     Attributes:
-        asgi_app: Serves all of `registry`.
+        asgi_app: Serves all of `registry`. Under `--workers`, it serves that of every worker, with
+            the slot in the label `worker`.
     """
 
     default_name = "prometheus"
@@ -54,6 +59,8 @@ class PrometheusMetrics(Component):
         validator = Validator(f"PrometheusMetrics {self.name!r}")
         validator.instance("registry", self.registry, client.CollectorRegistry)
         self.asgi_app: Callable[..., Awaitable[None]] = client.make_asgi_app(self.registry)
+        if this_process.worker:
+            self.asgi_app = self._serve_all_workers
         self.app_observers = (self._record,)
         self._gauges = GaugeReader(self)
         # These metrics are not registered one by one. `open` registers this component as their
@@ -109,6 +116,16 @@ class PrometheusMetrics(Component):
                 family.add_metric([component], value)
         yield from families.values()
 
+    async def _serve_all_workers(self, scope: Any, receive: Any, send: Any) -> None:
+        from prometheus_client import CollectorRegistry, make_asgi_app
+
+        assert this_process.worker
+        registry = self.registry
+        if answers := await this_process.worker.ask_all(_collect, [self], WORKER_TIMEOUT):
+            registry = CollectorRegistry(auto_describe=True)
+            registry.register(WorkersCollector(answers))
+        await make_asgi_app(registry)(scope, receive, send)
+
     def _find_series(
         self, component: str, backend: str, stage: str, outcome: str, route: str
     ) -> tuple[Counter, Histogram | None]:
@@ -126,6 +143,35 @@ class PrometheusMetrics(Component):
             durations.observe(observation.seconds)
         if observation.stage is Stage.SHUTDOWN:
             self._shutdown.labels(observation.component).set(observation.seconds)
+
+
+async def _collect(exporter: PrometheusMetrics) -> list[Metric]:  # noqa: ASYNC124
+    return list(exporter.registry.collect())
+
+
+class WorkersCollector:
+    """The metrics of all the workers, as one family for each name."""
+
+    def __init__(self, answers: list[Answer[list[Metric]]]) -> None:
+        from prometheus_client import Metric
+
+        self._families: dict[str, Metric] = {}
+        for answer in answers:
+            for metric in answer.value or ():
+                empty = Metric(metric.name, metric.documentation, metric.type, metric.unit)
+                self._families.setdefault(metric.name, empty).samples.extend(
+                    sample._replace(labels=_with_slot(sample.labels, answer.slot))
+                    for sample in metric.samples
+                )
+
+    def collect(self) -> Iterator[Metric]:
+        return iter(self._families.values())
+
+
+def _with_slot(labels: dict[str, str], slot: int) -> dict[str, str]:
+    # A label of the user's with the same name is renamed, as Prometheus itself would do.
+    kept = {"exported_worker" if name == "worker" else name: each for name, each in labels.items()}
+    return {**kept, "worker": str(slot)}
 
 
 def _without_empty_routes(metric: Metric) -> Metric:

@@ -13,6 +13,7 @@ import trio
 
 from ... import Component, ConfigError, Need, State, Statistics, gauge
 from ..._core.component import lifecycle_of, members_of
+from ..._core.workers import Milestone, this_process
 from ..._messaging.decoders import Decoder
 from ..._messaging.gate import Gate
 from ..._messaging.hooks import hooks_of
@@ -250,6 +251,7 @@ class Consumer(AwsComponent):
         root = _root_of(self)
         if root.state is State.RUNNING and all(idle.is_idle for idle in _idle_watches(root)):
             logger.info("%s is stopping, because its queues are empty", root.name)
+            this_process.note(Milestone.FINISHED, root)
             root.request_stop()
 
     def _fit_polls_into_grace_period(self) -> None:

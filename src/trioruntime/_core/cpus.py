@@ -7,9 +7,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..lowlevel import get_logger
-
-logger = get_logger("trioruntime")
+from .logs import logger
+from .workers import this_process
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIPS = Path("/proc/self/cgroup")
@@ -25,6 +24,13 @@ def usable_cpus() -> int:
         return os.cpu_count() or 1
     quotas = (_quota(directory) for directory in _cgroup_directories())
     return math.ceil(min([len(os.sched_getaffinity(0)), *quotas, _ecs_task_limit()]))
+
+
+def own_share_of_cpus() -> int:
+    """Return this process's part of `usable_cpus`, which the workers of one run divide up."""
+    if worker := this_process.worker:
+        return max(1, (usable_cpus() + worker.count - worker.slot) // worker.count)
+    return usable_cpus()
 
 
 def _ecs_task_limit() -> float:
@@ -49,8 +55,8 @@ def _ecs_task_limit() -> float:
         if isinstance(error, urllib.error.HTTPError):
             error.close()
         logger.warning(
-            "ECS did not give the task's CPU limit (%s), so a ProcessPool may have too many "
-            "workers; give it their number",
+            "ECS did not give the task's CPU limit (%s), so there may be too many workers; "
+            "give their number",
             type(error).__name__,
         )
         return math.inf
