@@ -69,7 +69,7 @@ EXCEPTIONS = {
     ),
     "_core.validation": ("_messaging db local outbox", "Their values follow Validator's rules."),
     "_core.workers": (
-        "cli ecs http process sqs telemetry",
+        "cli ecs http sqs telemetry",
         "These act differently when the process is one of several workers.",
     ),
     "aws._errors": ("_messaging cloudwatch sns sqs", "These make and reword the client's errors."),

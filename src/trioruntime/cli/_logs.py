@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 
 import click
 
+from .._core.workers import this_process
 from ..telemetry import LogContext
 
 LEVEL_COLOURS = {"INFO": "green", "WARNING": "yellow", "ERROR": "red", "CRITICAL": "red"}
@@ -36,7 +37,8 @@ class TextFormatter(logging.Formatter):
             level = click.style(level, fg=LEVEL_COLOURS.get(record.levelname))
         fields = vars(record)
         context = " ".join(str(fields[key]) for key in ("component", "message_id") if fields[key])
-        text = f"[{context or record.name}] {super().format(record)}"
+        worker = f"worker-{this_process.worker.slot} " if this_process.worker else ""
+        text = f"[{worker}{context or record.name}] {super().format(record)}"
         return f"{self.formatTime(record)} {level} {escape(text)}"
 
 
@@ -56,6 +58,8 @@ class JsonFormatter(logging.Formatter):
             "component": vars(record)["component"],
             "message_id": vars(record)["message_id"],
         }
+        if this_process.worker:
+            entry["worker"] = this_process.worker.slot
         if record.name == "trioruntime.access":
             entry.update({name: vars(record).get(name) for name in ACCESS_FIELDS})
         if record.exc_info:

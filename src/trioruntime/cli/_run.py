@@ -1,19 +1,37 @@
 """`trioruntime run`: the command."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import click
+import trio
 
+from .. import ConfigError
+from .._core.cpus import usable_cpus
 from .._core.runner import GRACE_PERIOD_VARIABLE, MIN_GRACE_PERIOD
 from ._endpoint import environment, point_boto3_at, serving_in_thread
+from ._exit import SetupError
 from ._local import DEFAULT_PORT, LISTEN_PORTS
 from ._logs import logging_around_import
 from ._policy_file import create_local_aws, policy_option
 from ._serve import serve
 from ._target import load
+from ._workers.launch import Launch
 
 LOG_LEVELS = ["debug", "info", "warning", "error"]
+
+MAX_WORKERS = 256
+
+
+def _count_workers(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if text == "auto":
+        return min(usable_cpus(), MAX_WORKERS)
+    with suppress(ValueError):
+        if 1 <= int(text) <= MAX_WORKERS:
+            return int(text)
+    raise click.BadParameter(f"give a number from 1 to {MAX_WORKERS}, or auto; got {text!r}")
 
 
 @click.command(
@@ -39,6 +57,14 @@ LOG_LEVELS = ["debug", "info", "warning", "error"]
     help="What the platform allows between SIGTERM and SIGKILL. The process ends a second before "
     f"that. It overrides {GRACE_PERIOD_VARIABLE} and the App's grace_period. The default is 30.",
 )
+@click.option(
+    "--workers",
+    metavar="N|auto",
+    callback=_count_workers,
+    help="Run the App in N processes, or in one for each CPU that the container may use. They "
+    "share its ports, probes and metrics. SIGHUP restarts them one by one.",
+)
+@click.option("--reload", is_flag=True, help="Restart gracefully when a Python file changes.")
 @click.option("--local", is_flag=True, help="Use an embedded AWS that makes queues on demand.")
 @click.option(
     "--port", type=LISTEN_PORTS, help=f"For --local: {DEFAULT_PORT} by default, 0 for any."
@@ -49,6 +75,8 @@ def run(
     log_format: str | None,
     log_level: str | None,
     grace_period: float | None,
+    workers: int | None,
+    reload: bool,
     local: bool,
     port: int | None,
     policy: str | None,
@@ -65,6 +93,7 @@ def run(
         raise click.UsageError("--policy is enforced by --local; give both or neither")
     if grace_period is not None:
         os.environ[GRACE_PERIOD_VARIABLE] = str(grace_period)
+    url = None
     with ExitStack() as stack:
         with logging_around_import(log_format, log_level):
             if local:
@@ -74,10 +103,30 @@ def run(
                 stack.enter_context(aws.standing_in(url))
                 point_boto3_at(environment(url))
                 click.echo(f"Local AWS at {url}")
-            root = load(target)
-        if local:
-            from ._provision import provision
+            root = None if workers or reload else load(target)
+        if root is not None:
+            if url:
+                from ._provision import provision
 
-            provision(root, url)
-        status = serve(root)
+                provision(root, url)
+            status = serve(root)
+        else:
+            launch = Launch(
+                target=target,
+                count=workers or 1,
+                log_format=log_format,
+                log_level=log_level,
+                local_url=url,
+            )
+            status = _supervise(launch, reloads=reload)
     raise SystemExit(status)
+
+
+def _supervise(launch: Launch, *, reloads: bool) -> int:
+    from ._workers.parent import Parent
+
+    try:
+        parent = Parent(launch, reloads=reloads)
+    except ConfigError as error:
+        raise SetupError(str(error)) from None
+    return trio.run(parent.run)

@@ -1,5 +1,7 @@
 """Serves a component as the whole program, and turns the way it ends into an exit status."""
 
+from collections.abc import Awaitable, Callable
+
 import trio
 
 from .. import Component, ComponentError, ComponentFailed, ConfigError, ShutdownStuck, StartError
@@ -22,13 +24,16 @@ STACK_DUMP_DELAY = 0.25
 
 STUCK = "The shutdown is stuck"
 
+# A function that runs beside the root from when that begins to start, and is cancelled at the end.
+Companion = Callable[[Component], Awaitable[None]]
 
-def serve(root: Component) -> int:
+
+def serve(root: Component, *companions: Companion) -> int:
     """Return the exit status, or end the process if code is stuck. The runtime logs the errors."""
     lifecycle = lifecycle_of(root)
     try:
         with exiting_by(lambda: lifecycle.exit_deadline):
-            trio.run(_serve_watched, root)
+            trio.run(_serve_watched, root, *companions)
     except ConfigError as error:
         logger.error("%s", error)
         return EXIT_BAD_SETTING
@@ -47,10 +52,12 @@ def serve(root: Component) -> int:
     return 0
 
 
-async def _serve_watched(root: Component) -> None:
+async def _serve_watched(root: Component, *companions: Companion) -> None:
     # `serve` handles signals by default only when it runs in the main task. So it stays here,
     # and the watcher is a system task.
     trio.lowlevel.spawn_system_task(_exit_if_stuck, root, trio.lowlevel.current_task())
+    for companion in companions:
+        trio.lowlevel.spawn_system_task(companion, root)
     await root.serve()
 
 

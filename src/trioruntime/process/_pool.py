@@ -19,8 +19,8 @@ from .. import (
     State,
     Statistics,
 )
-from .._core.extras import set_up_django
 from .._core.cpus import own_share_of_cpus
+from .._core.extras import set_up_django
 from .._core.unawaited import call_watched, mark_async
 from ..lowlevel import Validator, get_logger, record_completion, watched
 from . import _child
