@@ -22,7 +22,7 @@ PARALLEL := --numprocesses=auto --maxprocesses=8
 SUITE := $(PARALLEL) --dist=loadfile $(addprefix --ignore=,$(MANUAL))
 QUICK := $(SUITE) -m 'not slow and not install'
 
-.PHONY: demo test test-all test-django test-install simulate mutants lint docs bench chaos soak exactly-once
+.PHONY: demo test test-all test-django test-install simulate mutants lint docs bench chaos restarts soak exactly-once
 
 demo: $(DEMO)/installed
 	@$(DEMO)/bin/trioruntime demo $(ARGS)
@@ -61,7 +61,7 @@ docs: $(DEV)/installed
 bench: $(DEV)/installed
 	$(DEV)/bin/python -m benchmarks $(ARGS)
 
-chaos soak: $(DEV)/installed
+chaos restarts soak: $(DEV)/installed
 	$(DEV)/bin/python -m benchmarks.$@ $(ARGS)
 
 exactly-once: $(DEV)/installed
