@@ -247,10 +247,10 @@ def test_a_mistake_is_refused_in_the_constructor(make, text):
 
 def test_a_consumer_needs_the_database_of_its_limits_and_may_send_for_a_key():
     def actions(limit):
-        return next(iter(consumer(limit).needs())).actions
+        return next(iter(consumer(limit).describe_needs())).actions
 
     db = database()
-    assert db in list(consumer(Rate(1, db=db, name="crm")).needs())
+    assert db in list(consumer(Rate(1, db=db, name="crm")).describe_needs())
     assert "sqs:SendMessage" in actions(Rate(1, key=first_letter))
     assert "sqs:SendMessage" not in actions(Rate(1))
 
