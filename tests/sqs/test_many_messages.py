@@ -8,15 +8,13 @@ from tests.sqs.helpers import calls, counts, fill, succeed
 from trioruntime.sqs import Consumer, Message
 
 
-async def test_other_tasks_run_between_slow_decodings(queue, monkeypatch, autojump_clock):
+async def test_other_tasks_run_between_slow_decodings(queue, autojump_clock):
     def decode(body):
-        nonlocal seconds
-        seconds += 0.01
+        autojump_clock.jump(0.01)
         decoded_in.append(turn)
         return body
 
-    seconds, turn, decoded_in = 0, 0, []
-    monkeypatch.setattr("trioruntime.sqs._consumer.convert.perf_counter", lambda: seconds)
+    turn, decoded_in = 0, []
     fill(queue, *range(200))
     async with Consumer("orders", succeed, decode=decode, concurrency=200).running():
         while len(decoded_in) < 200:

@@ -1,7 +1,5 @@
 """The convert stage, which chooses each message's handler and decodes the body for it."""
 
-from time import perf_counter
-
 import trio
 
 from ... import Outcome, Stage
@@ -57,8 +55,10 @@ class Converter:
 
     def _convert_for_a_turn(self, leases: list[Lease]) -> int:
         """Convert *leases* until `MAX_TURN` is over, and return how many that was."""
-        began = trio.current_time()
-        ends_at = perf_counter() + MAX_TURN
+        # This is Trio's clock, so that a run on a virtual one does not depend on the CPU's speed.
+        now = self._context.now
+        began = now()
+        ends_at = began + MAX_TURN
         done = failures = deferred = 0
         routing, store = self._routing, self._store
         for lease in leases:
@@ -71,7 +71,7 @@ class Converter:
             if type(content) is not Decoded:
                 deferred += isinstance(content, Deferred)
                 failures += isinstance(content, Undecodable) and content.is_failure
-            if perf_counter() > ends_at:
+            if now() > ends_at:
                 break
         if done > deferred:
             self._report(done - deferred, failures, trio.current_time() - began)
