@@ -2,7 +2,8 @@
 
 import re
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -26,6 +27,9 @@ API_VERSION = re.compile(rb"(?:^|&)Version=([0-9-]{10})")
 # This writes the errors that come before a request's service is known.
 DEFAULT_CODEC = JsonCodec("application/json")
 
+# No client retries this error, so a caller that is cut off gives up at once.
+CUT_OFF = ErrorReply("CutOff", "The caller has been killed.")
+
 
 class Service(Protocol):
     """One AWS service. To add one, implement this and list it in `LocalAws.__init__`."""
@@ -41,6 +45,18 @@ class Service(Protocol):
 
     async def perform(self, operation: str, params: Json) -> Json:
         """Return the reply, or raise `ErrorReply`."""
+
+
+class Interceptor(Protocol):
+    """Follows every call, in the task that makes it. `trioruntime.testing` has one."""
+
+    async def choose_fault(self, operation: str, params: Json) -> Fault | None:
+        """Return the fault for a call that is on its way. An injected fault comes first."""
+
+    def is_cut_off(self) -> bool:
+        """Say whether the caller's calls are refused, without being performed or recorded."""
+
+    def performed(self, operation: str, params: Json, result: Json) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -66,6 +82,15 @@ class Gateway:
         # The injections that are not used up yet, earliest first.
         self.injections: list[Injection] = []
         self.latency = 0.0
+        self._interceptor: Interceptor | None = None
+
+    @contextmanager
+    def intercepted(self, interceptor: Interceptor) -> Iterator[None]:
+        previous, self._interceptor = self._interceptor, interceptor
+        try:
+            yield
+        finally:
+            self._interceptor = previous
 
     def set_latency(self, seconds: float) -> None:
         self.latency = seconds
@@ -93,8 +118,13 @@ class Gateway:
         except ErrorReply as error:
             return service.codec.encode_error(error)
 
+        interceptor, chosen = self._interceptor, None
+        if interceptor:
+            chosen = await interceptor.choose_fault(decoded.operation, decoded.params)
+            if interceptor.is_cut_off():
+                return service.codec.encode_error(CUT_OFF)
         self.calls.append(Call(decoded.operation, decoded.params, trio.current_time()))
-        fault = self._take_fault(decoded)
+        fault = self._take_fault(decoded) or chosen or NO_FAULT
         # Half of the latency passes before the operation and half after it, so a client can be
         # cancelled when the operation has been performed but the reply has not arrived.
         one_way_latency = self.latency / 2
@@ -102,21 +132,24 @@ class Gateway:
             await trio.sleep(one_way_latency + fault._delay)
         if fault._refuses_connection:
             raise ConnectionDropped("LocalAws refused the connection")
-        reply = await _perform(service, decoded, fault, None if is_operator else self.access)
+        if interceptor and interceptor.is_cut_off():
+            return service.codec.encode_error(CUT_OFF)
+        access = None if is_operator else self.access
+        reply = await _perform(service, decoded, fault, access, interceptor)
         if one_way_latency:
             await trio.sleep(one_way_latency)
         if fault._loses_reply:
             raise ConnectionDropped("LocalAws dropped the connection")
         return reply
 
-    def _take_fault(self, call: Decoded) -> Fault:
+    def _take_fault(self, call: Decoded) -> Fault | None:
         """Return the fault of the earliest injection that applies, and count this call for it."""
         for injection in self.injections:
             if injection.applies_to(call.operation) and injection.covers(call.params):
                 if injection.use_once():
                     self.injections.remove(injection)
                 return injection.fault
-        return NO_FAULT
+        return None
 
 
 class Transport(httpx.AsyncBaseTransport):
@@ -157,7 +190,11 @@ def _unknown(kind: str, name: str) -> ErrorReply:
 
 
 async def _perform(
-    service: Service, decoded: Decoded, fault: Fault, access: AccessControl | None
+    service: Service,
+    decoded: Decoded,
+    fault: Fault,
+    access: AccessControl | None,
+    interceptor: Interceptor | None,
 ) -> HttpReply:
     codec = service.codec
     if fault._reply:
@@ -176,4 +213,6 @@ async def _perform(
         result = await service.perform(decoded.operation, params)
     except ErrorReply as error:
         return codec.encode_error(error)
+    if interceptor:
+        interceptor.performed(decoded.operation, decoded.params, result)
     return codec.encode(decoded.operation, result)

@@ -86,6 +86,7 @@ class Store:
         self._watchers = trio.lowlevel.ParkingLot()
         # Invariant: no poll sleeps past this time.
         self._polls_wake_by = math.inf
+        self._lag: Callable[[str], float] | None = None
 
     def catch_up(self) -> float:
         """Replay the events that have fallen due, and return the current time."""
@@ -99,10 +100,12 @@ class Store:
             self.notify_changed(event_time)
         return now
 
-    def add(self, message: StoredMessage, now: float, delay: int = 0) -> None:
+    def add(self, message: StoredMessage, now: float, delay: float = 0) -> None:
         message.record_arrival(now)
         self.messages[message.serial] = message
         self.totals["sent"] += 1
+        if self._lag:
+            delay += self._lag(message.id)
         if delay:
             self._move(message, State.DELAYED, until=now + delay)
         else:
@@ -186,6 +189,24 @@ class Store:
         while self._polls:
             poll, _ = self._polls.popitem(last=False)
             poll.wake()
+
+    def set_lag(self, lag: Callable[[str], float] | None) -> None:
+        """Delay each visible message, and each that arrives later, by `lag(id)` seconds."""
+        now = self.catch_up()
+        self._lag = lag
+        for message in self.messages.values():
+            if lag and message.state is State.VISIBLE and (seconds := lag(message.id)):
+                self._move(message, State.DELAYED, until=now + seconds)
+        self.notify_changed(now)
+
+    def skip_next_wait(self) -> None:
+        """End the delays and visibility timeouts that would end next."""
+        now = self.catch_up()
+        # The messages of one receive, or of one batch of changes, come back together.
+        until = self._timers.lowest_rank() + 0.1
+        while self._timers and self._timers.lowest_rank() <= until:
+            self._move(self._timers.first(), State.VISIBLE)
+        self.notify_changed(now)
 
     def _next_event(self) -> float:
         """Return when a message next becomes visible or expires, or infinity if none will."""
