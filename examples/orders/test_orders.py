@@ -1,8 +1,11 @@
+import logging
 import re
 import signal
 import socket
+import sqlite3
 import subprocess
 import sysconfig
+from contextlib import closing
 from pathlib import Path
 
 import httpx
@@ -11,6 +14,7 @@ import trio
 
 from orders.service import create_app
 from trioruntime.local import Fault
+from trioruntime.testing import run_with_faults
 
 TEA = {"id": "a1", "sku": "tea", "quantity": 2}
 
@@ -101,6 +105,28 @@ async def test_an_unknown_order_is_retried_and_then_set_aside(
     await queue.wait_for(acked=1, timeout=20)
     assert local_aws.queues["orders-dead"].statistics().visible == 1
     assert observations.total("invoke", outcome="failure") == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+async def test_each_order_gets_one_parcel_through_duplicates_stops_and_kills(
+    queue, local_aws, seed, tmp_path, monkeypatch
+):
+    # A killed replica does not take its handler off the root logger.
+    monkeypatch.setattr(logging.root, "handlers", logging.root.handlers.copy())
+    # SQS refuses the orders for now, so they are still in the outbox when the faults begin.
+    local_aws.inject("SendMessageBatch", Fault.error("AccessDenied"), times=None)
+    async with create_app().running() as app, httpx.AsyncClient(trust_env=False) as client:
+        for order_id in ("a1", "b2"):
+            await client.post(f"{app['api'].url}/orders", json={**TEA, "id": order_id}, timeout=20)
+    local_aws.clear_faults()
+
+    await run_with_faults(create_app, local_aws, seed=seed, replicas=2)
+
+    with closing(sqlite3.connect(tmp_path / "orders.db")) as db:
+        parcels = db.execute("SELECT order_id FROM parcels ORDER BY 1").fetchall()
+    assert parcels == [("a1",), ("b2",)]
+    assert not local_aws.queues["orders-dead"].messages()
 
 
 async def test_probes_and_metrics_have_a_port_of_their_own(app, client):

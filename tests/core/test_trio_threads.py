@@ -1,5 +1,6 @@
 """Each private name of Trio that `trio_threads.py` uses has a test, which fails when it changes."""
 
+import random
 import threading
 
 import pytest
@@ -12,6 +13,8 @@ from trioruntime._core.trio_threads import (
     counted_as_active,
     detach_thread,
     is_cancelled,
+    remove_shields,
+    scheduling_by,
 )
 
 
@@ -70,3 +73,31 @@ async def test_trios_testing_tools_count_the_block_as_a_thread():
     with counted_as_active():
         assert active_thread_count() == 1
     assert active_thread_count() == 0
+
+
+async def test_a_seed_fixes_the_order_of_tasks():
+    async def order_under(seed):
+        async def note(number):
+            order.append(number)
+
+        order = []
+        with scheduling_by(random.Random(seed)):
+            async with trio.open_nursery() as nursery:
+                for number in range(20):
+                    nursery.start_soon(note, number)
+        return tuple(order)
+
+    orders = [await order_under(seed) for seed in (1, 2, 3, 1, 2, 3)]
+    assert orders[:3] == orders[3:]
+    assert len(set(orders)) == 3
+
+
+async def test_a_cancellation_reaches_a_task_whose_shields_are_removed():
+    task = trio.lowlevel.current_task()
+    around, cancelled = trio.CancelScope(shield=True), trio.CancelScope()
+    with around, cancelled, trio.CancelScope(shield=True), trio.CancelScope(shield=True):
+        cancelled.cancel()
+        remove_shields(task, within=cancelled)
+        await trio.lowlevel.checkpoint()
+    assert cancelled.cancelled_caught
+    assert around.shield

@@ -1,12 +1,17 @@
 """Makes `trio.from_thread` and `trio.testing` treat our threads as those of `trio.to_thread`.
 
-Trio has no public way to do that, nor to learn whether a thread was given its cancellation. So this
-module uses private names of Trio, which `tests/core/test_trio_threads.py` checks.
+Trio has no public way to do that, nor to learn whether a thread was given its cancellation. Nor
+can a test fix the order of tasks, or end a shielded one. So this module uses private names of Trio,
+which `tests/core/test_trio_threads.py` checks.
 """
 
 import contextlib
+import random
+from collections.abc import Iterator
 from typing import NoReturn
 
+import trio
+from trio._core import _run
 from trio._threads import PARENT_TASK_DATA, _track_active_thread
 from trio.lowlevel import RaiseCancelT, Task, TrioToken
 
@@ -60,3 +65,24 @@ def is_cancelled(task: Task) -> bool:
 def counted_as_active() -> contextlib.AbstractContextManager[None]:
     """Make `trio.testing.wait_all_threads_completed` wait for the block. Enter it in Trio."""
     return _track_active_thread()
+
+
+@contextlib.contextmanager
+def scheduling_by(chance: random.Random) -> Iterator[None]:
+    """Have `chance.shuffle` alone order the tasks of each turn, which it is given oldest first."""
+    settings = vars(_run)
+    changed = {"_ALLOW_DETERMINISTIC_SCHEDULING": True, "_r": chance}
+    previous = {name: settings[name] for name in changed}
+    settings.update(changed)
+    try:
+        yield
+    finally:
+        settings.update(previous)
+
+
+def remove_shields(task: Task, *, within: trio.CancelScope) -> None:
+    """Unshield each scope between *task* and the enclosing scope *within*."""
+    status = task._cancel_status
+    while status.parent is not None and status._scope is not within:
+        status._scope.shield = False
+        status = status.parent

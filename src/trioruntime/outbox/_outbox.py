@@ -25,6 +25,7 @@ from ..lowlevel import Validator
 from ..sns import TopicPublisher
 from ..sqs import InvalidMessage, Outgoing, Publisher
 from ._destinations import NameReservation
+from ._hurry import hurry
 from ._location import TableLocation
 from ._monitor import OutboxStatistics
 from ._relay import Relay
@@ -215,6 +216,14 @@ class Outbox(Component):
         check_dialect(self._subject, self._db._dialect_name)
         add = partial(StagedRows.add, subject=self._subject, writer=self._writer, values=values)
         self._db._stage(f"{self.name}.add", transaction, StagedRows, add)
+
+    async def _hurry(self) -> int:
+        """For `run_with_faults`: end the backoffs, and count the rows that are left to send."""
+        unsent = await self._db._run_own(partial(hurry, self._location))
+        if unsent:
+            for name, _ in self._destinations.values():
+                self._relay.wake(name)
+        return unsent
 
     def _find_tables(self, connection: Connection) -> None:
         tables = [self._table, self._schedules_location.table]

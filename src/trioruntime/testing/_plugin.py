@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 import logging
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+import shlex
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -15,6 +16,7 @@ from .. import Component
 from .._core.component import lifecycle_of, require_component
 from ._leaks import check_for_leaks
 from ._observations import Observations
+from ._timeline import latest_timeline
 
 if TYPE_CHECKING:
     from ..local import LocalAws
@@ -59,6 +61,25 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         is_async = inspect.iscoroutinefunction(getattr(item, "obj", None))
         if is_async and LEAK_CHECK in getattr(item, "fixturenames", ()):
             item.add_marker(pytest.mark.trio)
+
+
+def pytest_runtest_setup() -> None:
+    latest_timeline.clear()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
+    """Add the timeline of its last `run_with_faults` to the report of a test that has failed."""
+    report = yield
+    if report.failed and report.when == "call" and latest_timeline:
+        path = os.path.relpath(item.path, item.config.invocation_params.dir)
+        command = shlex.join(["pytest", f"{path}::{item.nodeid.partition('::')[2]}"])
+        text = f"{latest_timeline[0].summary()}\nReplay it with: {command}"
+        if hasattr(report.longrepr, "addsection"):
+            report.longrepr.addsection("run_with_faults", text)
+        else:
+            report.sections.append(("run_with_faults", text))
+    return report
 
 
 @pytest.fixture
