@@ -4,19 +4,17 @@ Each run goes on until the queue is empty. Exactly the bad messages must then be
 """
 
 import json
-import math
 import random
 from collections import Counter
-from unittest import mock
 
 import trio
 
 from tests.simulation.scheduling import run_seeded
 from trioruntime import App, Backoff, Component, ServiceError
 from trioruntime._core.outages import record_outage
-from trioruntime.local import Fault, LocalAws
+from trioruntime.local import LocalAws
 from trioruntime.sqs import BatchConsumer, Consumer, DeadLetter, Message
-from trioruntime.sqs._consumer import convert
+from trioruntime.testing._process import Network, Process
 
 MOST_STEPS = 400_000
 TIME_TO_EMPTY = 20_000
@@ -31,8 +29,7 @@ def run(seed):
             world.broken.add("nothing spins")
             world.scope.cancel()
 
-    with mock.patch.object(convert, "MAX_TURN", math.inf):
-        steps = run_seeded(seed, world.live, on_step)
+    steps = run_seeded(seed, world.live, on_step)
     assert not world.broken, f"run({seed}) broke: {sorted(world.broken)}"
     return steps
 
@@ -140,7 +137,7 @@ class World:
             self.ids[number] = self.queue.send([number], group=self.group_of(number))
         for stored in self.queue._store.messages.values():
             stored.receive_count = self.scenario.earlier_receives
-        with self.local.standing_in(), self.scope:
+        with self.local.standing_in(), self.local._gateway.intercepted(Network()), self.scope:
             async with trio.open_nursery() as nursery:
                 for number in range(self.scenario.replicas):
                     nursery.start_soon(self.supervise, number)
@@ -156,9 +153,8 @@ class World:
             async with self.app(self.scenario.shutdown_timeout).running():
                 await trio.sleep(seconds)
         while True:
-            with trio.CancelScope() as self.process:
-                await self.app(15).serve()
-            self.local.clear_faults()
+            self.process = Process()
+            await self.process.run(self.app(15).serve)
             await trio.sleep(1)
 
     def app(self, shutdown_timeout):
@@ -212,10 +208,8 @@ class World:
                 self.done.append(number)
 
     async def die(self):
-        """Nothing more of the process reaches SQS."""
-        self.deaths += not self.process.cancel_called
-        self.local.inject("*", Fault.error("Gone"), times=None)
-        self.process.cancel()
+        self.deaths += not self.process.is_dead
+        self.process.kill()
         await trio.sleep_forever()
 
     def dead_letters(self):

@@ -14,7 +14,7 @@ from trioruntime import App, State
 from trioruntime.aws import AwsClient, AwsError
 from trioruntime.local import LocalAws
 from trioruntime.sqs import BatchConsumer, Consumer, Message
-from trioruntime.sqs._consumer import convert, payloads
+from trioruntime.sqs._consumer import payloads
 from trioruntime.testing import Observations
 
 DEFAULT_GRACE_PERIOD = 30
@@ -37,8 +37,6 @@ def run(seed, end_at_step=None, small=False):
     with (
         mock.patch.object(AwsClient, "aclose", lambda client: world.note_close(client)),
         mock.patch.object(payloads, "fetch", world.fetch),
-        # How long decoding takes is the one thing that the seed does not fix.
-        mock.patch.object(convert, "MAX_TURN", math.inf),
     ):
         try:
             steps = run_seeded(seed, world.live, on_step, filter_fails=world.scenario.filter_fails)

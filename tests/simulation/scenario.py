@@ -9,6 +9,7 @@ from trioruntime._messaging.pointer import Pointer, encode_pointer
 from trioruntime.local import Fault
 from trioruntime.s3 import S3Payloads
 from trioruntime.sqs import DeadLetter
+from trioruntime.testing._plan import PASSING_FAULTS
 
 OPERATIONS = [
     "ReceiveMessage",
@@ -17,26 +18,17 @@ OPERATIONS = [
     "SendMessageBatch",
 ]
 FAULTS = [
-    Fault.throttle(),
-    Fault.reply(500),
+    *PASSING_FAULTS.values(),
     Fault.reply(200, b"<html>"),
     Fault.error("AccessDenied", status=403),
-    Fault.refuse(),
     Fault.hang(),
-    Fault.lose_reply(),
     Fault.slow(3),
 ]
 ENTRY_FAULTS = [
     Fault.entries({0: "InternalError"}),
     Fault.entries({0: "Bad", 1: "Bad"}, sender_fault=True),
 ]
-PASSING_FAULTS = [
-    Fault.throttle(),
-    Fault.reply(500),
-    Fault.refuse(),
-    Fault.lose_reply(),
-    Fault.entries({0: "InternalError"}),
-]
+STUMBLES = [*PASSING_FAULTS.values(), Fault.entries({0: "InternalError"})]
 VERDICTS = ["ack", "ack now", "retry", "reject", "defer"]
 # A batch ends as the act of its first message says.
 FAILURES = [
@@ -187,7 +179,7 @@ class Scenario:
 
     def _stumble(self):
         pick = self.chance.choice
-        return self._moment() - 1, "DeleteMessageBatch", pick(PASSING_FAULTS), pick([1, 3])
+        return self._moment() - 1, "DeleteMessageBatch", pick(STUMBLES), pick([1, 3])
 
     def _fault(self):
         """Return when, the operation, the fault and how often. No fault means a duplicate."""

@@ -1,13 +1,10 @@
 """A run of Trio in which a seed fixes everything, so that a failure replays."""
 
-import random
-from unittest import mock
-
 import trio
-from trio._core import _run
 from trio.testing import MockClock
 
 from tests.simulation.broken_telemetry import failing_log_filter, no_logging
+from trioruntime.testing._seeding import seeded
 
 
 class Steps(trio.abc.Instrument):
@@ -22,14 +19,7 @@ class Steps(trio.abc.Instrument):
 
 def run_seeded(seed, async_fn, on_step=None, *, filter_fails=False):
     """Run *async_fn* on virtual time, and return the number of scheduler steps that it took."""
-    steps, state = Steps(on_step), random.getstate()
-    random.seed(seed)
-    try:
-        with (
-            failing_log_filter() if filter_fails else no_logging(),
-            mock.patch.multiple(_run, _ALLOW_DETERMINISTIC_SCHEDULING=True, _r=random.Random(seed)),
-        ):
-            trio.run(async_fn, clock=MockClock(autojump_threshold=0), instruments=[steps])
-    finally:
-        random.setstate(state)
+    steps = Steps(on_step)
+    with failing_log_filter() if filter_fails else no_logging(), seeded(seed):
+        trio.run(async_fn, clock=MockClock(autojump_threshold=0), instruments=[steps])
     return steps.count
