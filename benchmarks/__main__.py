@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from . import consume, handlers, idle, outbox, processes, publish, scale, serve, watchdog
+from . import consume, handlers, idle, outbox, processes, publish, scale, serve, watchdog, workers
 from .chart import bar_chart
 from .consume import CONTENDERS, COUNT, OURS, PEER, plain_errors
 from .workload import Workload
@@ -51,6 +51,7 @@ def main(rounds: int, chart: Path | None, size: float) -> None:
         consume.run([OURS, PEER], large, rounds)
         handlers.run(list(handlers.TARGETS), Workload(messages=messages), rounds)
         processes.run(math.ceil(processes.MESSAGES * size), rounds)
+        workers.run(math.ceil(workers.MESSAGES * size), min(rounds, 3))
         watchdog.run(Workload(messages=math.ceil(watchdog.MESSAGES * size)), min(rounds, 3))
         publish.run(Workload(messages=messages), rounds, "sqs")
         publish.run(Workload(messages=messages), rounds, "sns")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import handlers
+from benchmarks import handlers, restarts, workers
 from benchmarks.workload import Workload
 
 
@@ -24,3 +24,23 @@ def test_without_a_newer_python_the_handlers_benchmark_runs_ours_and_says_why(mo
     table = capsys.readouterr().out
     assert all(f"| {kind} " in table for kind in ("trio", "asyncio", "def"))
     assert "fanferro was skipped: it needs Python 3.12" in table
+
+
+@pytest.mark.slow
+def test_the_workers_benchmark_still_runs_and_prints_its_table(capsys):
+    workers.run(messages=20, rounds=1, steps=1000)
+    assert "| Two workers" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_rolling_restart_loses_no_message_and_fails_no_request():
+    result = restarts.trial(restarts.restart, 1)
+    assert result.accepted
+    assert (result.lost, result.failures) == (0, [])
+
+
+@pytest.mark.slow
+def test_a_killed_worker_loses_no_message():
+    result = restarts.trial(restarts.kill, 2)
+    assert result.accepted
+    assert result.lost == 0
