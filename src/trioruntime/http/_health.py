@@ -150,11 +150,12 @@ def _summarize(components: Sequence[Component], results: list[Health]) -> Summar
 
 
 def _combine(answers: list[Answer[Summary]], *, if_absent: Status) -> Summary:
-    """Return the worst of the workers' answers. A worker that gave none is named in the details."""
+    """Return the worst of the workers' answers. The details name one whose silence counts."""
     status, details = Status.UP, dict[str, Status]()
     for answer in [each for each in answers if not each.is_excused] or answers:
         missing = Status.TIMEOUT if answer.timed_out else if_absent
-        own_status, own_details = answer.value or (missing, {f"worker-{answer.slot}": missing})
+        named = {} if missing is Status.UP else {f"worker-{answer.slot}": missing}
+        own_status, own_details = answer.value or (missing, named)
         status = Status.worst([status, own_status])
         for name, each in own_details.items():
             details[name] = Status.worst([details.get(name, each), each])
