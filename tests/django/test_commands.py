@@ -19,6 +19,12 @@ pytestmark = pytest.mark.slow
 
 RUN = ["-P", "-c", "from trioruntime.cli import main; main()", "run"]
 LOCAL = ["--local", "--port", "0"]
+ADD_SHIPMENT = """
+from django.db import connection, transaction
+from shop.service import outbox, shipments
+with transaction.atomic():
+    outbox.add(connection, shipments, "a")
+"""
 
 
 @pytest.fixture
@@ -105,6 +111,17 @@ def test_a_pool_worker_sets_django_up(engine, database):
     python(database, "manage.py", "migrate")
     python(database, "manage.py", "trioruntime", "shop.service:create_pool")
     assert column(engine, "SELECT name FROM shop_order") == ["shipped in a pool"]
+
+
+@pytest.mark.parametrize("empty_url", ["sqlite"], indirect=True)
+def test_the_command_takes_workers_and_reload(engine, database):
+    python(database, "manage.py", "migrate")
+    python(database, "manage.py", "shell", "-c", ADD_SHIPMENT)
+    flags = [*LOCAL, "--workers", "2", "--reload"]
+    output = python(database, "manage.py", "trioruntime", "shop.service:create_worker", *flags)
+    assert column(engine, "SELECT name FROM shop_order") == ["shipped a"]
+    assert "[worker-1 " in output
+    assert "[worker-2 " in output
 
 
 @pytest.mark.skipif(django.VERSION < (6, 0), reason="django.tasks needs Django 6")
