@@ -1,82 +1,132 @@
-"""One way to run transactions, one after another: `<contender> <url> <count> <statements>`."""
+"""One way to run transactions: `<contender> <url> <count> <statements> <at once>`."""
 
 import asyncio
+import statistics
 import sys
 import time
 
 import sqlalchemy
 import trio
-from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 
+from trioruntime import App
+from trioruntime.bridge import AsyncioBridge
 from trioruntime.db import BlockingDatabase, Database
 
 from .. import meter
 
 INSERT = sqlalchemy.text("INSERT INTO orders VALUES (:id)")
 WARM_UP = 200
-STATEMENTS = int(sys.argv[4])
+WAY, URL = sys.argv[1:3]
+COUNT, STATEMENTS, AT_ONCE = map(int, sys.argv[3:6])
+POOL = {"pool_size": AT_ONCE}
 
 
-async def measure(transact, count: int) -> None:
-    for number in range(WARM_UP):
-        await transact({"id": number})
-    began, cpu = time.perf_counter(), time.process_time()
-    for number in range(count):
-        await transact({"id": number})
-    seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
-    meter.ready(seconds=str(seconds / count), cpu=str(cpu / count))
+def insert(connection, row):
+    for _ in range(STATEMENTS):
+        connection.execute(INSERT, row)
 
 
-async def blocking(url: str, count: int, way: str) -> None:
-    engine = sqlalchemy.create_engine(url)
-
-    def insert(connection: sqlalchemy.Connection, row: dict[str, int]) -> None:
-        for _ in range(STATEMENTS):
-            connection.execute(INSERT, row)
-
-    def plain(row: dict[str, int]) -> None:
-        with engine.begin() as connection:
-            insert(connection, row)
-
-    async def directly(row: dict[str, int]) -> None:
-        plain(row)
-
-    async with BlockingDatabase(engine).running() as db:
-        ways = {
-            "sqlalchemy": directly,
-            "sqlalchemy-in-thread": lambda row: trio.to_thread.run_sync(plain, row),
-            "BlockingDatabase": lambda row: db.run(insert, row),
-        }
-        await measure(ways[way], count)
-
-
-async def on_asyncio(url: str, count: int) -> None:
-    engine = create_async_engine(url)
-
-    async def transact(row: dict[str, int]) -> None:
-        async with engine.begin() as connection:
-            for _ in range(STATEMENTS):
-                await connection.execute(INSERT, row)
-
-    await measure(transact, count)
-    await engine.dispose()
-
-
-async def bridged(url: str, count: int) -> None:
-    async def transact(row: dict[str, int]) -> None:
-        async with db.transaction() as tx:
+def in_block(begin):
+    async def transact(row):
+        async with begin() as tx:
             for _ in range(STATEMENTS):
                 await tx.execute(INSERT, row)
 
-    async with Database(url).running() as db:
-        await measure(transact, count)
+    return transact
+
+
+def in_run_sync(begin):
+    async def transact(row):
+        async with begin() as tx:
+            await tx.run_sync(insert, row)
+
+    return transact
+
+
+async def gather_in_asyncio(work):
+    await asyncio.gather(*(work() for _ in range(AT_ONCE)))
+
+
+async def gather_in_trio(work):
+    async with trio.open_nursery() as nursery:
+        for _ in range(AT_ONCE):
+            nursery.start_soon(work)
+
+
+async def measure(transact, gather):
+    async def work():
+        for number in numbers:
+            began = time.perf_counter()
+            await transact({"id": number})
+            latencies.append(time.perf_counter() - began)
+
+    numbers, latencies = iter(range(WARM_UP)), []
+    await gather(work)
+    numbers, latencies = iter(range(COUNT)), []
+    cpu = time.process_time()
+    await gather(work)
+    cpu = time.process_time() - cpu
+    meter.ready(cpu=str(cpu / COUNT), p99=str(statistics.quantiles(latencies, n=100)[-1]))
+
+
+async def peer_in_thread():
+    engine = sqlalchemy.create_engine(URL, **POOL)
+
+    def transact(row):
+        with engine.begin() as connection:
+            insert(connection, row)
+
+    await measure(lambda row: asyncio.to_thread(transact, row), gather_in_asyncio)
+
+
+async def peer_async():
+    engine = create_async_engine(URL, **POOL)
+    ways = {
+        "engine.begin": in_block(engine.begin),
+        "sessionmaker.begin": in_block(async_sessionmaker(engine).begin),
+        "connection.run_sync": in_run_sync(engine.begin),
+    }
+    await measure(ways[WAY], gather_in_asyncio)
+    await engine.dispose()
+
+
+async def blocking():
+    async with BlockingDatabase(URL, engine_options=POOL).running() as db:
+        await measure(lambda row: db.run(insert, row), gather_in_trio)
+
+
+async def from_trio():
+    async with Database(URL, engine_options=POOL).running() as db:
+        ways = {
+            "db.transaction": in_block(db.transaction),
+            "db.session": in_block(db.session),
+            "tx.run_sync": in_run_sync(db.transaction),
+        }
+        await measure(ways[WAY], gather_in_trio)
+
+
+async def beside_a_bridge():
+    bridge = AsyncioBridge()
+    db = Database(URL, engine_options=POOL, bridge=bridge if WAY == "bridge=" else None)
+    transact = in_block(db.transaction)
+    async with App(bridge, db).running():
+        if WAY == "bridge=":
+            await measure(transact, gather_in_trio)
+        else:
+            await bridge.run(
+                measure, lambda row: bridge.call_trio(transact, row), gather_in_asyncio
+            )
 
 
 if __name__ == "__main__":
-    way, url, count = sys.argv[1], sys.argv[2], int(sys.argv[3])
-    if way == "sqlalchemy-asyncio":
-        asyncio.run(on_asyncio(url, count))
-    elif way == "Database":
-        trio.run(bridged, url, count)
+    if WAY == "to_thread":
+        asyncio.run(peer_in_thread())
+    elif WAY in ("engine.begin", "sessionmaker.begin", "connection.run_sync"):
+        asyncio.run(peer_async())
+    elif WAY == "blocking.run":
+        trio.run(blocking)
+    elif WAY in ("bridge=", "call_trio"):
+        trio.run(beside_a_bridge)
     else:
-        trio.run(blocking, url, count, way)
+        trio.run(from_trio)
