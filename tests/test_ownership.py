@@ -62,7 +62,7 @@ EXCEPTIONS = {
     "_core.stacks": ("cli sqs testing", "Every report shows a task's stack in the same way."),
     "_core.threads": ("_messaging bridge db sqs", "These run code in threads, and show its stack."),
     "_core.transactions": ("db http", "A response waits for the transactions of its request."),
-    "_core.trio_threads": ("bridge sqs testing", "Trio's private names stand in this one module."),
+    "_core.trio_threads": ("bridge db sqs testing", "Trio's private names stand in this module."),
     "_core.unawaited": (
         "_messaging bridge db django outbox process sns sqs",
         "These check a handler for a missing await, or note a call without the cost of `watched`.",
@@ -111,6 +111,7 @@ FOREIGN_ATTRIBUTES = {
     ("_core", "__qualname__"): "Python names a coroutine by this attribute in its warnings.",
     ("_core", "__code__"): "Python 3.11 has no other way to mark a coroutine function.",
     ("bridge", "custom_sleep_data"): "Trio lets whoever puts a task to sleep assign this.",
+    ("bridge", "name"): "sniffio has a loop say which library is running by assigning this.",
     ("bridge", "policy"): "trio-asyncio keeps its event loop policy in a thread-local object.",
     ("http", "transport_stream"): "Trio cannot send close_notify without waiting or closing.",
     ("http", "context"): "Trio lets a task be given another context, here for each request.",

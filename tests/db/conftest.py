@@ -5,7 +5,13 @@ import pytest
 from tests.db.paths import Target
 from tests.loops import use_loop
 
-POSTGRES = ["blocking psycopg", "async asyncpg", "async psycopg", "trio-loop asyncpg"]
+POSTGRES = [
+    "blocking psycopg",
+    "async asyncpg",
+    "async psycopg",
+    "thread-loop asyncpg",
+    "trio-loop asyncpg",
+]
 SQLITE = ["blocking pysqlite", "async aiosqlite"]
 # These paths cover both database classes on both dialects.
 QUICK_PATHS = {"blocking psycopg", "async asyncpg", *SQLITE}
@@ -34,6 +40,8 @@ def make_target(request, tmp_path, monkeypatch):
     path, driver = request.param.split()
     if path == "trio-loop":
         use_loop(monkeypatch, "trio")
+    elif path == "thread-loop":  # This is where a `Database` runs when it is given a bridge.
+        monkeypatch.setattr("trioruntime.bridge._loops._can_run_inline", lambda: False)
     if "sqlite" in driver:
         return Target(path, f"sqlite+{driver}:///{tmp_path}/db", f"sqlite:///{tmp_path}/db")
     postgres = request.getfixturevalue("postgres")

@@ -13,6 +13,8 @@ from trioruntime import App, Component, ShutdownError, StartError, Status
 from trioruntime.db import Databases, DatabaseUnavailable, TransactionError
 from trioruntime.sqs import Consumer
 
+ASYNCPG_LOOPS = ["async asyncpg", "thread-loop asyncpg", "trio-loop asyncpg"]
+
 
 @contextlib.asynccontextmanager
 async def read_only(target):
@@ -195,7 +197,7 @@ async def test_the_wait_for_a_connection_is_observed(on_postgres, observations):
     assert checkouts[1].seconds >= 0.05
 
 
-@pytest.mark.parametrize("target", ["async asyncpg", "trio-loop asyncpg"], indirect=True)
+@pytest.mark.parametrize("target", ASYNCPG_LOOPS, indirect=True)
 @pytest.mark.usefixtures("patient")
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 async def test_frozen_databases_close_by_the_apps_deadline(target, postgres, caplog, observations):
@@ -219,7 +221,7 @@ class NeverCloses(Component):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["async asyncpg", "trio-loop asyncpg"], indirect=True)
+@pytest.mark.parametrize("target", ASYNCPG_LOOPS, indirect=True)
 @pytest.mark.usefixtures("patient")
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 async def test_a_frozen_database_is_not_stuck_after_hung_members(target, postgres, caplog):

@@ -36,13 +36,19 @@ class LoopKind(enum.StrEnum):
 
 
 @asynccontextmanager
-async def open_loop(kind: LoopKind | None = None) -> AsyncIterator[LoopHandle]:
+async def open_loop(
+    kind: LoopKind | None = None, *, prefer_inline: bool = False
+) -> AsyncIterator[LoopHandle]:
     """Yield a loop. On exit, cancel the tasks that Trio code still has on it.
 
     They are also waited for, unless the block raised or was cancelled. Without *kind*, the loop is
     the host's if there is one, and otherwise the one that suits Trio's clock.
+
+    Args:
+        prefer_inline: Where possible, use an `InlineLoop` in place of a thread. Its tasks may end
+            before they have been made, so they cannot be joined. This needs greenlet.
     """
-    async with _choose_loop(kind) as loop:
+    async with _choose_loop(kind, prefer_inline) as loop:
         try:
             yield loop
         finally:
@@ -62,12 +68,16 @@ def check_trio_loop(subject: str) -> None:
             raise ModuleNotFoundError(name="trio_asyncio")
 
 
-def _choose_loop(kind: LoopKind | None) -> AbstractAsyncContextManager[LoopHandle]:
+def _choose_loop(
+    kind: LoopKind | None, prefer_inline: bool
+) -> AbstractAsyncContextManager[LoopHandle]:
     if kind is None:
         if host := host_loop.get():
             return nullcontext(LoopHandle(host, host.call_soon_threadsafe))
         kind = _kind_for_clock()
-    return _loop_in_trio() if kind is LoopKind.TRIO else _loop_in_thread()
+    if kind is LoopKind.TRIO:
+        return _loop_in_trio()
+    return _loop_inline() if prefer_inline and _can_run_inline() else _loop_in_thread()
 
 
 def _kind_for_clock() -> LoopKind:
@@ -88,6 +98,27 @@ async def _loop_in_trio() -> AsyncIterator[LoopHandle]:
         # trio-asyncio's own handler would end the program for an error in any callback.
         asyncio_loop.set_exception_handler(_log_unhandled_error)
         yield LoopHandle(asyncio_loop, asyncio_loop.call_soon)
+
+
+def _can_run_inline() -> bool:
+    from ._inline_loop import can_run_inline
+
+    return can_run_inline()
+
+
+@asynccontextmanager
+async def _loop_inline() -> AsyncIterator[LoopHandle]:
+    """Yield a plain asyncio loop, which runs on Trio's own thread."""
+    from ._inline_loop import InlineLoop
+
+    inline = InlineLoop()
+    inline.asyncio_loop.set_exception_handler(_log_unhandled_error)
+    try:
+        yield LoopHandle(inline.asyncio_loop, inline.schedule)
+    finally:
+        inline.close_soon()
+    # This is skipped if the block raised or was cancelled. The loop then closes by itself.
+    await inline.closed.wait()
 
 
 def _log_unhandled_error(loop: object, context: dict[str, Any]) -> None:

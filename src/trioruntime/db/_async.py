@@ -11,7 +11,7 @@ import trio
 from sqlalchemy import Connection, Engine
 
 from .. import ComponentOptions, ConfigError
-from .._core.transactions import TransactionWatcher, transaction_watcher
+from .._core.transactions import transaction_watcher
 from .._core.unawaited import checking_awaits
 from ..bridge import AsyncioBridge
 from ..bridge._loops import open_loop
@@ -95,13 +95,26 @@ class Database(BaseDatabase):
         self, make_proxy: Callable[[AsyncTransaction], T]
     ) -> AsyncIterator[T]:
         watcher = transaction_watcher.get()
-        async with (
-            self._admit(priority=False) as permit,
-            self._transact(permit, self._cancel_timeout, watcher, is_users=True) as transaction,
-        ):
-            proxy = make_proxy(transaction)
-            with checking_awaits(ending=proxy):
-                yield proxy
+        async with self._admit(priority=False) as permit:
+            transaction = self._new_transaction(permit, self._cancel_timeout)
+            is_committing = False
+            try:
+                await transaction.connect(lambda: self._begin(permit, is_users=True))
+                if watcher is not None:
+                    watcher.transaction_began(transaction)
+                proxy = make_proxy(transaction)
+                with checking_awaits(ending=proxy):
+                    yield proxy
+                is_committing = True
+                await transaction.commit()
+            except BaseException as error:
+                if watcher is not None:
+                    in_commit = error if is_committing and isinstance(error, Exception) else None
+                    watcher.transaction_failed(transaction, in_commit)
+                raise
+            finally:
+                # This does nothing if the commit has begun.
+                await transaction.roll_back()  # noqa: ASYNC102 - it has its own shield
         if watcher is not None:
             # A transaction that has committed is never reported as cancelled. The next checkpoint
             # raises `Cancelled` again.
@@ -109,38 +122,20 @@ class Database(BaseDatabase):
                 await watcher.transaction_committed(transaction)
         record_completion()
 
-    @asynccontextmanager
-    async def _transact(
-        self,
-        permit: ConnectionPermit,
-        cancel_timeout: float,
-        watcher: TransactionWatcher | None = None,
-        *,
-        is_users: bool,
-    ) -> AsyncIterator[AsyncTransaction]:
-        transaction = AsyncTransaction(self.name, self._engine, self._loop, permit, cancel_timeout)
-        is_committing = False
-        try:
-            await transaction.connect(lambda: self._begin(permit, is_users))
-            if watcher is not None:
-                watcher.transaction_began(transaction)
-            yield transaction
-            is_committing = True
-            await transaction.commit()
-        except BaseException as error:
-            if watcher is not None:
-                in_commit = error if is_committing and isinstance(error, Exception) else None
-                watcher.transaction_failed(transaction, in_commit)
-            raise
-        finally:
-            # This does nothing if the commit has begun.
-            await transaction.roll_back()  # noqa: ASYNC102 - it has its own shield
-
     async def _run_with(
         self, permit: ConnectionPermit, fn: Callable[[Connection], T], cancel_timeout: float
     ) -> T:
-        async with self._transact(permit, cancel_timeout, is_users=False) as transaction:
-            return await transaction.run_step(lambda: fn(transaction.core.connection))
+        transaction = self._new_transaction(permit, cancel_timeout)
+        try:
+            await transaction.connect(lambda: self._begin(permit, is_users=False))
+            result = await transaction.run_step(lambda: fn(transaction.core.connection))
+            await transaction.commit()
+        finally:
+            await transaction.roll_back()  # noqa: ASYNC102 - it has its own shield
+        return result
+
+    def _new_transaction(self, permit: ConnectionPermit, cancel_timeout: float) -> AsyncTransaction:
+        return AsyncTransaction(self.name, self._engine, self._loop, permit, cancel_timeout)
 
     async def _run_handler(self, call: HandlerCall) -> bool:
         async with self.session() if call.wants_session else self.transaction() as transaction:
@@ -156,7 +151,7 @@ class Database(BaseDatabase):
             self._loop = self._bridge._require_loop()
             yield
         else:
-            async with open_loop() as self._loop:
+            async with open_loop(prefer_inline=True) as self._loop:
                 yield
 
     def _run_without_trio(self, fn: Callable[[Connection], T]) -> T:

@@ -1,14 +1,13 @@
 """One transaction on an async driver, as Trio code sees it.
 
-A step is one use of the connection, such as connecting or running a statement. Each step is an
-asyncio task, and they run one at a time in the order in which they were started. A step goes on
-until it ends even if its Trio caller was cancelled. The task that closes the connection queues
-behind it, so the connection always returns to the pool, and never while it is in use.
+Each use of the connection is a step of one `StepQueue`. A step goes on until it ends even if its
+Trio caller was cancelled. The close queues behind it, so the connection always returns to the pool,
+and never while it is in use.
 """
 
 import asyncio
-import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import trio
@@ -23,10 +22,11 @@ from ._drivers import (
     can_cancel_task,
     interrupt_async,
     is_inside_greenlet,
-    run_in_greenlet,
+    wait_in_greenlet,
 )
 from ._errors import TransactionError, unanswered_commit_error
 from ._permit import ConnectionPermit
+from ._steps import Step, StepQueue
 from ._transaction import TransactionCore
 
 T = TypeVar("T")
@@ -62,6 +62,7 @@ class AsyncTransaction:
         self._loop = loop
         self._permit = permit
         self._cancel_timeout = cancel_timeout
+        self._steps = StepQueue(loop, self._close, self._on_closed)
         # This says that a statement may have failed, and that the caller may have caught the
         # error. Both Trio's thread and the asyncio loop set it, and nothing clears it.
         self._needs_verify = False
@@ -71,11 +72,11 @@ class AsyncTransaction:
 
         # Only Trio's thread uses the next five fields.
         # These are the steps for which a caller is still waiting.
-        self._awaited_steps: set[AsyncioTask[Any]] = set()
+        self._awaited_steps: set[Step[Any]] = set()
         # Once this is set, every further step raises an error of this type and text.
         self._unusable_error: tuple[type[Exception], str] | None = None
         # The commit, the rollback and the database's close race to end the transaction. The first
-        # sets this with no checkpoint after its test, so the permit is released exactly once.
+        # sets this with no checkpoint after its test, so there is exactly one last step.
         self._is_ending = False
 
         # `commit_early` makes this, and sets it as it returns or raises.
@@ -85,11 +86,9 @@ class AsyncTransaction:
 
         # Only the asyncio loop uses the next three fields.
         self._connected = False
-        # Each step holds this, and so does the close. asyncio's locks are first come, first served.
-        self._connection_lock = asyncio.Lock()
-        # Each interrupt holds this, and so does the close. Otherwise the connection could go back
-        # to the pool while an interrupt is on its way, and the interrupt would stop a statement
-        # of the connection's next user.
+        self._may_interrupt = False
+        # Each interrupt holds this, and the ending waits for it. Otherwise an interrupt that is on
+        # its way could stop the commit, or a statement of the connection's next user.
         self._interrupt_lock = asyncio.Lock()
 
         permit.on_revoke(self._revoke)
@@ -97,21 +96,23 @@ class AsyncTransaction:
     async def connect(self, begin: Callable[[], TransactionCore]) -> None:
         def begin_on_loop() -> None:
             self.core = begin()
-            self._connected = True
+            self._connected = self._may_interrupt = True
 
-        await self.run_step(begin_on_loop)
+        # A connection from the pool needs no wait, and the rest of the transaction yields to Trio.
+        await self.run_step(begin_on_loop, always_yield=False)
 
-    async def run_step(self, fn: Callable[[], T]) -> T:
+    async def run_step(self, fn: Callable[[], T], *, always_yield: bool = True) -> T:
         """Call *fn*, which uses SQLAlchemy's blocking API, once the earlier steps have ended.
 
         Cancelling this stops the statement, and the transaction can then only roll back.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
         self.check_usable()
-        step = AsyncioTask(self._loop, lambda: self._run_step_on_loop(fn))
+        step = self._steps.add(partial(self._call_translating, fn))
         self._awaited_steps.add(step)
         try:
-            await step.ended.wait()
+            if always_yield or not step.ended.is_set():
+                await step.ended.wait()
         except BaseException:
             # Nobody will know whether the statement took effect, so nothing may be committed.
             self._mark_unusable(
@@ -191,7 +192,7 @@ class AsyncTransaction:
             # deadline of the caller's hook, since it decides whether a message is handled twice.
             with trio.move_on_after(self._cancel_timeout, shield=True):
                 await ending.ended.wait()
-        if not ending.ended.is_set() or ending.was_cancelled:
+        if not (ending.ended.is_set() and ending.has_outcome):
             raise unanswered_commit_error(self._database_name)
         ending.result()
         self.core.after_commit()
@@ -236,21 +237,24 @@ class AsyncTransaction:
             error_type, text = self._unusable_error
             raise error_type(text)
 
-    def _start_ending(self, *, commit: bool) -> AsyncioTask[None]:
-        """Start the task that commits or rolls back, and then closes the connection."""
+    def _start_ending(self, *, commit: bool) -> Step[None]:
+        """Queue the commit, if there is one, and then the close, which rolls back the rest."""
         self._mark_unusable(TransactionError, "has ended")
-        ending = AsyncioTask(
-            self._loop, lambda: self._end_on_loop(commit), on_end=self._permit.release
-        )
         self._is_ending = True
-        return ending
+        return self._steps.add(partial(self._end_on_loop, commit), is_last=True)
 
-    def _stop_step(self, step: AsyncioTask[T]) -> None:
+    def _on_closed(self) -> None:
+        if not self._is_ending:
+            self._mark_unusable(LifecycleError, "was rolled back, because its loop cancelled it")
+            self._is_ending = True
+        self._permit.release()
+
+    def _stop_step(self, step: Step[T]) -> None:
         """Start to stop the statement that *step* is running. This does not wait."""
         if can_cancel_task(self._engine):
             # The driver now interrupts the statement itself, but only once, which may be too
             # early. Further interrupts follow if the step has not ended after a short time.
-            step.cancel()
+            self._steps.cancel(step)
             delay = INTERRUPT_INTERVAL
         else:
             delay = 0
@@ -258,39 +262,41 @@ class AsyncTransaction:
 
     # The methods below run on the asyncio loop.
 
-    async def _run_step_on_loop(self, fn: Callable[[], T]) -> T:
-        def call_fn() -> T:
-            try:
-                return fn()
-            except Exception as error:
-                self._needs_verify = True
-                # A failure to connect has been translated already, and there is no `core` yet.
-                # Translating may use the connection, so it is done inside the greenlet.
-                if self._connected:
-                    self.core.raise_translated(error)
-                raise
+    def _call_translating(self, fn: Callable[[], T]) -> T:
+        try:
+            return fn()
+        except Exception as error:
+            self._needs_verify = True
+            # A failure to connect has been translated already, and there is no `core` yet.
+            # Translating may use the connection, so it is done inside the step.
+            if self._connected:
+                self.core.raise_translated(error)
+            raise
 
-        async with self._connection_lock:
-            return await run_in_greenlet(call_fn)
-
-    async def _interrupt_until_ended(self, step: AsyncioTask[T], delay: float) -> None:
+    async def _interrupt_until_ended(self, step: Step[T], delay: float) -> None:
         await asyncio.sleep(delay)
         while not step.ended.is_set():
             async with self._interrupt_lock:
                 # `ended` is set on Trio's thread, a little after the step ends. By then the close
                 # may have run, and the connection may belong to another transaction.
-                if self._connected:
+                if self._may_interrupt:
                     await interrupt_async(self._engine.dialect.driver, self.core.driver_connection)
             await asyncio.sleep(INTERRUPT_INTERVAL)
 
-    async def _end_on_loop(self, commit: bool) -> None:
-        def commit_and_close() -> None:
-            # Closing rolls back whatever was not committed.
-            with contextlib.closing(self.core):
-                if commit:
-                    self.core.commit()
+    def _end_on_loop(self, commit: bool) -> None:
+        self._end_interrupts()
+        if commit:
+            self.core.commit()
 
-        async with self._connection_lock, self._interrupt_lock:
-            if self._connected:
-                self._connected = False
-                await run_in_greenlet(commit_and_close)
+    def _close(self) -> None:
+        if self._connected:
+            try:
+                self._end_interrupts()
+            finally:
+                self.core.close()
+
+    def _end_interrupts(self) -> None:
+        self._may_interrupt = False
+        if self._interrupt_lock.locked():
+            wait_in_greenlet(self._interrupt_lock.acquire())
+            self._interrupt_lock.release()

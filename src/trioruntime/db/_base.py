@@ -12,7 +12,8 @@ import trio
 from sqlalchemy import URL, Connection, Engine, orm
 
 from .. import ComponentOptions, ConfigError, LifecycleError, Need, Outcome, Stage, Statistics
-from ..lowlevel import Validator, get_logger, record_outage
+from ..lowlevel import Validator, get_logger
+from ._admission import Admission
 from ._deadlines import MIN_CLEANUP_TIME, cleanup_shield, receive_due_cancellation
 from ._engines import (
     has_one_connection,
@@ -22,7 +23,7 @@ from ._engines import (
     spare_engine,
     with_memory_shared,
 )
-from ._errors import CommitUnknown, DatabaseUnavailable, TransactionError
+from ._errors import DatabaseUnavailable, TransactionError
 from ._health import HealthCheck
 from ._interface import AbstractDatabase, HookT
 from ._permit import ConnectionPermit, Permits
@@ -325,27 +326,6 @@ class BaseDatabase(AbstractDatabase):
             permit.release()
         raise LifecycleError(f"{self.name} is not open; list it before whatever uses it")
 
-    @asynccontextmanager
-    async def _admit(self, *, priority: bool) -> AsyncIterator[ConnectionPermit]:
-        """Give the block a permit, and report its transaction to observers and the health check.
-
-        The block must call `on_revoke` before its first checkpoint, or a close could miss it.
-        """
-        began = trio.current_time()
-        outcome = Outcome.CANCELLED  # It stays so unless the block ends or fails.
-        permit = None
-        try:
-            permit = await self._acquire_permit_if_open(priority=priority)
-            yield permit
-            self._health_check.record_success()
-            outcome = Outcome.SUCCESS
-        except (Exception, SystemExit) as error:
-            outcome = Outcome.FAILURE
-            if isinstance(error, DatabaseUnavailable | CommitUnknown):
-                record_outage(error, self)
-                # A wait for a permit that timed out shows nothing about the server.
-                if permit is not None:
-                    self._health_check.record_failure()
-            raise
-        finally:
-            self.observe(Stage.TRANSACTION, outcome, seconds=trio.current_time() - began)
+    def _admit(self, *, priority: bool) -> Admission:
+        acquire = partial(self._acquire_permit_if_open, priority=priority)
+        return Admission(self, self._health_check, acquire)

@@ -1,10 +1,8 @@
 """`BlockingDatabase`, which runs each transaction of a blocking driver in one thread."""
 
 import inspect
-import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from functools import cached_property
 from typing import Any, TypeVar, TypeVarTuple, Unpack
 
 import trio
@@ -22,6 +20,7 @@ from ._functions import call_plain
 from ._interface import HandlerCall, HandlerForm
 from ._permit import ConnectionPermit
 from ._thread_transaction import CancellableTransaction, ThreadTransaction
+from ._threads import run_in_thread
 
 T = TypeVar("T")
 ArgsT = TypeVarTuple("ArgsT")
@@ -29,13 +28,6 @@ ArgsT = TypeVarTuple("ArgsT")
 
 class ThreadedDatabase(BaseDatabase):
     """A database whose transactions each run in one thread, and can be cancelled."""
-
-    @cached_property
-    def _thread_limiter(self) -> trio.CapacityLimiter:
-        # The permits already bound the threads: each transaction has one, and a cancelled caller
-        # uses one more to interrupt it. With a limit here, as with Trio's default limiter, an
-        # interrupt could wait for the very thread that it is meant to stop.
-        return trio.CapacityLimiter(math.inf)
 
     async def _run_with(
         self,
@@ -102,7 +94,7 @@ class ThreadedDatabase(BaseDatabase):
             await self._run_in_thread(engine.dispose)
 
     async def _run_in_thread(self, fn: Callable[[], None]) -> None:
-        await trio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=self._thread_limiter)
+        await run_in_thread(fn)
 
 
 class BlockingDatabase(ThreadedDatabase):

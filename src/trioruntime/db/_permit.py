@@ -83,6 +83,7 @@ class ConnectionPermit:
         else:
             self._limiter.release_on_behalf_of(self._borrower)
         self._permits.held.remove(self)
+        self._on_revoke = None  # It refers to the transaction, which refers to this.
         self.released.set()
 
     def on_revoke(self, fn: Callable[[], None]) -> None:
