@@ -1,6 +1,7 @@
 """The acknowledge stage, which sends verdicts to SQS in batches and retries entries that fail."""
 
 import math
+from contextlib import closing
 
 import trio
 
@@ -14,6 +15,7 @@ from .copies import Copier
 from .lease import Lease
 from .parts import ConsumerParts
 from .tries import Requeue
+from .workers import Worker, WorkerPool
 
 logger = get_logger("trioruntime")
 
@@ -40,6 +42,7 @@ class Acknowledger:
     """Runs in the consumer's `open`, so that verdicts are still sent after `work` has ended."""
 
     _nursery: trio.Nursery
+    _deleters: WorkerPool[list[Lease]]
 
     def __init__(self, parts: ConsumerParts) -> None:
         self._context = parts.context
@@ -61,13 +64,16 @@ class Acknowledger:
 
     async def run(self) -> None:
         async with trio.open_nursery() as self._nursery:
-            while True:
-                with self._batch_timer:
-                    while True:
-                        self._dispatch(await self._leases.take_decided())
-                        self._send_pending(urgent=self._stopping.is_set())
-                self._batch_timer = trio.CancelScope()
-                self._send_pending(urgent=True)
+            name = f"{self._context.name} delete"
+            self._deleters = WorkerPool(self._nursery, self._run_deletes, name)
+            with closing(self._deleters):
+                while True:
+                    with self._batch_timer:
+                        while True:
+                            self._dispatch(await self._leases.take_decided())
+                            self._send_pending(urgent=self._stopping.is_set())
+                    self._batch_timer = trio.CancelScope()
+                    self._send_pending(urgent=True)
 
     def follow_stop(self, stopping: trio.Event) -> None:
         """Once *stopping* is set, send deletes without waiting, and retry sooner."""
@@ -117,7 +123,7 @@ class Acknowledger:
         was_sent = False
         for batch in in_batches(deletes):
             if len(batch) == MAX_BATCH or urgent or self._leases.holds_up_a_group(batch):
-                self._nursery.start_soon(self._send_with_retries, Stage.ACKNOWLEDGE, batch)
+                self._deleters.start(batch)
                 was_sent = True
             else:
                 # Only the last batch can be short, so this overwrites nothing.
@@ -134,6 +140,10 @@ class Acknowledger:
         # Setting a deadline takes time even if it is unchanged.
         if self._batch_timer.deadline != self._send_at:
             self._batch_timer.deadline = self._send_at
+
+    async def _run_deletes(self, leases: list[Lease], worker: Worker[list[Lease]]) -> None:
+        await self._send_with_retries(Stage.ACKNOWLEDGE, leases)
+        self._deleters.give_back(worker)
 
     async def _send_with_retries(self, stage: Stage, leases: list[Lease]) -> None:
         send = self._delete if stage is Stage.ACKNOWLEDGE else self._release

@@ -3,6 +3,7 @@
 import math
 import uuid
 from collections.abc import Callable
+from contextlib import closing
 from typing import NamedTuple
 
 import trio
@@ -17,6 +18,7 @@ from .idle import IdleWatch
 from .lease import Lease
 from .parts import ConsumerParts
 from .stalls import Stalls
+from .workers import Worker, WorkerPool
 
 logger = get_logger("trioruntime")
 
@@ -89,6 +91,9 @@ class Poller:
         on_closed_poll: Is called when a poll ends while the gates allow no further one.
     """
 
+    _received: trio.MemorySendChannel[list[Lease]]
+    _workers: WorkerPool[int]
+
     def __init__(
         self,
         parts: ConsumerParts,
@@ -136,15 +141,17 @@ class Poller:
 
     async def run(self, received: trio.MemorySendChannel[list[Lease]]) -> None:
         """Poll until `stop`, and close *received* once the last poll has ended."""
+        self._received = received
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._stalls.run)
-            await self._run_polls(received)
+            await self._run_polls()
             nursery.cancel_scope.cancel()
 
-    async def _run_polls(self, received: trio.MemorySendChannel[list[Lease]]) -> None:
-        with received, self._all_polls_scope, self._gates.watching(self._changed.notify):
+    async def _run_polls(self) -> None:
+        with self._received, self._all_polls_scope, self._gates.watching(self._changed.notify):
             async with trio.open_nursery() as nursery:
-                with self._new_polls_scope:
+                self._workers = WorkerPool(nursery, self._poll, f"{self._context.name} receive")
+                with closing(self._workers), self._new_polls_scope:
                     while True:
                         for _ in range(RECEIVES_PER_TURN):
                             slots = await self._reserve_slots()
@@ -153,7 +160,7 @@ class Poller:
                             self._polls.poll_began()
                             if self._rate_limiter:
                                 self._rate_limiter.poll_began(slots, trio.current_time())
-                            nursery.start_soon(self._poll, slots, received)
+                            self._workers.start(slots)
                         await trio.lowlevel.checkpoint()
 
     def stop(self) -> None:
@@ -195,7 +202,7 @@ class Poller:
         with trio.move_on_at(next_at):
             await self._changed.wait_until(lambda: limiter.next_at < next_at)
 
-    async def _poll(self, slots: int, received: trio.MemorySendChannel[list[Lease]]) -> None:
+    async def _poll(self, slots: int, worker: Worker[int]) -> None:
         context = self._context
         wait_time = context.options.wait_time
         began = trio.current_time()
@@ -223,7 +230,7 @@ class Poller:
             self._adapt_to_load(slots, arrived, began)
             time_lost = self._stalls.time_lost(began, context.now())
             if leases := self._screen(self._leases.admit(messages, began, time_lost)):
-                received.send_nowait(leases)
+                self._received.send_nowait(leases)
                 unused_slots -= len(leases)
         finally:
             context.observe(Stage.POLL, outcome, seconds=trio.current_time() - began)
@@ -240,6 +247,7 @@ class Poller:
                 self._idle.poll_ended(began, ended, found_nothing=found_nothing)
             # This wakes `_reserve_slots`, so it is needed even if no slot was unused.
             self._slots.release(unused_slots)
+        self._workers.give_back(worker)
 
     def _choose_attempt(self, slots: int, now: float) -> Attempt:
         """Return a failed attempt to repeat, or else a new one."""

@@ -3,6 +3,8 @@
 A new task and a new cancel scope for each call would do the same, but they cost more than anything
 else that the consumer does for a message. So a worker enters its scope once, and runs one handler
 after another until it is cancelled. It takes a fresh copy of the context variables for each.
+
+Polls and deletes run in workers too, because a new task costs a tenth as much as their call.
 """
 
 import contextvars
