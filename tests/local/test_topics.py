@@ -7,6 +7,7 @@ import pytest
 import trio
 
 from tests.local.helpers import refused, text
+from trioruntime.aws import AwsClient
 from trioruntime.local import Fault, LocalAws
 
 
@@ -255,3 +256,28 @@ async def test_auto_create_makes_a_topic_and_a_bucket_when_they_are_named():
         (await client.put("/payloads/a", content=b"b")).raise_for_status()
     assert list(local.topics) == ["events.fifo"]
     assert local.buckets["payloads"].objects() == {"a": b"b"}
+
+
+async def test_what_auto_create_made_takes_the_settings_of_the_first_call_that_creates_it():
+    local = LocalAws(auto_create=True)
+    with local.standing_in():
+        async with AwsClient() as aws:
+            url = (await aws.call("sqs", "GetQueueUrl", QueueName="a.fifo"))["QueueUrl"]
+            await aws.call("sns", "GetTopicAttributes", TopicArn="arn:aws:sns:us-east-1:0:a")
+            await aws.call("s3", "PutObject", Bucket="files", Key="a", Body=b"kept")
+            local.create_queue("a.fifo", visibility_timeout=90)
+            topic = local.create_topic("a", max_message_size=2000)
+            assert local.create_bucket("files", region="eu-west-1").get("a") == b"kept"
+            queue = await aws.call(
+                "sqs", "GetQueueAttributes", QueueUrl=url, AttributeNames=["All"]
+            )
+            found = await aws.call("sns", "GetTopicAttributes", TopicArn=topic.arn)
+    assert queue["Attributes"]["VisibilityTimeout"] == "90"
+    assert queue["Attributes"]["ContentBasedDeduplication"] == "false"
+    assert found["Attributes"]["MaximumMessageSize"] == "2000"
+    with pytest.raises(ValueError, match="different VisibilityTimeout"):
+        local.create_queue("a.fifo")
+    with pytest.raises(ValueError, match="different MaximumMessageSize"):
+        local.create_topic("a")
+    with pytest.raises(ValueError, match="different region"):
+        local.create_bucket("files")

@@ -42,7 +42,8 @@ class LocalAws:
     It can be made and filled outside Trio, where its time stands still. It is not thread-safe.
 
     Args:
-        auto_create: Make a queue, a topic or a bucket when a client first names it.
+        auto_create: Make a queue, a topic or a bucket when a client first names it. A later
+            call that creates it still decides its settings.
         policy: An IAM policy document. A client's call that it does not allow gets the service's
             own error. The partition, the region and the account of an ARN are not compared. Of
             conditions, only `StringEquals` on `cloudwatch:namespace` and `ForAnyValue:StringEquals`

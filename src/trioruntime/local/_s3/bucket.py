@@ -83,6 +83,9 @@ class LocalBucket:
         """Return a snapshot of every object's body, in order of key."""
         return {key: self._objects[key].body for key in sorted(self._objects)}
 
+    def _move_to(self, region: str | None) -> None:
+        self._region = region
+
     def _find(self, key: str) -> StoredObject:
         if key not in self._objects:
             text = f"The bucket {self.name!r} has no object with the key {key[:MAX_KEY_BYTES]!r}."

@@ -37,6 +37,8 @@ class S3:
         self.buckets: dict[str, LocalBucket] = {}
         self._account = account
         self._auto_create = auto_create
+        # The buckets that `auto_create` made. The first `create` of one still decides its region.
+        self._provisional: set[str] = set()
         self._quota = Quota()
         self._bucket_operations: dict[str, Callable[[LocalBucket, Json], Json]] = {
             "DeleteBucket": self._delete_bucket,
@@ -72,6 +74,7 @@ class S3:
             return {"Location": f"/{name}"}
         if name not in self.buckets and self._auto_create:
             self.create(name, None)
+            self._provisional.add(name)
         bucket = self._existing(name)
         _check_access(bucket, params)
         return self._bucket_operations[operation](bucket, params)
@@ -88,6 +91,9 @@ class S3:
             raise ErrorReply("InvalidLocationConstraint", "This is not the name of a region.")
         if name not in self.buckets:
             self.buckets[name] = LocalBucket(self._account.clock, self._quota, name, region)
+        elif name in self._provisional:
+            self.buckets[name]._move_to(region)
+        self._provisional.discard(name)
         if self.buckets[name]._region != region:
             text = f"The bucket {name!r} already exists, in a different region."
             raise ErrorReply("BucketAlreadyOwnedByYou", text, status=409)

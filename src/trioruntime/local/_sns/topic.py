@@ -111,6 +111,9 @@ class LocalTopic:
                 raise invalid("Attributes", f"The subscription exists, with a different {key}")
         return subscription
 
+    def _replace_settings(self, settings: TopicSettings) -> None:
+        self._settings = settings
+
     def _unsubscribe(self, subscription: Subscription) -> None:
         del self._subscriptions[subscription.queue_arn]
 

@@ -54,6 +54,8 @@ class Topics:
         self._account = account
         self._queues = queues
         self._auto_create = auto_create
+        # The topics that `auto_create` made. The first `create` of one still decides its settings.
+        self._provisional: set[str] = set()
 
     def perform(self, operation: str, params: Json) -> Json:
         return self.operations[operation](parse(params, Request))
@@ -68,6 +70,9 @@ class Topics:
         settings = TopicSettings(attributes, fifo=fifo)
         if name not in self.by_name:
             self.by_name[name] = LocalTopic(self._account, self._queues, name, settings)
+        elif name in self._provisional:
+            self.by_name[name]._replace_settings(settings)
+        self._provisional.discard(name)
         existing = self.by_name[name]._settings.attributes
         for key in attributes:
             if existing.get(key) != settings.attributes.get(key):
@@ -78,7 +83,8 @@ class Topics:
         """Return the topic with this name. With `auto_create`, a missing one is made first."""
         if name not in self.by_name and self._auto_create:
             fifo = {"FifoTopic": "true", "ContentBasedDeduplication": "true"}
-            return self.create(name, fifo if name.endswith(".fifo") else {})
+            self.create(name, fifo if name.endswith(".fifo") else {})
+            self._provisional.add(name)
         return self._existing(name)
 
     def find_by_arn(self, arn: str) -> LocalTopic:

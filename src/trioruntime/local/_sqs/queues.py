@@ -52,6 +52,8 @@ class Queues:
         }
         self._account = account
         self._auto_create = auto_create
+        # The queues that `auto_create` made. The first `create` of one still decides its settings.
+        self._provisional: set[str] = set()
 
     def create(self, name: str, attributes: Mapping[str, str]) -> LocalQueue:
         """Make a queue, or return the existing one if it agrees with the given *attributes*."""
@@ -65,6 +67,10 @@ class Queues:
         if name not in self.by_name:
             store = Store(self._account, arn, settings, self._find_store)
             self.by_name[name] = LocalQueue(self._account, name, store)
+        elif name in self._provisional:
+            by_content = {"ContentBasedDeduplication": "false"} if fifo else {}
+            self.by_name[name]._store.update_settings({**by_content, **attributes})
+        self._provisional.discard(name)
         existing = self.by_name[name]._store.settings.attributes
         for key in attributes:
             if existing.get(key) != settings.attributes.get(key):
@@ -76,7 +82,8 @@ class Queues:
         """Return the queue with this name. With `auto_create`, a missing one is made first."""
         if name not in self.by_name and self._auto_create and QUEUE_NAME.fullmatch(name):
             fifo = {"FifoQueue": "true", "ContentBasedDeduplication": "true"}
-            return self.create(name, fifo if name.endswith(".fifo") else {})
+            self.create(name, fifo if name.endswith(".fifo") else {})
+            self._provisional.add(name)
         return self._existing(name)
 
     def find_by_url(self, params: Json) -> LocalQueue:
