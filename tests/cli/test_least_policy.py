@@ -9,6 +9,7 @@ import trio
 from celery import Celery
 
 from tests.cli.policies import check_least, grants, policy_of, run_for
+from tests.process.watching import until
 from tests.test_docs import ROOT
 from trioruntime import App
 from trioruntime.aws import AwsClient
@@ -18,6 +19,7 @@ from trioruntime.cloudwatch import CloudWatchLogs, CloudWatchMetrics
 from trioruntime.db import BlockingDatabase, rds_iam
 from trioruntime.ecs import TaskProtection
 from trioruntime.local import Fault, LocalAws
+from trioruntime.outbox import Outbox
 from trioruntime.s3 import S3Payloads
 from trioruntime.sns import TopicPublisher
 from trioruntime.sqs import BatchConsumer, Consumer, DeadLetter, Message, Publisher, Router
@@ -194,6 +196,25 @@ async def test_metrics_need_their_policy_and_no_more(autojump_clock):
     with other.standing_in():
         await exercise(other, CloudWatchMetrics("Shop"), False)
     assert other.denials
+
+
+async def test_an_outbox_needs_only_what_its_publisher_does(tmp_path):
+    def create_app():
+        db = BlockingDatabase(f"sqlite:///{tmp_path}/shop.db")
+        publisher = Publisher("orders")
+        return App(db, publisher, Outbox(db, publisher, create=True))
+
+    async def exercise(local, app, is_allowed):
+        queue = local.create_queue("orders")
+        db, publisher, outbox = app.components
+
+        async def add():
+            await db.run(lambda connection: outbox.add(connection, publisher, "a"))
+            await until(lambda: local.denials or queue.statistics().visible)
+
+        await run_for(app, 0, is_allowed, add)
+
+    await check_least(create_app, exercise)
 
 
 def resources(app, **options):

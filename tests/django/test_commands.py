@@ -136,6 +136,21 @@ def test_the_command_runs_tasks_without_aws(engine, database):
     assert column(engine, "SELECT name FROM shop_order") == ["a"]
 
 
+@pytest.mark.skipif(django.VERSION < (6, 0), reason="django.tasks needs Django 6")
+@pytest.mark.parametrize("empty_url", ["sqlite"], indirect=True)
+def test_tasks_run_under_the_described_policy(database, tmp_path):
+    describe = [*RUN[:-1], "describe", "trioruntime.django:create_app", "--format", "iam"]
+    policy = tmp_path / "policy.json"
+    policy.write_text(python(database, *describe).partition("Note:")[0])
+    python(database, "manage.py", "migrate")
+    python(database, "manage.py", "shell", "-c", "from shop.tasks import *; fail_once.enqueue()")
+    with running(database, "manage.py", "trioruntime", *LOCAL, "--policy", policy) as worker:
+        lines = (line for line in worker.stdout if "state=SUCCESSFUL" in line or "denied" in line)
+        assert "state=SUCCESSFUL" in next(lines, "")
+        worker.send_signal(signal.SIGTERM)
+        assert "denied" not in worker.stdout.read()
+
+
 @pytest.mark.skipif(django.VERSION >= (6, 0), reason="this is about Django 5.2")
 def test_the_command_says_that_tasks_need_django_6():
     assert "needs Django 6" in python({}, "manage.py", "trioruntime", status=2)
