@@ -18,11 +18,13 @@ from trioruntime.cli._iam import Deployment
 from trioruntime.cloudwatch import CloudWatchLogs, CloudWatchMetrics
 from trioruntime.db import BlockingDatabase, rds_iam
 from trioruntime.ecs import TaskProtection
+from trioruntime.limits import Concurrency
 from trioruntime.local import Fault, LocalAws
 from trioruntime.outbox import Outbox
 from trioruntime.s3 import S3Payloads
 from trioruntime.sns import TopicPublisher
 from trioruntime.sqs import BatchConsumer, Consumer, DeadLetter, Message, Publisher, Router
+from trioruntime.sqs._consumer import admission
 
 URL = "https://sqs.eu-west-2.amazonaws.com/111111111111/{}"
 ARN = "arn:aws:sqs:eu-west-2:111111111111:{}"
@@ -126,6 +128,45 @@ CONSUMERS = {
 async def test_a_consumer_needs_its_policy_and_no_more(case, autojump_clock):
     make, exercise, facts = CONSUMERS[case]
     await check_least(make, exercise, **facts)
+
+
+@pytest.mark.parametrize(
+    "make_options",
+    [
+        lambda: {"limits": [Concurrency(1, key=lambda message: "one")]},
+        lambda: {"limits": [Concurrency(1)], "heartbeat": False},
+        lambda: {"limits": [Concurrency(1)]},
+    ],
+    ids=["a full line", "waiters that expire", "no copies"],
+)
+async def test_limits_need_their_policy_and_no_more(make_options, autojump_clock, monkeypatch):
+    async def exercise(local, app, is_allowed):
+        queue = local.create_queue("orders")
+        for body in ("works", "fails", *["hangs"] * 5):
+            queue.send(body)
+        await run_for(app, 25, is_allowed)
+        assert not is_allowed or queue.statistics().acked >= 1
+
+    monkeypatch.setattr(admission, "MAX_LINE", 2)
+    await check_least(lambda: consumer(**make_options())(), exercise)
+
+
+async def test_a_shared_limit_needs_to_send_its_parked_messages_back(tmp_path):
+    def create_app():
+        db = BlockingDatabase(f"sqlite:///{tmp_path}/shop.db")
+        limit = Concurrency(1, key=lambda message: "one", db=db, name="a", create=True)
+        options = {"finish_polls": False, "shutdown_timeout": 0}
+        return App(db, Consumer("orders", handle, limits=[limit], **options))
+
+    local = LocalAws(policy=policy_of(create_app()))
+    queue = local.create_queue("orders")
+    for _ in range(3):
+        queue.send("hangs")
+    with local.standing_in():
+        async with create_app().running():
+            await queue.wait_for(acked=2)
+    assert not local.denials
+    assert "SendMessageBatch" in {call.operation for call in local.calls}
 
 
 def payloads(**options):

@@ -9,6 +9,7 @@ import pytest
 import trio
 
 from trioruntime import LifecycleError
+from trioruntime.local._server import url_of
 
 LIST = b"POST / HTTP/1.1\r\nX-Amz-Target: AmazonSQS.ListQueues\r\nContent-Length: 2\r\n\r\n{}"
 
@@ -114,3 +115,15 @@ async def test_each_reply_has_a_request_id_of_its_own(local):
             assert reply.status_code == status
             ids.add(uuid.UUID(reply.headers["x-amzn-RequestId"]))
     assert len(ids) == 3
+
+
+@pytest.mark.parametrize(
+    ("address", "url"),
+    [
+        ("0.0.0.0", "http://127.0.0.1:80"),
+        ("::", "http://[::1]:80"),
+        ("127.0.0.2", "http://127.0.0.2:80"),
+    ],
+)
+def test_the_url_of_a_listener_is_one_that_a_client_can_use(address, url):
+    assert url_of(address, 80) == url

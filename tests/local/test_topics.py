@@ -263,7 +263,9 @@ async def test_what_auto_create_made_takes_the_settings_of_the_first_call_that_c
     with local.standing_in():
         async with AwsClient() as aws:
             url = (await aws.call("sqs", "GetQueueUrl", QueueName="a.fifo"))["QueueUrl"]
-            await aws.call("sns", "GetTopicAttributes", TopicArn="arn:aws:sns:us-east-1:0:a")
+            await aws.call(
+                "sns", "GetTopicAttributes", TopicArn="arn:aws:sns:us-east-1:000000000000:a"
+            )
             await aws.call("s3", "PutObject", Bucket="files", Key="a", Body=b"kept")
             local.create_queue("a.fifo", visibility_timeout=90)
             topic = local.create_topic("a", max_message_size=2000)

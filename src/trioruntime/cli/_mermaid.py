@@ -5,9 +5,17 @@ import re
 from .. import Need
 from ._description import Description, Member
 
-# The characters that Mermaid could read as its own syntax, Markdown or HTML. An underscore inside a
-# word is harmless. Mermaid takes "direction LR" for a command anywhere, and "www." for a link.
-SPECIAL = re.compile(r"[^\w ./,-]|(?<![^\W_])_|_(?![^\W_])|(?<=direction) |(?<=www)\.", re.I)
+# The characters that Mermaid could read as its own syntax, Markdown or HTML.
+SPECIAL = re.compile(
+    r"""
+      [^\w\ ./,-]
+    | (?<![^\W_])_ | _(?![^\W_])  # An underscore is harmless only inside a word.
+    | ^[^a-z]                     # This could begin a list.
+    | (?<=direction)\             # "direction LR" is a command anywhere in a line.
+    | (?<=www)\.                  # This would make a link.
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 def flowchart(description: Description) -> str:

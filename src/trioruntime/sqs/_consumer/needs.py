@@ -31,7 +31,8 @@ def consumer_needs(
     can_defer = [code for code, route in zip(handlers, routes, strict=True) if route.wants_message]
     sends_copies = (
         options.dead_letter is not None
-        or any(limit._key is not None for limit in options.limits or ())
+        # A copy replaces a message that waits for a limit, if its line is full or it would expire.
+        or any(limit._key is not None or not options.heartbeat for limit in options.all_limits())
         or any(each.postpones for each in hooks)
         or any("defer" in code.names for code in (*can_defer, *middleware))
     )
