@@ -86,8 +86,13 @@ class Tripwire:
 
 def _halt(frame: FrameType) -> None:
     frame.f_trace = Tripwire()
+    # Python 3.12 needs this flag before the trace function is installed. In 3.13 it must be turned
+    # on anew after that.
     frame.f_trace_opcodes = True
-    sys.settrace(_trace_no_new_frame)
+    if sys.gettrace() is not _trace_no_new_frame:
+        sys.settrace(_trace_no_new_frame)
+    frame.f_trace_opcodes = False
+    frame.f_trace_opcodes = True
 
 
 def _trace_no_new_frame(frame: FrameType, event: str, arg: object) -> None:
