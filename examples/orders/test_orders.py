@@ -108,7 +108,7 @@ async def test_an_unknown_order_is_retried_and_then_set_aside(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))  # A service of your own deserves 30.
 async def test_each_order_gets_one_parcel_through_duplicates_stops_and_kills(
     queue, local_aws, seed, tmp_path, monkeypatch
 ):

@@ -7,6 +7,7 @@ A case fills the queues, and returns the App's factory and a check of the outcom
 import argparse
 import asyncio
 import contextlib
+import gc
 import json
 import logging
 import threading
@@ -376,6 +377,7 @@ def main():
     parser.add_argument("--replicas", type=int, default=1)
     args = parser.parse_args()
     logging.disable()
+    gc.freeze()  # A kill on the real clock is followed by a collection.
     for name in args.cases:
         began, cpu = time.monotonic(), time.process_time()
         wrong = [

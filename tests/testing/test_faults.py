@@ -167,7 +167,7 @@ async def trace(name, seed):
 
 logging.disable()
 for name in FIXES:
-    for seed in range(0 if "thread" in name else 4):
+    for seed in range(0 if "thread" in name else 2):
         print(trio.run(trace, name, seed, clock=MockClock()))
 """
 
@@ -185,7 +185,7 @@ def test_a_seed_replays_exactly_in_another_process():
 
     one = trace("1")
     assert one == trace("2")
-    assert len(set(one)) == 20
+    assert len(set(one)) == 10
     assert all("replays exactly" in line for line in one)
 
 

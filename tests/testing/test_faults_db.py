@@ -4,12 +4,14 @@ import json
 import os
 
 import pytest
+import trio
 from sqlalchemy import text
 
 from tests.db.conftest import make_target
 from tests.testing.test_faults import KILLS_AT_FIRST_WAIT
 from trioruntime import App
 from trioruntime.db import BlockingDatabase
+from trioruntime.limits import Concurrency
 from trioruntime.local import Fault, LocalAws, WaitTimeout
 from trioruntime.outbox import Inbox, Outbox
 from trioruntime.sqs import Consumer, Publisher
@@ -120,6 +122,26 @@ async def test_a_kill_rolls_back_the_open_transaction_even_on_a_virtual_clock(
     assert any("is killed at test_faults_db.py" in line for line in lines)
     assert not any("skips a duplicate" in line for line in lines)
     assert target.sql("SELECT id FROM charges") == [1]
+
+
+@pytest.mark.parametrize("target", ["blocking pysqlite"], indirect=True)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 3])
+async def test_the_run_waits_for_the_messages_that_a_limit_has_parked(target, seed):
+    async def handle(order: dict):
+        await trio.sleep(0.1)
+        handled.add(order["id"])
+
+    def create_app():
+        db = target.database()
+        limit = Concurrency(1, key=lambda message: "all", db=db, name="one", create=True)
+        return App(db, Consumer("orders", handle, limits=[limit]))
+
+    local, handled = reset(target), set()
+    for number in range(2, 9):
+        local.queues["orders"].send({"id": number})
+    await run_with_faults(create_app, local, seed=seed)
+    assert handled == set(range(1, 9))
 
 
 @pytest.mark.parametrize("target", ["blocking pysqlite"], indirect=True)

@@ -68,6 +68,9 @@ FIRST_KILLS = [
     for moment in ((Event.NEW_LINE, line), call)
 ]
 
+# The most stops and kills of one plan.
+MAX_ENDINGS = 3
+
 # For each event, the highest occurrence at which a fault is placed by chance.
 SPANS = {
     Event.WAIT: 30,

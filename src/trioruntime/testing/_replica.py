@@ -87,6 +87,16 @@ class Replica(Process):
             each.active_jobs or each.buffered_events or each.unsent_verdicts for each in held
         )
 
+    def count_parked(self) -> int:
+        """Count the messages that have left their queues to wait in the table of a limit."""
+        return sum(each.statistics().parked_messages or 0 for each in self.consumers)
+
+    @property
+    def has_counted_parked(self) -> bool:
+        """Whether `count_parked` includes what an earlier life left in the table."""
+        limiters = (each._parts.limiter for each in self.consumers if each._parts)
+        return all(each is None or each.has_counted_parked for each in limiters)
+
     def describe_work(self) -> Iterator[str]:
         if not self.is_running:
             yield f"{self.name} is {'killed' if self.is_dead else self.app.state}"

@@ -18,7 +18,7 @@ from ..lowlevel import describe_error, flatten_group
 from ._halting import Watcher
 from ._injector import Injector
 from ._pace import Pace
-from ._plan import make_plan
+from ._plan import MAX_ENDINGS, make_plan
 from ._process import is_in_dead_process
 from ._replica import Replica
 from ._seeding import seeded
@@ -61,6 +61,7 @@ class Supervisor(trio.abc.Instrument):
         self._replicas: dict[int, Replica] = {}
         # Replicas start one at a time, as in a rolling deployment.
         self._starting = trio.StrictFIFOLock()
+        self._starts = itertools.count()
         self._queues: dict[str, LocalQueue] = {}
         # For each queue, its statistics and since when it has had them with no consumer at work.
         self._quiet: dict[str, tuple[object, float]] = {}
@@ -137,6 +138,9 @@ class Supervisor(trio.abc.Instrument):
 
     def _on_started(self, replica: Replica) -> None:
         self._timeline.add(f"{replica.name} starts")
+        # The time that our own stops and kills cost is not held against the service.
+        if next(self._starts) < self._count + MAX_ENDINGS:
+            self._extend_deadlines()
         for consumer in replica.consumers:
             queue = self._local.queues.get(consumer.queue_name)
             if queue is not None and queue.name not in self._queues:
@@ -211,13 +215,20 @@ class Supervisor(trio.abc.Instrument):
     def _is_idle(self) -> bool:
         return (
             self._all_are_running()
+            and all(each.has_counted_parked for each in self._replicas.values())
             and not self._count_messages()
             and not any(each.holds_messages() for each in self._replicas.values())
         )
 
     def _count_messages(self) -> int:
         counts = (queue.statistics() for queue in self._queues.values())
-        return sum(each.visible + each.hidden + each.delayed for each in counts)
+        return (
+            sum(each.visible + each.hidden + each.delayed for each in counts) + self._count_parked()
+        )
+
+    def _count_parked(self) -> int:
+        # Every replica counts the same table.
+        return max((each.count_parked() for each in self._replicas.values()), default=0)
 
     def _is_overdue(self) -> bool:
         left = self._count_messages() + sum(self._unsent.values())
@@ -283,6 +294,8 @@ class Supervisor(trio.abc.Instrument):
                 named = self._timeline.name_messages(message.id for message in left)
                 receives = max(message.receive_count for message in left)
                 yield f"{name} has {len(left)} left: {named}, received up to {receives} times"
+        if parked := self._count_parked():
+            yield f"{parked} messages are parked by a limit"
         for name, count in self._unsent.items():
             if count:
                 yield f"{name} has {count} unsent or parked rows"

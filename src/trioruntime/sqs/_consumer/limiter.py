@@ -111,6 +111,7 @@ class Limiter(Gate):
         self.holdings = Holdings(context, leases, tries)
         self.error: str | None = None
         self.parked = None if store is None else 0
+        self.has_counted_parked = store is None
         self.quotas = {limit._name: limit._quota for limit in limits}
         self._local = LocalLimits({e._name: e._quota for e in limits if e._database is None})
         self._store = store
@@ -315,6 +316,7 @@ class Limiter(Gate):
                 logger.info("%s can reach its limits again", self._context.name)
             self.holdings.round_ended(work, reply, sent_at)
             self.quotas.update(reply.quotas)
+            self.has_counted_parked |= reply.parked is not None
             counted = (self.parked or 0) if reply.parked is None else reply.parked
             self.parked = max(0, counted + reply.parked_change)
         self._set_gate(error if reply is None else None)
