@@ -1,6 +1,7 @@
 """Runs many seeds of each simulation on every core: `python -m tests.simulation --help`."""
 
 import argparse
+import gc
 import multiprocessing
 import sys
 import time
@@ -29,6 +30,9 @@ def main():
     names = [args.only] if args.only else list(SIMULATIONS)
     seeds = range(args.first, args.first + args.schedules // len(names))
     jobs = [(name, seed) for seed in seeds for name in names]
+    # The collector then skips the modules and the jobs, and mostly runs when a schedule is garbage.
+    gc.freeze()
+    gc.set_threshold(50_000)
     began, steps = time.monotonic(), 0
     with multiprocessing.Pool() as pool:
         for done, (taken, failure) in enumerate(pool.imap(attempt, jobs, chunksize=10), 1):

@@ -4,6 +4,7 @@ import trio
 from trio.testing import MockClock
 
 from tests.simulation.broken_telemetry import failing_log_filter, no_logging
+from tests.simulation.shortcuts import direct_calls
 from trioruntime.testing._seeding import seeded
 
 
@@ -20,6 +21,6 @@ class Steps(trio.abc.Instrument):
 def run_seeded(seed, async_fn, on_step=None, *, filter_fails=False):
     """Run *async_fn* on virtual time, and return the number of scheduler steps that it took."""
     steps = Steps(on_step)
-    with failing_log_filter() if filter_fails else no_logging(), seeded(seed):
+    with failing_log_filter() if filter_fails else no_logging(), seeded(seed), direct_calls():
         trio.run(async_fn, clock=MockClock(autojump_threshold=0), instruments=[steps])
     return steps.count

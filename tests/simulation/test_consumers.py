@@ -1,5 +1,6 @@
 """Consumers keep their promises, whatever the settings, the faults and the moment of the end."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -32,3 +33,9 @@ def test_a_small_scenario_can_be_ended_at_every_scheduler_step(kind, ending):
 
 def test_a_seed_takes_the_same_number_of_steps_each_time():
     assert [run(seed) for seed in range(10)] == [run(seed) for seed in range(10)]
+
+
+def test_a_schedule_is_the_same_without_the_shortcuts(monkeypatch):
+    with_shortcuts = [run(seed) for seed in range(10)]
+    monkeypatch.setattr("tests.simulation.scheduling.direct_calls", contextlib.nullcontext)
+    assert [run(seed) for seed in range(10)] == with_shortcuts
