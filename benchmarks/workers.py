@@ -17,8 +17,8 @@ from .workload import Workload
 APP = "benchmarks.contenders.workers_ours:create_app"
 ONE, TWO = "One worker", "Two workers"
 WORKERS = {ONE: 1, TWO: 2}
-MESSAGES = 500
-STEPS = 125_000
+MESSAGES = 400
+STEPS = 100_000
 TARGET = 1.7
 
 
