@@ -1,6 +1,7 @@
 """A keep-alive HTTP/1.1 client that costs far less than the servers it loads."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager
 
@@ -13,9 +14,15 @@ REQUEST = f"GET / HTTP/1.1\r\nHost: {HOST}\r\n\r\n".encode()
 
 
 class Connection(asyncio.Protocol):
-    """Has one request in flight at a time. Any reply but a 200 is a `BenchmarkError`."""
+    """Has one request in flight at a time. Any reply but a 200 is a `BenchmarkError`.
+
+    Attributes:
+        latencies: The seconds that each request of the latest `send` took.
+    """
 
     def __init__(self) -> None:
+        self.latencies: list[float] = []
+        self._sent_at = 0.0
         self._parser = httptools.HttpResponseParser(self)
         self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._replies = 0
@@ -24,6 +31,7 @@ class Connection(asyncio.Protocol):
         """Make one request for each ticket that this connection gets to take."""
         self._done = asyncio.get_running_loop().create_future()
         self._tickets = tickets
+        self.latencies = []
         self._send_next()
         while not self._done.done():
             replies = self._replies
@@ -51,6 +59,7 @@ class Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         self._replies += 1
+        self.latencies.append(time.perf_counter() - self._sent_at)
         if (status := self._parser.get_status_code()) == 200:
             self._send_next()
         else:
@@ -62,6 +71,7 @@ class Connection(asyncio.Protocol):
         elif next(self._tickets, None) is None:
             self._done.set_result(None)
         else:
+            self._sent_at = time.perf_counter()
             self._transport.write(REQUEST)
 
     def _fail(self, what: str) -> None:

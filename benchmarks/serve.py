@@ -8,7 +8,7 @@ import asyncio
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -33,7 +33,9 @@ from .harness import (
 MODULE = "benchmarks.contenders.serve"
 PEER = "uvicorn"
 OURS = "trioruntime"
-SERVERS = (PEER, "granian", OURS, f"{OURS}-cancel", f"{OURS}-bridge")
+CANCELLING = f"{OURS}-cancel"
+BRIDGED = f"{OURS}-bridge"
+SERVERS = (PEER, "granian", OURS, CANCELLING, BRIDGED)
 
 # "waiting" is the Starlette route with a sleep of 1 ms, as a route that calls a database has.
 APPS = ("starlette", "fastapi", "waiting")
@@ -43,7 +45,13 @@ VENV = ROOT / ".venv-servers"
 PINS = ("granian==2.8.10", "uvloop==0.24.0")
 
 # The peer's CPU per request over ours.
-TARGETS = {"starlette": 0.8, "fastapi": 0.8}
+TARGETS = {
+    OURS: {"starlette": 1.1, "fastapi": 1.1, "waiting": 0.9},
+    BRIDGED: dict.fromkeys(APPS, 0.8),
+}
+
+# Our CPU per request with `cancel_on_disconnect`, over that without.
+MAX_CANCEL_COST = 1.15
 
 REQUESTS = 10_000
 
@@ -60,6 +68,7 @@ class Result:
     rate: float  # Requests per second.
     cpu: float  # The server's microseconds per request.
     client_cpu: float  # Likewise. Near the server's, it may be the client that sets the rate.
+    p99: float  # The 99th percentile of the requests' latencies, in milliseconds.
 
 
 async def drive(server: Child, load: Load) -> Result:
@@ -70,8 +79,10 @@ async def drive(server: Child, load: Load) -> Result:
         await http_load.send(connections, load.requests)
         elapsed, client_cpu = time.perf_counter() - started, time.process_time() - client_before
         cpu = server.usage().cpu - cpu_before
+    latencies = sorted(each for connection in connections for each in connection.latencies)
+    p99 = latencies[len(latencies) * 99 // 100] * 1000
     scale = 1e6 / load.requests
-    return Result(load.requests / elapsed, cpu * scale, client_cpu * scale)
+    return Result(load.requests / elapsed, cpu * scale, client_cpu * scale, p99)
 
 
 def measure(program: Program, server: str, app: str, load: Load) -> Result:
@@ -91,28 +102,42 @@ def choose_program(servers: Sequence[str]) -> Program:
     return Program(MODULE, python=build_environment(VENV, sys.executable, arguments, built_from))
 
 
+def verdicts(app: str, cpu: Mapping[str, float]) -> Iterator[str]:
+    for server, targets in TARGETS.items():
+        if PEER in cpu and server in cpu:
+            what = f"{PEER}'s CPU over {server}'s, {app}"
+            yield verdict(what, cpu[PEER] / cpu[server], at_least=targets[app])
+    if OURS in cpu and CANCELLING in cpu:
+        what = f"{CANCELLING}'s CPU over {OURS}'s, {app}"
+        yield verdict(what, cpu[CANCELLING] / cpu[OURS], at_most=MAX_CANCEL_COST)
+
+
 def run(servers: Sequence[str], apps: Sequence[str], load: Load, rounds: int) -> None:
     program = choose_program(servers)
-    rows, notes = [], []
+    rows = []
+    notes: list[str] = []
     for app in apps:
         results = take_turns(servers, partial(measure, program, app=app, load=load), rounds=rounds)
+        # These are rounded as they are printed, so that each ratio agrees with its two figures.
+        cpu = {
+            server: round(statistics.median(turn.cpu for turn in turns), 1)
+            for server, turns in results.items()
+        }
         for server, turns in results.items():
             row = {
                 "App": app,
                 "Server": server,
-                "CPU µs/request": spread(turn.cpu for turn in turns),
+                "CPU µs/request": spread((turn.cpu for turn in turns), ",.1f"),
+                "p99 ms": spread((turn.p99 for turn in turns), ".1f"),
                 "Requests/s": spread(turn.rate for turn in turns),
                 "Client CPU µs/request": spread(turn.client_cpu for turn in turns),
             }
             if PEER in results:
-                # The turns of a round are close in time, so drift cancels in their ratio.
-                pairs = zip(results[PEER], turns, strict=True)
-                ratios = [peer.cpu / turn.cpu for peer, turn in pairs]
-                row["Ratio"] = spread(ratios, ".2f")
-                if server == OURS and app in TARGETS:
-                    what = f"{PEER}'s CPU over ours, {app}"
-                    notes.append(verdict(what, statistics.median(ratios), at_least=TARGETS[app]))
+                ratios = [a.cpu / b.cpu for a, b in zip(results[PEER], turns, strict=True)]
+                row["Ratio"] = f"{cpu[PEER] / cpu[server]:.2f}"
+                row["Ratios of the rounds"] = f"{min(ratios):.2f} to {max(ratios):.2f}"
             rows.append(row)
+        notes += verdicts(app, cpu)
     title = (
         f"Serving {load.requests:,} requests on {load.connections:,} connections. "
         f"Median and range; rounds: {rounds}."

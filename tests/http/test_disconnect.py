@@ -207,3 +207,26 @@ def test_the_middleware_works_under_uvicorn_on_asyncio(caplog):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         asyncio.run(main(listener))
     assert caplog.text == ""
+
+
+@pytest.mark.parametrize("how", ["FIN", "RST"])
+async def test_a_later_request_of_a_connection_is_cancelled_too(shop, server, how, caplog):
+    async with server.running():
+        stream = await request(server)
+        await read_until(stream, b"hello")
+        await stream.send_all(b"GET /slow HTTP/1.1\r\nHost: test\r\n\r\n")
+        await shop.noted("child began")
+        await wait_all_tasks_blocked()
+        await hang_up(stream, how)
+        await shop.noted("handler abandoned")
+    assert caplog.text == ""
+
+
+async def test_a_cancelled_request_gives_a_half_closed_client_a_499(shop):
+    async with HttpServer(shop.app(), port=0, cancel_on_disconnect=True).running() as server:
+        stream = await request(server)
+        await read_until(stream, b"hello")
+        await stream.send_all(b"GET /slow HTTP/1.1\r\nHost: test\r\n\r\n")
+        await shop.noted("child began")
+        await stream.send_eof()
+        assert (await read_to_end(stream)).startswith(b"HTTP/1.1 499 ")

@@ -337,3 +337,22 @@ async def test_an_idle_connection_does_not_keep_its_last_request(driver):
         if driver == "asyncio":
             await server.bridge.run(asyncio.sleep, 0)  # The loop's thread ends the request's task.
         assert len(uploads) == 1  # This one is the lifespan's.
+
+
+@pytest.mark.parametrize("ending", [LAST, b""], ids=["request", "timeout"])
+async def test_a_connection_goes_on_during_the_background_task_of_a_later_request(
+    shop, mock_clock, ending
+):
+    async with HttpServer(shop.app(), port=0).running() as server:
+        stream = await request(server)
+        await read_until(stream, b"hello")
+        await stream.send_all(b"GET /background HTTP/1.1\r\nHost: a\r\n\r\n")
+        await read_until(stream, b"accepted")
+        await trio.testing.wait_all_tasks_blocked(0.01)
+        if ending:
+            await stream.send_all(ending)
+        else:
+            mock_clock.jump(75)
+        assert (await read_to_end(stream)).startswith(b"HTTP/1.1 404 ") == bool(ending)
+        assert shop.log == []
+        shop.go.set()

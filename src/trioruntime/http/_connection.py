@@ -4,12 +4,14 @@ A connection has one task that times its idleness, one that writes and one that 
 request or a WebSocket gets a task of its own.
 
 Starting a task costs about as much as the rest of a small request, so an HTTP/1 request runs in the
-task that read it. Another reading task is started only if the app waits while input matters.
+task that read it. Another reading task is started only if the app waits while input matters,
+and some may have arrived.
 """
 
 import contextvars
 import enum
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +26,15 @@ from ._http1.protocol import Http1Protocol, Http1Request
 from ._open_requests import OpenRequests
 from ._request import AsgiRequest
 from ._server_state import ServerState
-from ._transport import CONNECTION_ERRORS, HTTP2_QUIET_TIME, UPLOAD_QUIET_TIME, SocketTransport
+from ._task_scope import TaskScope, TrioTaskScope
+from ._transport import (
+    CONNECTION_ERRORS,
+    HTTP2_QUIET_TIME,
+    RECEIVE_SIZE,
+    UPLOAD_QUIET_TIME,
+    SocketTransport,
+)
+from ._watcher import CAN_WAIT_FOR_SELECTOR, InputWatch
 
 if TYPE_CHECKING:
     from ._lending.lender import Lender
@@ -81,9 +91,13 @@ class Connection:
         self._lend = None
         if lender is not None and transport.tls is None:
             self._lend = partial(lender.lend, transport, self._requests, admission)
-        self._reads_directly = lender is None and transport.tls is None
         self._phase = READING
         self._catch_up_soon = partial(state.next_turn.call, self._catch_up)
+        self._watch = None
+        if lender is None and transport.tls is None and CAN_WAIT_FOR_SELECTOR:
+            self._watch = InputWatch(
+                state.selector, transport.socket, RECEIVE_SIZE, self._catch_up_soon
+            )
         # Both are None until the TLS handshake has succeeded. An upgrade replaces one by the other.
         self._http1: Http1Protocol | None = None
         self._anycorn: HttpProtocol | None = None
@@ -126,28 +140,35 @@ class Connection:
         # This runs in another task, so a request that is still inline is waiting.
         if self._http1 is not None and self._phase in INLINE_PHASES:
             request = self._http1.request
-            if request is None or request.needs_reader():
+            if not self._is_quiet(self._http1) and (request is None or request.needs_reader()):
                 self._phase = NEXT_PHASE[self._phase]["read"]
                 self._start_request_task(self._read)
 
+    def _is_quiet(self, http1: Http1Protocol) -> bool:
+        """Say whether a reader would only wait, and `_watch` will say when that changes."""
+        if self._watch is None or not self._watch.is_quiet or self._phase is not INLINE:
+            return False
+        # The drain may cancel the task of an event stream, so that task must not stay the reader.
+        return not (http1.state.has_input() or (http1.request and http1.request.is_event_stream))
+
     def _start_request_task(self, async_fn: Callable[..., Awaitable[None]], *args: object) -> None:
-        """Run *async_fn* in a new task. Its last argument is a cancel scope around the call."""
+        """Run *async_fn* in a new task. Its last argument is that task's `TaskScope`."""
 
         async def run() -> None:
-            with trio.CancelScope() as task_scope:
-                await async_fn(*args, task_scope)
+            with ExitStack() as stack:
+                await async_fn(*args, TrioTaskScope(stack))
 
         self._nursery.start_soon(run, name=f"{self._state.server.name} request")
 
-    async def _read(self, task_scope: trio.CancelScope) -> None:
+    async def _read(self, task_scope: TaskScope) -> None:
         """Read and run requests, until the input ends or another task has taken over."""
         task = self._reader = trio.lowlevel.current_task()
         while self._phase is READING:
             # Each request gets context variables of its own. They apply from the next checkpoint.
             task.context = self._context.copy()
             request = None
-            if self._reads_directly and self._http1 and self._http1.state.is_idle():
-                request = await self._read_idle(self._http1)
+            if self._watch and self._http1 and self._http1.state.is_idle():
+                request = await self._read_idle(self._http1, self._watch)
             if not isinstance(request, Http1Request):
                 request = await self._next_http1_request(request)
                 if request is None:
@@ -169,11 +190,13 @@ class Connection:
                 return
         await self._finish()
 
-    async def _read_idle(self, http1: Http1Protocol) -> Http1Request | Upgrade | None:
+    async def _read_idle(
+        self, http1: Http1Protocol, watch: InputWatch
+    ) -> Http1Request | Upgrade | None:
         """Read once, without the cost of a cancel scope. That is enough for most requests."""
         self._phase = NEXT_PHASE[self._phase]["wait"]
         try:
-            http1.state.feed(await self._transport.receive())
+            http1.state.feed(await watch.receive())
         except CONNECTION_ERRORS:
             self._close()
         finally:
@@ -240,6 +263,8 @@ class Connection:
             self._transport.writer.close()
         self._phase = NEXT_PHASE[self._phase]["close"]
         self._read_scope.cancel()
+        if self._phase is CLOSING_INLINE:
+            self._catch_up_soon()  # It takes a reading task to finish the connection.
         self._requests.rule_out_half_close()
 
     async def _finish(self) -> None:
@@ -266,5 +291,7 @@ class Connection:
         self._close_socket()
 
     def _close_socket(self) -> None:
+        if self._watch is not None:
+            self._watch.close()
         self._transport.close()
         self._admission.release()

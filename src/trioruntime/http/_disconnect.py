@@ -1,7 +1,7 @@
 """Cancelling a request whose client has gone. The middleware runs under any server."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Protocol
 
 import anyio
 
@@ -28,31 +28,28 @@ WATCHER_KEY = "trioruntime.cancel_on_disconnect"
 _current: "ContextVar[DisconnectScope | None]" = ContextVar("disconnect_scope", default=None)
 
 
-class CancelScope(Protocol):
-    """A cancel scope of Trio or of anyio, or what stands for one on asyncio."""
-
-    def __enter__(self) -> object: ...
-
-    def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> bool | None: ...
-
-    def cancel(self) -> None: ...
-
-
 class DisconnectScope:
-    """Cancels *cancel_scope* if the client leaves before its response is complete.
+    """Cancels a request if its client leaves before the response is complete.
 
-    The server or the middleware calls the app inside both scopes, and notices the disconnect.
+    The server or the middleware calls the app inside `cancelling`, and notices the disconnect.
 
     Attributes:
         abandoned: Whether the client left early, so that the app was cancelled.
     """
 
-    def __init__(self, cancel_scope: CancelScope, scope: Scope, progress: Progress) -> None:
+    def __init__(self, scope: Scope, progress: Progress) -> None:
         self.abandoned = False
-        self.cancel_scope = cancel_scope
+        self._cancel: Callable[[], object] | None = None
         self._scope = scope
         self._progress = progress
         self._has_exited = False
+
+    def cancelling(self, cancel: Callable[[], object]) -> "DisconnectScope":
+        """Return a context manager in which a disconnect, even an earlier one, calls *cancel*."""
+        self._cancel = cancel
+        if self.abandoned:
+            cancel()
+        return self
 
     def __enter__(self) -> None:
         self._scope[WATCHER_KEY] = True
@@ -67,7 +64,8 @@ class DisconnectScope:
         # Servers also report a disconnect after a complete response, which must cancel nothing.
         if not (self._progress.finished or self._has_exited):
             self.abandoned = self._scope[ABANDONED_KEY] = True
-            self.cancel_scope.cancel()
+            if self._cancel is not None:
+                self._cancel()
 
     async def answer(self, send: Send) -> None:
         """Send a 499 for an app that was cancelled before it began its response.
@@ -111,11 +109,9 @@ class DisconnectWatcher:
     The app receives what that task has buffered.
     """
 
-    # `run` sets this before any other method can be called.
-    _disconnect_scope: DisconnectScope
-
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._progress = ResponseProgress(scope)
+        self._disconnect_scope = DisconnectScope(scope, self._progress)
         self._scope = scope
         self._server_receive = receive
         self._server_send = send
@@ -127,12 +123,9 @@ class DisconnectWatcher:
     async def run(self, app: AsgiApp) -> None:
         failure = None
         async with anyio.create_task_group() as tasks:
-            self._disconnect_scope = DisconnectScope(
-                tasks.cancel_scope, self._scope, self._progress
-            )
             tasks.start_soon(self._watch)
             try:
-                with self._disconnect_scope:
+                with self._disconnect_scope.cancelling(tasks.cancel_scope.cancel):
                     await app(self._scope, self._receive, self._send)
             except Exception as error:
                 # This is raised outside the task group, which would wrap it in an exception group.

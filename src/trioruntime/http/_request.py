@@ -27,8 +27,9 @@ from ._asgi import (
     refuse,
 )
 from ._commit_gate import CommitGate
-from ._disconnect import CancelScope, DisconnectScope
+from ._disconnect import DisconnectScope
 from ._server_state import ServerState
+from ._task_scope import TaskScope
 
 logger = get_logger("trioruntime")
 
@@ -71,12 +72,6 @@ class Requests(Protocol):
     def answered(self) -> None: ...
 
     def ended(self, request: Any, has_unread_body: bool) -> None: ...
-
-
-class TaskScope(Protocol):
-    """A cancel scope, or its like on asyncio."""
-
-    relative_deadline: float
 
 
 class AsgiRequest(abc.ABC):
@@ -128,7 +123,7 @@ class AsgiRequest(abc.ABC):
         settings = state.settings
         self._disconnect_scope: DisconnectScope | None = None
         if settings.cancel_on_disconnect and is_http:
-            self._disconnect_scope = DisconnectScope(self._make_cancel_scope(), scope, progress)
+            self._disconnect_scope = DisconnectScope(scope, progress)
         if settings.trusted_proxies is not None:
             settings.trusted_proxies.apply(scope)
         # This is None if there is no access log, and once the record has been logged.
@@ -138,11 +133,7 @@ class AsgiRequest(abc.ABC):
         requests.began(self)
 
     async def run(self, app: AsgiApp, task_scope: TaskScope) -> None:
-        """Run *app* and observe the outcome. The app's failure is logged, and is not raised.
-
-        *task_scope* must be around this call. It is cancelled only after `end_event_stream`, when
-        the connection carries no further request, so several requests can share the cost of one.
-        """
+        """Run *app* and observe the outcome. The app's failure is logged, and is not raised."""
         state = self._state
         self._task_scope = task_scope
         state.active_requests.add(self)
@@ -158,7 +149,7 @@ class AsgiRequest(abc.ABC):
             elif (disconnect_scope := self._disconnect_scope) is None:
                 await app(self._scope, self._receive, self._send_from_app)
             else:
-                with disconnect_scope, disconnect_scope.cancel_scope:
+                with disconnect_scope.cancelling(task_scope.cancel), task_scope:
                     await app(self._scope, self._receive, self._send_from_app)
                 if disconnect_scope.abandoned:
                     await disconnect_scope.answer(self._send)
@@ -232,13 +223,10 @@ class AsgiRequest(abc.ABC):
     async def _end_response(self) -> None:
         """Clean up after an app that has returned. If it began no response, send a 500."""
 
-    # A request on an asyncio loop overrides the next five methods, which alone use Trio.
+    # A request on an asyncio loop overrides the next four methods, which alone use Trio.
 
     def _guard(self, app: AsgiApp) -> AsgiApp:
         return CommitGate(app).call
-
-    def _make_cancel_scope(self) -> CancelScope:
-        return trio.CancelScope()
 
     async def _checkpoint(self) -> None:
         await trio.lowlevel.checkpoint()

@@ -26,6 +26,7 @@ from ._routes import expose_django_requests
 from ._server_state import ServerState
 from ._settings import Settings
 from ._transport import SocketTransport
+from ._watcher import CAN_WAIT_FOR_SELECTOR, open_selector
 
 if TYPE_CHECKING:
     from ..bridge import AsyncioBridge
@@ -187,9 +188,10 @@ class HttpServer(Component):
         async with (
             open_listeners(self._host, self._port) as self._listeners,
             lifespan(app) as lifespan_state,
+            open_selector() as selector,
         ):
             self._port = self._listeners[0].socket.getsockname()[1]
-            self._server_state = ServerState(self, self._settings, app, lifespan_state)
+            self._server_state = ServerState(self, self._settings, app, lifespan_state, selector)
             logger.info("%s is listening at %s", self.name, self.url)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._server_state.next_turn.run, name=f"{self.name} flush")
@@ -252,7 +254,7 @@ class HttpServer(Component):
                 lender.end_event_streams()
 
     def _open_lender(self) -> "AbstractAsyncContextManager[Lender | None]":
-        if self._bridge is None:
+        if self._bridge is None or not CAN_WAIT_FOR_SELECTOR:
             return nullcontext()
         from ._lending.lender import open_lender
 

@@ -1,5 +1,6 @@
 """The state that all the connections and requests of one server share."""
 
+import selectors
 from typing import Any
 
 import trio
@@ -27,17 +28,24 @@ class ServerState:
         server: The component, which gives its name to logs and receives the observations.
         app: The ASGI app, inside whatever middleware the server adds.
         lifespan_state: What the app stored at its startup. Each request gets a shallow copy.
+        selector: It holds the sockets that an `InputWatch` is watching.
         active_requests: The requests and WebSockets that the app is running.
         draining: It is set when the server stops accepting.
     """
 
     def __init__(
-        self, server: Component, settings: Settings, app: AsgiApp, lifespan_state: dict[str, Any]
+        self,
+        server: Component,
+        settings: Settings,
+        app: AsgiApp,
+        lifespan_state: dict[str, Any],
+        selector: selectors.BaseSelector,
     ) -> None:
         self.server = server
         self.settings = settings
         self.app = app
         self.lifespan_state = lifespan_state
+        self.selector = selector
         self.routes = RouteTags()
         self.next_turn = NextTurn()
         self.now = trio.lowlevel.current_clock().current_time

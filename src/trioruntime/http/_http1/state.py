@@ -124,6 +124,10 @@ class Http1State:
         """Say whether every request has ended, and no byte of another has arrived."""
         return self._open is None and not (self._parser.in_body or self._parser.has_input())
 
+    def has_input(self) -> bool:
+        """Say whether a body is being read, or another request has begun to arrive."""
+        return self._parser.in_body or self._parser.has_input()
+
     def has_next_request(self) -> bool:
         """Say whether a request has begun to arrive that `next_event` has not returned."""
         return not self._parser.in_body and self._parser.has_input()

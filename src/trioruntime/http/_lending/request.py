@@ -15,7 +15,7 @@ from .host import LoopHost
 
 
 class CallScope(contextlib.nullcontext[None]):
-    """Gives *call* the parts of a cancel scope that a request uses."""
+    """The `TaskScope` of *call*, which absorbs its own cancellation."""
 
     _timer: asyncio.TimerHandle | None = None
 
@@ -52,12 +52,11 @@ class LoopRequest(Http1Request):
     ) -> None:
         self._host = host
         self._call = LoopCall(host.loop, host.thread_id)
-        self._call_scope = CallScope(self._call)
         super().__init__(host.state, requests, changed, protocol, exchange)
 
     async def serve(self) -> None:
         try:
-            await self.run(self._host.app, self._call_scope)
+            await self.run(self._host.app, CallScope(self._call))
         finally:
             self._host.request_returned(self)
 
@@ -77,9 +76,6 @@ class LoopRequest(Http1Request):
         # No commit gate is needed. Asyncio code reaches a `Database` only through `call_trio`,
         # which returns after the transaction has ended.
         return partial(self._call.run, app)
-
-    def _make_cancel_scope(self) -> CallScope:
-        return self._call_scope
 
     async def _checkpoint(self) -> None:
         await asyncio.sleep(0)
