@@ -15,8 +15,8 @@ LAST_CHUNK = b"0\r\n\r\n"
 TOKEN = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 FORBIDDEN_IN_VALUE = re.compile(rb"[\0\r\n]")
 
-# The headers that the server writes itself, or must know of.
-SERVER_HEADERS = frozenset((b"content-length", b"transfer-encoding", b"connection", b"date"))
+# Nearly every response has these, with values that repeat and are no secret. So they are cached.
+COMMON_HEADERS = frozenset((b"content-length", b"content-type"))
 
 PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 STATUS_LINES = {
@@ -57,30 +57,29 @@ class ResponseEncoder(Progress):
         length: int | None = None
         keep_alive = self.keep_alive and not is_last
         has_date = asks_for_chunks = has_events = False
-        for raw_name, raw_value in headers:
+        for name, value in headers:
             # `bytes` is slow to call, even on bytes.
-            name = raw_name if type(raw_name) is bytes else bytes(raw_name)
-            name, lower_name = _checked_name(name)
-            value = (raw_value if type(raw_value) is bytes else bytes(raw_value)).strip()
-            if lower_name in SERVER_HEADERS:
-                if lower_name == b"content-length":
-                    length = _checked_length(value, length)
-                    continue
-                if lower_name == b"transfer-encoding":
-                    if value.lower() != b"chunked":
-                        raise InvalidResponse("the only Transfer-Encoding allowed is chunked")
-                    asks_for_chunks = True
-                    continue
-                if lower_name == b"connection":
-                    keep_alive = keep_alive and b"close" not in value.lower()
-                    if not keep_alive:
-                        continue
-                has_date = has_date or lower_name == b"date"
-            elif lower_name == b"content-type":
+            if type(name) is not bytes or type(value) is not bytes:
+                name, value = bytes(name), bytes(value)
+            read = _read_common_header if name in COMMON_HEADERS else _read_header
+            name, value, line = read(name, value)
+            if name == b"content-length":
+                length = _checked_length(value, length)
+                continue
+            if name == b"content-type":
                 has_events = is_event_stream(value)
-            if FORBIDDEN_IN_VALUE.search(value):
-                raise InvalidResponse(f"the header {name.decode()} holds a line break or a NUL")
-            lines.append(b"%b: %b" % (name, value))
+            elif name == b"transfer-encoding":
+                if value.lower() != b"chunked":
+                    raise InvalidResponse("the only Transfer-Encoding allowed is chunked")
+                asks_for_chunks = True
+                continue
+            elif name == b"connection":
+                keep_alive = keep_alive and b"close" not in value.lower()
+                if not keep_alive:
+                    continue
+            elif name == b"date":
+                has_date = True
+            lines.append(line)
 
         self.status, self.keep_alive = status, keep_alive
         if status in STATUSES_WITHOUT_BODY:
@@ -121,6 +120,18 @@ def empty_response(status: int) -> bytes:
     """Return a whole response without a body, after which the connection closes."""
     encoder = ResponseEncoder("GET", "1.1", keep_alive=False)
     return encoder.start(status, [(b"content-length", b"0")], is_last=True)
+
+
+def _read_header(name: bytes, value: bytes) -> tuple[bytes, bytes, bytes]:
+    """Return the name in lower case, the value, and the line to send."""
+    name, lower_name = _checked_name(name)
+    value = value.strip()
+    if FORBIDDEN_IN_VALUE.search(value):
+        raise InvalidResponse(f"the header {name.decode()} holds a line break or a NUL")
+    return lower_name, value, b"%b: %b" % (name, value)
+
+
+_read_common_header = functools.lru_cache(maxsize=256)(_read_header)
 
 
 @functools.lru_cache(maxsize=256)
