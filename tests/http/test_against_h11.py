@@ -3,12 +3,14 @@
 from itertools import pairwise
 
 import h11
+import pytest
 import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trioruntime.http import HttpServer
 from trioruntime.http._transport import SocketTransport
+from trioruntime.http._watcher import InputWatch
 
 SEEDED = settings(max_examples=settings.default.max_examples * 3 // 2)
 
@@ -93,16 +95,15 @@ async def read_with_the_server(pieces, app_waits):
         await trio.lowlevel.checkpoint()
         return next(unread, b"")
 
-    found, unread, original = [], iter(pieces), SocketTransport.receive
-    SocketTransport.receive = receive_next_piece
-    try:
+    found, unread = [], iter(pieces)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SocketTransport, "receive", receive_next_piece)
+        patch.setattr(InputWatch, "receive", receive_next_piece)
         async with (
             HttpServer(app, port=0).running() as server,
             await trio.open_tcp_stream("127.0.0.1", server.port) as stream,
         ):
             return found, b"".join([data async for data in stream])
-    finally:
-        SocketTransport.receive = original
 
 
 def bodies_of_responses(data, methods):
