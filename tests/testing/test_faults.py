@@ -153,6 +153,23 @@ async def test_a_killed_app_has_no_orderly_stop_and_reaches_aws_no_more(
     assert not caplog.records
 
 
+async def test_the_yield_of_a_context_manager_is_no_place_for_a_kill(
+    orders, local_aws, autojump_clock
+):
+    @contextlib.asynccontextmanager
+    async def marking():
+        yield
+        steps.append("marked")
+
+    async def handle(order: dict):
+        async with marking():
+            steps.append("charged")
+
+    steps = []
+    await run_with_faults(consuming(handle), local_aws, seed=KILLS_AT_FIRST_WAIT)
+    assert steps == ["charged", "marked"]
+
+
 TRACE = """
 import hashlib, logging, trio
 from trio.testing import MockClock

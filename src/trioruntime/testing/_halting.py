@@ -196,17 +196,21 @@ class Watcher(trio.abc.Instrument):
         elif (process := current_process.get()) is None:
             pass
         elif event == "return":
-            self._on_return(process, frame)
-        elif process.is_dead and self._is_to_halt(frame):
-            process.note_halted_code()
-            _halt(frame)
+            self._on_return(process, frame, arg)
+        else:
+            self._yielding.clear()
+            if process.is_dead and self._is_to_halt(frame):
+                process.note_halted_code()
+                _halt(frame)
 
-    def _on_return(self, process: Process, frame: FrameType) -> None:
+    def _on_return(self, process: Process, frame: FrameType, value: object) -> None:
         if id(frame) in self._yielding:
             self._yielding.remove(id(frame))
         elif (
             frame.f_code.co_flags & ASYNC_FLAGS
             and _instruction(frame) in ("YIELD_VALUE", "RESUME")
+            # The `yield` of an async generator is no wait.
+            and type(value).__name__ != "async_generator_wrapped_value"
             and not process.is_dead
         ):
             frames = self._own_frames(frame)

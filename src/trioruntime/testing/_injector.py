@@ -91,6 +91,9 @@ class Injector(Network):
         action, target = self._count(event), _target(params)
         call = f"{event.name.lower()} {'to' if event is Event.SEND else 'from'} {target}"
         self._end(replica, action, f" before its {call} reaches AWS")
+        if replica.is_dead:
+            # The service's code may be the caller, and is halted only as it resumes.
+            await trio.lowlevel.checkpoint()
         if isinstance(action, str):
             self._timeline.add(f"{replica.name}'s {call} {action}", is_fault=True)
             return PASSING_FAULTS[action]

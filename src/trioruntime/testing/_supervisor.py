@@ -75,7 +75,8 @@ class Supervisor(trio.abc.Instrument):
 
     async def run(self) -> list[str]:
         latest_timeline.append(self._timeline)
-        package = getattr(self._create_app, "func", self._create_app).__module__.partition(".")[0]
+        factory = getattr(self._create_app, "func", self._create_app)
+        package = str(factory.__module__).partition(".")[0]
         with ExitStack() as stack:
             stack.enter_context(self._local.standing_in())
             stack.enter_context(self._local._gateway.intercepted(self._injector))
