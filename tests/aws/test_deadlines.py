@@ -1,5 +1,7 @@
 """A call on a connection that is open already has no cancel scope, and still ends in time."""
 
+import os
+
 import trio
 import trio.testing
 
@@ -54,6 +56,19 @@ async def test_the_deadline_of_a_call_that_has_ended_spares_the_next(mock_clock,
     await aws.with_options(timeout=1).call("sqs", "ListQueues")
     assert await aws.call("sqs", "ListQueues") == {"a": 1}
     assert peer.accepted == 1
+
+
+async def test_a_reply_that_came_while_trio_was_blocked_is_read(mock_clock, server, once):
+    async def answer_and_block(request):
+        os.write(request.stream.socket.fileno(), reply({"a": 1}))
+        mock_clock.jump(21)
+        return b""
+
+    await open_connections(server, once, 1)
+    server.will(answer_and_block)
+    # Trio runs the timer and the caller in a random order.
+    for _ in range(20):
+        assert await once.call("sqs", "ListQueues") == {"a": 1}
 
 
 async def test_a_request_that_is_sent_again_keeps_its_deadline(mock_clock, peer, once):

@@ -97,11 +97,13 @@ class Timer:
         try:
             with self._sleep:
                 await trio.sleep_forever()
-            # If Trio's thread was blocked, a reply may have come meanwhile. It is read first.
+            now = trio.current_time()
+            # If Trio's thread was blocked, a reply may have come meanwhile. Its task runs in the
+            # next turn, before or after this one, so this task goes on only in the turn after.
+            await trio.lowlevel.checkpoint()
             await trio.lowlevel.checkpoint()
         finally:
             self._wakes_at = math.inf
-        now = trio.current_time()
         for deadline, end_wait in list(self._waits.items()):
             if deadline.at <= now:
                 end_wait()
