@@ -127,6 +127,25 @@ async def test_only_the_handler_that_forgot_fails(queue, publisher, events, auto
     assert [message.body for message in queue.messages()] == ["forgets"]
 
 
+async def pass_on(message, call_next):
+    await call_next(message)
+
+
+@pytest.mark.parametrize("middleware", [None, [pass_on]])
+async def test_a_send_is_forgotten_though_a_caught_error_keeps_the_handlers_frame(
+    queue, publisher, events, middleware, autojump_clock
+):
+    async def handle(body: str):
+        _sending = publisher.send(body)
+        with trio.move_on_after(1):
+            await trio.sleep_forever()
+
+    fill(queue, "a")
+    async with App(publisher, Consumer("orders", handle, middleware=middleware)).running():
+        await trio.sleep(2)
+    assert [message.body for message in queue.messages()] == ["a"]
+
+
 async def test_a_send_that_a_task_holds_is_not_forgotten(queue, publisher, events):
     async def handle(body: str):
         nursery.start_soon(publisher.send, body)

@@ -16,6 +16,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Gene
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
+import trio
+
 from .threads import is_on_event_loop
 
 T = TypeVar("T")
@@ -119,6 +121,18 @@ def raise_if_await_forgotten() -> None:
     if forgotten := [call for call in unstarted.copy() if call.was_forgotten()]:
         unstarted.difference_update(forgotten)
         raise RuntimeError(forgotten[0].describe_mistake())
+
+
+async def check_finished_handler() -> None:
+    """Do as `raise_if_await_forgotten` does, in the Trio task whose handler has just returned.
+
+    Trio keeps the error with which it woke a task until the task's next step. Its traceback keeps
+    the handler's variables, so a call that seems to be held is checked again after that step.
+    """
+    raise_if_await_forgotten()
+    if unstarted_calls.get():
+        await trio.lowlevel.cancel_shielded_checkpoint()
+        raise_if_await_forgotten()
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, Engine
 
 from .. import ComponentOptions, ConfigError
 from .._core.transactions import transaction_watcher
-from .._core.unawaited import checking_awaits
+from .._core.unawaited import check_finished_handler, checking_awaits
 from ..bridge import AsyncioBridge
 from ..bridge._loops import open_loop
 from ..bridge._task import AsyncioTask
@@ -142,6 +142,7 @@ class Database(BaseDatabase):
             if None in [await transaction.scalar(record) for record in call.records]:
                 return False
             call.check_result(await call.handler(transaction))
+            await check_finished_handler()
         return True
 
     @asynccontextmanager

@@ -13,7 +13,7 @@ from ... import Outcome, Stage
 from ..._core.context import current_message_id
 from ..._core.unawaited import (
     WatchedCall,
-    raise_if_await_forgotten,
+    check_finished_handler,
     raise_if_unfinished,
     unstarted_calls,
 )
@@ -190,7 +190,7 @@ class Caller:
                     raise_if_unfinished(result)
                     result = None
                 if unstarted:
-                    raise_if_await_forgotten()
+                    await check_finished_handler()
             returned = True
         except BaseException as raised:  # noqa: ASYNC103 - a cancellation is raised again below
             # An exception group may hold both the handler's own failure and a cancellation.

@@ -281,6 +281,8 @@ class Invoker:
         finally:
             for ending in call.endings.values():
                 if ending is not SUCCESS and ending.cause is Cause.FAILURE:
+                    # The error's traceback may refer to this frame, which would make a cycle.
+                    del ending
                     self._conclude_failed(call)
                     break
             else:

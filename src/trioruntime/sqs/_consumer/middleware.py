@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from ..._core.completion import was_cut_short
-from ..._core.unawaited import raise_if_await_forgotten, raise_if_unfinished
+from ..._core.unawaited import check_finished_handler, raise_if_unfinished
 from ..._messaging.message import DELETE, Message
 from ..._messaging.routes import Middleware
 from ...lowlevel import split_failure, watched
@@ -62,7 +62,7 @@ class Chain:
             # The outer middleware must see these failures too, because it may record a success.
             raise_if_unfinished(result)
             del result
-            raise_if_await_forgotten()
+            await check_finished_handler()
         except BaseException as raised:
             error = split_failure(raised)[1] or _cancelled()
             for lease in leases:
