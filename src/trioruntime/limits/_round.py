@@ -166,7 +166,7 @@ class Transaction:
     def _read_lines(self, asked: set[Key], freed: set[Key]) -> None:
         """Read the queue's lines for these keys, and make every line of a *freed* key due."""
         woken = []
-        keys = [key for key in asked | freed if key.value]
+        keys = sorted(key for key in asked | freed if key.value)
         for row in _keys.rows_of(self._connection, self._tables.lines, keys):
             key = Key(row.name, row.key)
             if row.queue == self._member.queue:
