@@ -10,10 +10,12 @@ from tests.db.paths import transact
 from tests.limits.helpers import PARKED, Jobs, per_letter, replica, until
 from tests.sqs.helpers import fill
 from trioruntime import Status
+from trioruntime._messaging.ledger import Key, Quota, Request
 from trioruntime.db import CommitUnknown
 from trioruntime.limits import Concurrency, Rate, _round, _store
 from trioruntime.sqs import Message
 from trioruntime.sqs._consumer import holdings
+from trioruntime.sqs._consumer.local_limits import LocalLimits
 
 TIME_LEFT = """SELECT expires_at - extract(epoch FROM now()) FROM trioruntime_limit_keys
 WHERE name = 'letter'"""
@@ -158,3 +160,24 @@ async def test_a_commit_whose_reply_is_lost_leaks_no_permit_and_no_message(
     async with replica(target, jobs, limits)[0].running():
         await until(lambda: set(jobs.finished) == {"a1", "a2", "b1"}, timeout=15)
     assert (len(failed), jobs.most["a"]) == (1, 1)
+
+
+@pytest.mark.parametrize(("seconds", "free"), [(0, 2), (1, 1), (2, 0)])
+async def test_a_slot_that_a_slow_database_left_unused_is_not_given_back_twice(
+    autojump_clock, seconds, free
+):
+    """Time gives back the slots of a rate too, and another consumer may have used them since."""
+    key, quotas = Key("rate", ""), {"rate": Quota(1, per=1, burst=2)}
+    slow, other = LocalLimits(quotas), LocalLimits(quotas)
+
+    def take_all(limits):
+        with limits.ledger() as ledger:
+            answers = ledger.decide([Request(keys=[key], since={key: 0})] * 3)
+        return sum(not answer.refused_by for answer in answers)
+
+    assert take_all(slow) == 2
+    spent_until = slow.spent_until([key])
+    await trio.sleep(seconds)
+    assert take_all(other) == seconds
+    slow.undo([key, key], spent_until)
+    assert take_all(other) == free

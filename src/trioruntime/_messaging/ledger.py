@@ -167,12 +167,23 @@ class Ledger:
             del holders[self._holder]
         self._change(key, holders=holders)
 
-    def undo(self, key: Key) -> None:
-        """Give back one permit, or one slot of a rate that was not used."""
-        if self._quotas[key.name].per is None:
-            self.hold(key, self.held(key) - 1)
+    def spent_until(self, key: Key) -> float:
+        """Return when a rate will have made up for the starts so far."""
+        quota = self._quotas[key.name]
+        return self._now + (self._level(key) * quota.per / quota.number if quota.per else 0)
+
+    def undo(self, key: Key, count: int = 1, spent_until: float = math.inf) -> None:
+        """Give back *count* permits, or slots of a rate that were not used.
+
+        *spent_until* is from when the slots were taken. Those that time has given back since then
+        are not given back again, because other messages may have used them.
+        """
+        quota = self._quotas[key.name]
+        if quota.per is None:
+            self.hold(key, self.held(key) - count)
         else:
-            self._change(key, level=max(0, self._level(key) - 1), level_at=self._now)
+            slots = min(count, max(0, spent_until - self._now) * quota.number / quota.per)
+            self._change(key, level=max(0, self._level(key) - slots), level_at=self._now)
 
     def expiries(self) -> Iterator[tuple[Key, float]]:
         """Yield each key that was used, with the time from which its state may be forgotten."""

@@ -271,12 +271,15 @@ class Limiter(Gate):
             room, unstarted = self._client.room_for_parked()
             work = replace(work, room=room, unstarted=unstarted)
         reply = None
+        spent_until = self._local.spent_until(key for each in requests for key in each.keys)
         try:
             reply = await self._exchange(work)
         finally:
+            unused: list[Key] = []
             for index, (request, local) in enumerate(zip(requests, local_answers, strict=True)):
                 if not local.refused_by and (reply is None or reply.answers[index].refused_by):
-                    self._local.undo(request.keys)
+                    unused += request.keys
+            self._local.undo(unused, spent_until)
         now = self._context.now()
         self._next_round_at = now + IDLE_INTERVAL
         if reply is None:

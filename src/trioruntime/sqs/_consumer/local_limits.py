@@ -2,6 +2,7 @@
 
 import math
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -65,10 +66,15 @@ class LocalLimits:
         yield ledger
         self._keys.note_expiries(ledger.expiries(), now)
 
-    def undo(self, keys: Iterable[Key]) -> None:
+    def spent_until(self, keys: Iterable[Key]) -> dict[Key, float]:
+        """Return what `undo` needs to know of slots that have just been taken."""
+        with self.ledger() as ledger:
+            return {key: ledger.spent_until(key) for key in keys if key in self}
+
+    def undo(self, keys: Iterable[Key], spent_until: Mapping[Key, float] | None = None) -> None:
         """Give back a permit or an unused slot for each of *keys* that is one of these limits."""
-        for key in filter(self.__contains__, keys):
+        for key, count in Counter(filter(self.__contains__, keys)).items():
             with self.ledger() as ledger:
-                ledger.undo(key)
+                ledger.undo(key, count, spent_until[key] if spent_until else math.inf)
             for on_free in self._keys.listeners:
                 on_free(key)
