@@ -7,9 +7,14 @@ import sys
 import time
 import traceback
 
-from tests.simulation import blame, consumers, trees
+from tests.simulation import blame, consumers, limits, trees
 
-SIMULATIONS = {"consumers": consumers.run, "blame": blame.run, "trees": trees.run}
+SIMULATIONS = {
+    "consumers": consumers.run,
+    "blame": blame.run,
+    "limits": limits.run,
+    "trees": trees.run,
+}
 
 
 def attempt(job):

@@ -14,8 +14,9 @@ import pytest
 import trio
 from sqlalchemy import MetaData, StaticPool, create_engine
 
+from tests.simulation.scenario import OPERATIONS, STUMBLES
 from tests.simulation.scheduling import run_seeded
-from trioruntime import App, Component, ServiceError
+from trioruntime import App, Component, ComponentFailed, ServiceError
 from trioruntime.db._interface import AbstractDatabase
 from trioruntime.limits import Concurrency, Rate, _keys, _round, _store
 from trioruntime.limits._tables import define_tables
@@ -29,6 +30,7 @@ TIME_TO_EMPTY = 400
 MOST_IDLE_TIME = 4
 MOST_TIME_BEHIND_A_BUSY_KEY = 20
 LONGER_THAN_A_PERMIT = 32
+CALM = ("none", "busy key")
 METADATA = MetaData()
 
 
@@ -46,7 +48,10 @@ def run(seed):
         patch.setattr(_store, "require_tables", lambda *arguments: None)
         if world.scenario.overflows:
             patch.setattr(admission, "MAX_LINE", 2)
-        steps = run_seeded(seed, world.live, on_step)
+        try:
+            steps = run_seeded(seed, world.live, on_step)
+        except* ComponentFailed:
+            world.broken.add("no consumer crashes")
     assert not world.broken, f"run({seed}) broke: {sorted(world.broken)}"
     return steps
 
@@ -70,7 +75,7 @@ class Item(NamedTuple):
 
 
 class Scenario:
-    """Limits, messages, and one kind of trouble for them."""
+    """Limits, messages, and one kind of trouble for them. Stops and SQS's faults may join it."""
 
     def __init__(self, seed):
         chance = self.chance = random.Random(seed)
@@ -102,6 +107,10 @@ class Scenario:
         self.hangs = pick([False, True])
         self.stops = [chance.uniform(0, 1.5) for _ in range(pick([1, 3]))]
         self.shutdown_timeout = pick([0.1, 15])
+        if self.trouble != "stops" and (self.trouble in CALM or chance.random() < 0.7):
+            self.stops = []
+        count = 0 if self.trouble in CALM else pick([0, 0, 2])
+        self.stumbles = [(pick(OPERATIONS[1:]), pick(STUMBLES)) for _ in range(count)]
         self._fit_the_trouble()
 
     def _rule(self, number):
@@ -127,12 +136,18 @@ class Scenario:
             self.options |= {"concurrency": max(2, self.options["concurrency"]), "heartbeat": True}
             if "batch_size" in self.options:
                 self.options["batch_wait"] = 0
+        if self.trouble == "late reply":
+            self.rules[0] = self.rules[0]._replace(number=self.chance.choice([1, 4]), burst=1)
+            self.begins /= 4
         if self.lasts == LONGER_THAN_A_PERMIT:
             self.options["heartbeat"] = True
             self.items[1] = self.items[1]._replace(kind="long")
-        if self.fifo and self.trouble == "stops" and self.dead_letters:
+        if self.stumbles or (self.stops and self.trouble != "stops"):
+            # A receive counts if what became of its message cannot be saved.
+            self.max_receives = max(3, self.max_receives)
+        if self.fifo and self.stops and self.dead_letters:
             # No copy can save a receive, so it matters how many stops a message meets.
-            self.max_receives, self.shutdown_timeout = 3 + len(self.stops), 15
+            self.max_receives, self.shutdown_timeout = 4 + len(self.stops), 15
         is_keyed = any(rule.field is not None for rule in self.rules)
         unfit = {"key raises"} if not (is_keyed and self.dead_letters) else set()
         unfit |= {"fails once"} if self.max_receives == 1 else set()
@@ -161,7 +176,7 @@ class Database(Component):
         self.world, self.replica, self.is_working = world, replica, False
 
     async def work(self, stopping):
-        self.is_working = True  # Without a database, the start would fail.
+        self.is_working = True  # The faults spare the start, which would fail.
 
     async def _run_apart(self, fn):
         scenario = self.world.scenario
@@ -177,7 +192,7 @@ class Database(Component):
         await trio.sleep(scenario.database_latency)
         if is_struck and scenario.trouble == "lost replies":
             raise ServiceError("it is not known whether the commit succeeded")
-        if is_struck and scenario.trouble == "late reply":
+        if is_struck and scenario.trouble == "late reply" and result and result.answers:
             await trio.sleep(3)
         return result
 
@@ -207,6 +222,8 @@ class World:
         with connect().begin():
             for table in [*METADATA.tables, "sqlite_sequence"]:
                 sql(f"DELETE FROM {table}")
+        for operation, fault in self.scenario.stumbles:
+            self.local.inject(operation, fault, times=2)
         with self.local.standing_in(), self.local._gateway.intercepted(Network()), self.scope:
             async with trio.open_nursery() as nursery:
                 for replica in range(self.scenario.replicas):
@@ -229,7 +246,7 @@ class World:
 
     async def supervise(self, replica, nursery):
         scenario = self.scenario
-        for seconds in scenario.stops if scenario.trouble == "stops" and not replica else ():
+        for seconds in () if replica else scenario.stops:
             await Process().run(functools.partial(self.serve_for, seconds))
         if scenario.trouble == "kill" and not replica:
             process = Process()
@@ -319,8 +336,6 @@ class World:
             return
         # A handler may begin after its slot: it waits for the reply, and for its call's last slot.
         late = _round.HORIZON + 2 * scenario.database_latency + 1e-4
-        if scenario.trouble == "late reply":
-            late += max(admission.MAX_LATE, admission.MAX_LATE_SHARE / rule.number)
         for count, first in enumerate(reversed(self.starts[key]), 1):
             most = rule.burst + (now - first + late) * rule.number
             self.expect(count <= most, "a Rate is never exceeded")
@@ -329,7 +344,7 @@ class World:
         scenario, items = self.scenario, self.scenario.items
         over = {*self.done, *self.dead_numbers()}
         all_succeed = all(item.kind not in ("fails once", "key raises") for item in items)
-        is_calm = scenario.trouble in ("none", "busy key") and scenario.options["heartbeat"]
+        is_calm = scenario.trouble in CALM and scenario.options["heartbeat"]
         if is_calm and all_succeed and not (scenario.overflows or self.running.total()):
             idle_time = trio.current_time() - self.active_at
             self.expect(idle_time <= MOST_IDLE_TIME, "a free permit is soon used")

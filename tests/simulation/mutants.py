@@ -9,6 +9,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.simulation.limit_mutants import LIMIT_MUTANTS
+
 ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "src" / "trioruntime"
 SCHEDULES = 2000
@@ -20,11 +22,14 @@ class Mutant(NamedTuple):
     right: str
     wrong: str
     is_about_blame: bool = False
+    is_about_limits: bool = False
 
     @property
     def simulation(self):
         if self.is_about_blame:
             return "blame"
+        if self.is_about_limits:
+            return "limits"
         of_consumers = self.file.startswith(
             ("sqs/", "_messaging/", "aws/", "_core/capacity", "_core/errors")
         )
@@ -388,6 +393,7 @@ MUTANTS = [
         "self._working.limit(now + timeout)",
         "pass",
     ),
+    *(Mutant(*each, is_about_limits=True) for each in LIMIT_MUTANTS),
 ]
 
 
