@@ -22,7 +22,8 @@ PARALLEL := --numprocesses=auto --maxprocesses=8
 SUITE := $(PARALLEL) --dist=loadfile $(addprefix --ignore=,$(MANUAL))
 QUICK := $(SUITE) -m 'not slow and not install'
 
-.PHONY: demo test test-all test-django test-install simulate mutants lint docs bench chaos restarts soak exactly-once
+.PHONY: demo test test-all test-django test-install simulate mutants lint docs bench chaos restarts soak exactly-once \
+	exactly-once-django
 
 demo: $(DEMO)/installed
 	@$(DEMO)/bin/trioruntime demo $(ARGS)
@@ -66,6 +67,9 @@ chaos restarts soak: $(DEV)/installed
 
 exactly-once: $(DEV)/installed
 	$(DEV)/bin/python -m tests.exactly_once $(ARGS)
+
+exactly-once-django: $(DEV)/installed
+	$(DEV)/bin/python -m tests.exactly_once.shop $(ARGS)
 
 $(DEV)/installed: EXTRAS := [dev]
 $(DJANGO)/installed: EXTRAS := [django,postgres,process,testing]

@@ -142,9 +142,13 @@ def shorten_leases():
         setattr(module, name, seconds)
 
 
-def main(environment, log, url, is_control, started):
+def prepare_process(environment, log):
     os.environ.clear()
     os.environ.update(environment)
     logging.basicConfig(filename=log, format="%(asctime)s %(process)d %(levelname)s %(message)s")
     shorten_leases()
+
+
+def main(environment, log, url, is_control, started):
+    prepare_process(environment, log)
     trio.run(serve, url, is_control, started)

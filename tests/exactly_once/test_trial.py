@@ -1,9 +1,10 @@
-"""The short form of `make exactly-once`."""
+"""The short forms of `make exactly-once` and `make exactly-once-django`."""
 
 import os
 
 import pytest
 
+from tests.exactly_once.shop import trial as shop
 from tests.exactly_once.trial import count_disordered, run_trial
 from tests.postgres_server import find_programs, running_postgres
 
@@ -31,6 +32,20 @@ async def test_without_the_outbox_and_inbox_the_same_check_fails(postgres, tmp_p
     result = await run_trial(postgres, tmp_path / "log", is_control=True, **SIZE)
     assert not result.passed
     assert result.repeated >= result.kills_after_commit > 0
+
+
+@pytest.mark.slow
+async def test_a_django_order_takes_effect_once_if_it_commits(postgres, tmp_path):
+    result = await shop.run_trial(postgres, tmp_path / "log", is_control=False, orders=90, kills=4)
+    assert result.passed, result
+    assert (result.committed, result.rolled_back) == (90, 10)
+
+
+@pytest.mark.slow
+async def test_a_django_view_that_sends_at_once_fails_the_same_check(postgres, tmp_path):
+    result = await shop.run_trial(postgres, tmp_path / "log", is_control=True, orders=18, kills=0)
+    assert not result.passed
+    assert result.unwanted == 2 * result.rolled_back == 4
 
 
 def test_a_shipment_that_overtakes_another_is_noticed_and_a_repeat_is_not():

@@ -28,7 +28,8 @@ ANY_UNSENT = "SELECT 1 FROM trioruntime_outbox LIMIT 1"
 
 # A replica is forked from a process that has done the imports, which take most of a start's time.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload([replica.__name__, "asyncpg", "psycopg"])
+PRELOAD = [replica.__name__, "asyncpg", "psycopg"]
+PROCESSES.set_forkserver_preload(PRELOAD)
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class Result:
 
 
 class Replica:
-    def __init__(self, *arguments):
+    def __init__(self, main, *arguments):
+        self._main = main
         self._arguments = arguments
         self._process = None
 
@@ -54,7 +56,7 @@ class Replica:
         started, child_end = PROCESSES.Pipe(duplex=False)
         with started:
             with child_end:
-                process = PROCESSES.Process(target=replica.main, args=(*self._arguments, child_end))
+                process = PROCESSES.Process(target=self._main, args=(*self._arguments, child_end))
                 process.start()
                 self._process = process
             with trio.fail_after(TIMEOUT):
@@ -91,8 +93,9 @@ async def run_trial(postgres, log, *, orders, kills, is_control, seed=0):
         local.create_queue(queue, visibility_timeout=VISIBILITY)
 
     async with local.serving() as endpoint:
+        environment = child_environment(endpoint)
         replicas = [
-            Replica(child_environment(endpoint), log, url_of(postgres, name, driver), is_control)
+            Replica(replica.main, environment, log, url_of(postgres, name, driver), is_control)
             for driver in DRIVERS
         ]
         try:
@@ -105,8 +108,8 @@ async def run_trial(postgres, log, *, orders, kills, is_control, seed=0):
             # Work moves only forwards through these, so none fills again once it is empty.
             with trio.fail_after(TIMEOUT):
                 await wait_until_empty(local.queues[ORDERS])
-                while not is_control and query(postgres, name, ANY_UNSENT):
-                    await trio.sleep(0.2)
+                if not is_control:
+                    await wait_until_sent(postgres, name)
                 await wait_until_empty(local.queues[SHIPMENTS])
                 await wait_until_empty(local.queues[RECEIPTS])
         finally:
@@ -160,6 +163,12 @@ def count_disordered(arrivals):
     for customer, position in dict.fromkeys(arrivals):  # A repeat is counted elsewhere.
         positions[customer].append(position)
     return sum(each != sorted(each) for each in positions.values())
+
+
+async def wait_until_sent(postgres, database):
+    with trio.fail_after(TIMEOUT):
+        while query(postgres, database, ANY_UNSENT):
+            await trio.sleep(0.2)
 
 
 async def wait_until_empty(queue):

@@ -1,0 +1,1 @@
+"""The trial of a Django project, and that project's only app."""
