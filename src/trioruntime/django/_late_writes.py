@@ -5,6 +5,10 @@ deadlock. Django has no hook before a commit, so the connection's `commit` is wr
 
 The number of items is kept in a setting of the transaction. PostgreSQL restores that at every kind
 of rollback, so it always says how many of the items in memory still count.
+
+A commit that goes around Django, such as a raw `COMMIT`, would save the transaction without them.
+So a cursor `WITH HOLD` is open while any is held. PostgreSQL evaluates such a cursor at the commit,
+and this one then raises an error. A rollback of the first item closes it too.
 """
 
 from collections.abc import Callable
@@ -17,6 +21,9 @@ from sqlalchemy import Connection, func, select
 from ..db._interface import CommitHook, HookT
 
 Borrow = Callable[[Any], AbstractContextManager[Connection]]
+
+# This goes into SQL as it is.
+RAW_COMMIT = "the outbox has messages to write first, so leave the commit to transaction.atomic"
 
 
 def will_commit(wrapper: Any) -> bool:
@@ -45,7 +52,14 @@ class LateWrites:
         hook = cast(HookT, self._hooks.setdefault(kind, kind()))
         with self._borrow(self._wrapper) as connection:
             _drop_rolled_back(connection, hook)
+            is_first = not len(hook)
             add(hook)
+            if is_first:
+                # `concat` keeps the planner from evaluating the cast at once.
+                failing = f"SELECT CAST(concat('{RAW_COMMIT}') AS integer)"
+                connection.exec_driver_sql(
+                    f'DECLARE "{_setting(hook)}" CURSOR WITH HOLD FOR {failing}'
+                )
             connection.execute(select(func.set_config(_setting(hook), str(len(hook)), True)))
 
     def _write_and_commit(self) -> None:
@@ -57,6 +71,8 @@ class LateWrites:
                 with self._borrow(self._wrapper) as connection:
                     for hook in hooks.values():
                         _drop_rolled_back(connection, hook)
+                        if len(hook):
+                            connection.exec_driver_sql(f'CLOSE "{_setting(hook)}"')
                         hook.before_commit(connection)
             except BaseException:
                 # `atomic` rolls back only if a commit raises one of Django's own errors.

@@ -113,6 +113,24 @@ def test_a_group_is_stored_in_the_order_of_its_commits(postgres):
     assert stored() == ["committed first", "committed last"]
 
 
+@pytest.mark.parametrize("how", ["statement", "driver"])
+def test_a_commit_that_goes_around_django_saves_nothing_without_its_messages(postgres, how):
+    service = Service("ledger.fifo")
+    with pytest.raises(Exception, match="leave the commit"), transaction.atomic():
+        with contextlib.suppress(ZeroDivisionError), transaction.atomic():
+            service.add("in an inner block")
+            raise ZeroDivisionError
+        Order.objects.create(name="a")
+        service.add("held")
+        if how == "driver":
+            connection.connection.commit()
+        else:
+            connection.cursor().execute("COMMIT")
+    assert (names(), stored()) == ([], [])
+    service.add("next")
+    assert stored() == ["next"]
+
+
 def test_too_many_groups_are_refused(postgres, monkeypatch):
     monkeypatch.setattr(_staging, "MAX_LANES", 2)
     service = Service("ledger.fifo")

@@ -162,6 +162,21 @@ async def test_anything_but_a_real_task_is_dead_lettered_with_the_cause(queues, 
     assert names() == []
 
 
+@commits
+async def test_with_no_dead_letter_queue_an_unknown_task_is_logged_and_kept(
+    local_aws, settings, start, caplog
+):
+    settings.TASKS = {"default": {**settings.TASKS["default"], "OPTIONS": {}}}
+    queue, *_ = [local_aws.create_queue(each) for each in settings.TASKS["default"]["QUEUES"]]
+    queue.send({**STORED, "task": "shop.tasks.added_later"})
+    queue.send(STORED)
+    await start(create_app())
+    await queue.wait_for(acked=1, hidden=1)
+    await until(lambda: "no function 'shop.tasks.added_later'" in caplog.text)
+    assert names() == ["a!"]
+    assert queue.statistics().received == 2
+
+
 @pytest.mark.django_db
 def test_what_could_not_run_is_refused_at_once():
     with pytest.raises(InvalidTask, match="INSTALLED_APPS"):
