@@ -14,6 +14,7 @@ from .. import Component, ComponentOptions, ConfigError, LifecycleError, Need, O
 from .._core.unawaited import call_watched, mark_async
 from .._messaging.handler_code import mark_wrapper
 from .._messaging.keys import storable
+from .._messaging.hooks import hooks_of, set_hooks
 from .._messaging.routes import mark_keyed_in_queue_scope
 from .._sql.clock import current_time, plus_seconds, transaction_time
 from .._sql.tables import insert_into, read_committed, require_tables
@@ -141,6 +142,7 @@ class Inbox(Component):
         if key is not None and name is None:
             mark_keyed_in_queue_scope(handle_once, table=(self._db, self._table.fullname))
         mark_wrapper(handle_once, handler)
+        set_hooks(handle_once, hooks_of(handler))
         return handle_once
 
     def describe_needs(self) -> Iterator[Need | Component]:
