@@ -10,6 +10,7 @@ import zlib
 import pytest
 from celery.backends.cache import CacheBackend
 from celery.exceptions import Reject
+from kombu import compression
 
 from trioruntime import Outcome, Stage
 from trioruntime.celery import _envelope
@@ -274,3 +275,19 @@ async def test_a_malformed_message_is_rejected_with_the_cause(
     await shop.until_empty(1)
     assert cause in reasons(dead)[0]
     assert SECRET not in reasons(dead)[0] + caplog.text
+
+
+@pytest.mark.parametrize("method", ["gzip", "bzip2", "lzma", "brotli", "zstd"])
+@pytest.mark.parametrize("is_short_name", [False, True])
+def test_every_compression_of_kombus_has_a_limit(method, is_short_name, monkeypatch):
+    def read(size):
+        data, name = compression.compress(json.dumps([["a" * size], {}, None]), method)
+        text = json.dumps(envelope(data, compression=method if is_short_name else name))
+        return _envelope.read_task(text)[2]
+
+    if method not in compression._aliases:
+        pytest.skip(f"kombu has no library for {method}")
+    monkeypatch.setattr(_envelope, "MAX_DECOMPRESSED_BYTES", 300_000)
+    assert read(299_000) == (["a" * 299_000], {}, None)
+    with pytest.raises(_envelope.Unreadable, match="over 300,000 bytes"):
+        read(1_000_000)

@@ -6,6 +6,7 @@ the task's arguments. That is in base64 again, and it may be compressed.
 
 import base64
 import bz2
+import io
 import lzma
 import zlib
 from collections.abc import Callable
@@ -20,11 +21,26 @@ JSON = "application/json"
 
 MAX_DECOMPRESSED_BYTES = 64 * 2**20
 
-# kombu's functions for these formats take no limit. Any other format is left to kombu.
-DECOMPRESSORS: dict[str, Callable[[], Any]] = {
-    "application/x-gzip": zlib.decompressobj,
-    "application/x-bz2": bz2.BZ2Decompressor,
-    "application/x-lzma": lzma.LZMADecompressor,
+
+def _from_zstd(data: bytes, limit: int) -> bytes:
+    # Each of the libraries that kombu may have chosen has this function.
+    with vars(compression)["zstd"].open(io.BytesIO(data), "rb") as file:
+        return bytes(file.read(limit))
+
+
+def _from_brotli(data: bytes, limit: int) -> bytes:
+    # The limit needs brotli 1.2. The result may pass it, by up to as much again.
+    decompressor = vars(compression)["brotli"].Decompressor()
+    return bytes(decompressor.process(data, output_buffer_limit=limit))
+
+
+# kombu's functions take no limit. Only a format that the app has registered is left to kombu.
+DECOMPRESSORS: dict[str, Callable[[bytes, int], bytes]] = {
+    "application/x-gzip": lambda data, limit: zlib.decompressobj().decompress(data, limit),
+    "application/x-bz2": lambda data, limit: bz2.BZ2Decompressor().decompress(data, limit),
+    "application/x-lzma": lambda data, limit: lzma.LZMADecompressor().decompress(data, limit),
+    "application/x-brotli": _from_brotli,
+    "application/zstd": _from_zstd,
 }
 
 
@@ -78,9 +94,11 @@ def read_task(text: str) -> tuple[kombu.Message, dict[str, Any], tuple[Any, Any,
 
 
 def _decompress(data: bytes, method: str) -> bytes:
+    # kombu also takes short names, such as "gzip".
+    _, method = compression.get_encoder(method)
     if method not in DECOMPRESSORS:
         return bytes(compression.decompress(data, method))
-    plain: bytes = DECOMPRESSORS[method]().decompress(data, MAX_DECOMPRESSED_BYTES + 1)
+    plain = DECOMPRESSORS[method](data, MAX_DECOMPRESSED_BYTES + 1)
     if len(plain) > MAX_DECOMPRESSED_BYTES:
         raise Unreadable(f"the task is over {MAX_DECOMPRESSED_BYTES:,} bytes once decompressed")
     return plain

@@ -45,7 +45,8 @@ class CeleryTasks:
     - A task that is early, for its `eta` or its `rate_limit`, is deferred. On a FIFO queue it is
       held under the heartbeat. Neither takes a thread or counts as a try.
     - A task that the app does not know fails as any message does, so a newer release can run it.
-    - Only JSON is loaded. Any other message is rejected.
+    - Only JSON is loaded. Any other message is rejected, and so is one of over 64 MiB once it is
+      decompressed. Brotli needs version 1.2 of its library.
     - Time limits, remote control, events and bootsteps do not work, and the start names those that
       the app has.
 
