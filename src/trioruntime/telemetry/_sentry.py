@@ -16,7 +16,8 @@ class SentryIntegration(Integration):
     Each call of a handler and each HTTP request has a scope of its own. Each failure of a message,
     a request or a component is one event, with the tag `component`. A message's also has `queue`
     and `message_id`, and a batch's lists its IDs in the context `trioruntime`. A handler that the
-    stop cancels has not failed.
+    stop cancels has not failed. A message that becomes a dead letter with no error, as by `reject`,
+    is an event too.
 
     No event of such a scope has local variables, a request's body, a query's parameters or a
     Celery task's arguments. An error's text, a breadcrumb or an extra that quotes a message's body

@@ -5,6 +5,7 @@ from typing import Any
 
 from ... import Backoff, Outcome, Stage
 from ..._core.errors import add_bridge_hint
+from ..._core.reporting import reporting
 from ..._messaging.message import (
     AS_CONFIGURED,
     DELETE,
@@ -47,7 +48,7 @@ DEFER_ON_FIFO = "defer() needs a standard queue, as a copy would lose its place;
 
 
 class Rejected(Exception):
-    """The failure of a message that was rejected, with no queue to move it to."""
+    """The failure of a message that raised nothing, but was rejected or made a dead letter."""
 
 
 class FailurePolicy:
@@ -86,6 +87,9 @@ class FailurePolicy:
             self.report([lease], error, Outcome.CANCELLED)
         elif verdict.action is Action.REJECT and error is None:
             self._context.observe(Stage.FAILURE, Outcome.FAILURE)
+            # With no error, `GiveUp` stands for a failure that the task has declared as expected.
+            if not isinstance(given, GiveUp):
+                self._report_dead_letter(lease, verdict, ending.cause)
         if isinstance(given, GiveUp) and verdict is DELETE:
             text = "%s deletes message %s, as it has no dead-letter queue: %s"
             reason = reason_for_log(lease, given.reason or "")
@@ -154,6 +158,13 @@ class FailurePolicy:
             report_failure(self._context, [lease], retry_error)
             return EXPIRE
         return retry_after(delay, message.id)
+
+    def _report_dead_letter(self, lease: Lease, verdict: Verdict, cause: Cause) -> None:
+        """Tell the error tracker of a dead letter that no error has announced."""
+        if reporting.reporter:
+            reason = _reason(lease, cause, None) if verdict.reason is None else verdict.reason
+            error = Rejected(f"it is a dead letter ({reason_for_log(lease, reason)})")
+            report_failure(self._context, [lease], error)
 
     def _policy(self, lease: Lease) -> Policy:
         return Policy(
