@@ -98,7 +98,8 @@ def test_a_view_under_gunicorn_adds_what_a_worker_handles(engine, database):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url, descriptor = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
         application = "django.core.wsgi:get_wsgi_application()"
-        gunicorn = ["-m", "gunicorn", "--preload", "--bind", f"fd://{descriptor}", application]
+        gunicorn = ["-m", "gunicorn", "--preload", "--no-control-socket", application]
+        gunicorn += ["--bind", f"fd://{descriptor}"]
         with running(database, *gunicorn, pass_fds=[descriptor]):
             for name in ("a", "undone", "b"):
                 httpx.get(f"{url}/{name}", timeout=60).raise_for_status()

@@ -1,0 +1,5 @@
+from django.urls import path
+
+from . import views
+
+urlpatterns = [path("orders", views.place_order), path("orders/<int:order_id>", views.show_order)]
