@@ -47,7 +47,7 @@ def migrate(options, started):
 
 def web(options, listener, started):
     # The trial kills gunicorn's master and its worker together, as a group.
-    os.setsid()
+    os.setpgid(0, 0)
     set_django_up(*options)
     from . import service  # noqa: F401
 

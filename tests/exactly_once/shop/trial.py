@@ -18,7 +18,6 @@ from ..trial import (
     PRELOAD,
     PROCESSES,
     TIMEOUT,
-    VISIBILITY,
     Replica,
     query,
     url_of,
@@ -28,6 +27,9 @@ from ..trial import (
 from . import processes
 
 CLIENTS = 4
+VISIBILITY = 5
+# The clients keep within this many orders of the workers, so that the kills fall throughout.
+MAX_LEAD = 300
 
 # Neither effect has a unique key, so nothing but the inbox keeps out a second row.
 SCHEMA = """
@@ -36,7 +38,12 @@ CREATE TABLE shipments (order_id int);
 CREATE TABLE receipts (order_id int);
 """
 
-PROCESSES.set_forkserver_preload([*PRELOAD, processes.__name__, "trioruntime.django"])
+LATE_IMPORTS = [
+    "django.db.backends.postgresql.base",
+    "sqlalchemy.dialects.postgresql",
+    "trioruntime.django",
+]
+PROCESSES.set_forkserver_preload([*PRELOAD, processes.__name__, *LATE_IMPORTS])
 
 
 @dataclass(frozen=True)
@@ -89,7 +96,7 @@ async def run_trial(postgres, log, *, orders, kills, is_control, seed=0):
             async with trio.open_nursery() as nursery:
                 for each in replicas:
                     nursery.start_soon(each.start)
-            cut = await order_and_kill(listener.getsockname(), numbers, rolled_back, victims)
+            cut = await order_and_kill(listener.getsockname(), local, numbers, rolled_back, victims)
             await wait_until_sent(postgres, name)
             for queue in local.queues.values():
                 await wait_until_empty(queue)
@@ -116,7 +123,7 @@ async def run_trial(postgres, log, *, orders, kills, is_control, seed=0):
     )
 
 
-async def order_and_kill(address, numbers, rolled_back, victims):
+async def order_and_kill(address, local, numbers, rolled_back, victims):
     """Send each order until it is answered, and return how many requests had no answer.
 
     Before the order that has a victim, its client kills that process while the others go on.
@@ -126,6 +133,8 @@ async def order_and_kill(address, numbers, rolled_back, victims):
     async def client():
         nonlocal cut
         for number in pending:
+            for queue in local.queues.values():
+                await queue.wait_for(acked=max(0, number * 9 // 10 - MAX_LEAD), timeout=TIMEOUT)
             if victim := victims.get(number):
                 async with one_kill:
                     code = victim.kill()
