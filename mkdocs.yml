@@ -8,6 +8,8 @@ nav:
       - lifecycle.md
       - components.md
       - asyncio.md
+      - django.md
+      - celery.md
   - Consume:
       - sqs.md
       - handlers.md

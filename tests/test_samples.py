@@ -15,7 +15,8 @@ ROOT = Path(__file__).parent.parent
 PAGES = [
     page.relative_to(ROOT).as_posix()
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-    if python_blocks(page.read_text())
+    # tests/django/test_manual.py runs the samples of django.md.
+    if python_blocks(page.read_text()) and page.name != "django.md"
 ]
 
 

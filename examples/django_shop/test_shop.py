@@ -2,6 +2,8 @@ import pytest
 from shop.models import Product, Shipment
 from shop.worker import create_app
 
+from trioruntime.testing import run_with_faults
+
 # The worker's threads see only what has committed.
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -27,3 +29,10 @@ async def test_only_an_order_that_is_accepted_ships(order, queue, start):
     await start(create_app())
     await queue.wait_for(acked=1)
     assert (shipped(), queue.statistics().sent) == ([2], 1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_each_order_ships_once_despite_duplicates_and_kills(order, queue, local_aws, seed):
+    assert [order(quantity).status_code for quantity in (1, 3, 2)] == [202, 409, 202]
+    await run_with_faults(create_app, local_aws, seed=seed)
+    assert shipped() == [1, 2]

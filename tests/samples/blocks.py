@@ -5,7 +5,7 @@ import textwrap
 from dataclasses import dataclass
 
 FENCE = re.compile(r"^( *)```(?:python|py)\b.*?\n(.*?)^\1```", re.S | re.M)
-SAVE_AS = re.compile(r"\b[Ss]ave\b[^`]*`(\w+\.py)`")
+SAVE_AS = re.compile(r"\b[Ss]ave\b[^`]*`([\w/]+\.py)`")
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from sqlalchemy import Connection, Dialect, Executable, MetaData, delete, select
 from .. import Component, ComponentOptions, ConfigError, LifecycleError, Need, Outcome, Stage
 from .._core.unawaited import call_watched, mark_async
 from .._messaging.handler_code import mark_wrapper
-from .._messaging.keys import storable
 from .._messaging.hooks import hooks_of, set_hooks
+from .._messaging.keys import storable
 from .._messaging.routes import mark_keyed_in_queue_scope
 from .._sql.clock import current_time, plus_seconds, transaction_time
 from .._sql.tables import insert_into, read_committed, require_tables

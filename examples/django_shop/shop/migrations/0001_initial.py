@@ -33,7 +33,10 @@ class Migration(migrations.Migration):
             "Shipment",
             [
                 ("id", id_field()),
-                ("order", models.ForeignKey("shop.Order", models.PROTECT, related_name="shipments")),
+                (
+                    "order",
+                    models.ForeignKey("shop.Order", models.PROTECT, related_name="shipments"),
+                ),
             ],
         ),
         migrations.RunPython(stock_the_shop, migrations.RunPython.noop),
