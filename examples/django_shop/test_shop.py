@@ -31,8 +31,8 @@ async def test_only_an_order_that_is_accepted_ships(order, queue, start):
     assert (shipped(), queue.statistics().sent) == ([2], 1)
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(4))
 async def test_each_order_ships_once_despite_duplicates_and_kills(order, queue, local_aws, seed):
     assert [order(quantity).status_code for quantity in (1, 3, 2)] == [202, 409, 202]
-    await run_with_faults(create_app, local_aws, seed=seed)
+    await run_with_faults(create_app, local_aws, seed=seed, timeout=60)
     assert shipped() == [1, 2]

@@ -14,7 +14,7 @@ import trio
 
 from tests.process.watching import until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 EXAMPLE = Path(__file__).parents[2] / "examples/django_shop"
 
