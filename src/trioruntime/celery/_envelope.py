@@ -95,7 +95,7 @@ def read_task(text: str) -> tuple[kombu.Message, dict[str, Any], tuple[Any, Any,
 
 def _decompress(data: bytes, method: str) -> bytes:
     # kombu also takes short names, such as "gzip".
-    _, method = compression.get_encoder(method)
+    method = compression.get_encoder(method)[1]  # type: ignore[index]
     if method not in DECOMPRESSORS:
         return bytes(compression.decompress(data, method))
     plain = DECOMPRESSORS[method](data, MAX_DECOMPRESSED_BYTES + 1)
