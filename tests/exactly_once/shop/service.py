@@ -4,6 +4,8 @@ An order publishes a shipment to a FIFO queue, and asks for a receipt. On Django
 task of `django.tasks`, and before that it is a second message.
 """
 
+import uuid
+
 import django
 from django.conf import settings
 from django.db import connection, transaction
@@ -51,7 +53,7 @@ if HAS_TASKS:
 def publish(order):
     group = str(order % CUSTOMERS)
     if settings.IS_CONTROL:
-        direct[SHIPMENTS].send(order, group=group)
+        direct[SHIPMENTS].send(order, group=group, dedup_id=uuid.uuid4().hex)
         direct[RECEIPTS].send(order)
         return
     outbox.add(connection, publishers[SHIPMENTS], order, group=group)
