@@ -25,6 +25,7 @@ WEBSOCKET = (
     "Sec-WebSocket-Version: 13",
     "Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==",
 )
+START = {"type": "http.response.start", "status": 200}
 
 
 def get(path, *headers):
@@ -32,13 +33,13 @@ def get(path, *headers):
 
 
 class Service:
-    def __init__(self, **options):
+    def __init__(self, health=True, **options):
         self.log, self.began, self.go = [], threading.Event(), threading.Event()
         api = fastapi.FastAPI(lifespan=self.lifespan)
         for name in "hello", "block", "block_later", "thread", "leave", "exit", "cancel", "large":
             api.add_api_route(f"/{name}", getattr(self, name))
         self.bridge = AsyncioBridge(loop="thread")
-        self.server = HttpServer(api, port=0, bridge=self.bridge, health=True, **options)
+        self.server = HttpServer(api, port=0, bridge=self.bridge, health=health, **options)
         self.app = App(self.bridge, self.server, signals=False)
 
     @contextlib.asynccontextmanager
@@ -265,3 +266,66 @@ def test_a_hosts_loop_serves_the_requests():
             assert (await client.get("/")).json() == id(asyncio.get_running_loop())
 
     asyncio.run(main())
+
+
+async def test_a_connection_closes_if_its_app_sends_only_a_head_after_the_client_left():
+    async def app(scope, receive, send):
+        if scope["type"] == "http":
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            await send(START)
+
+    bridge = AsyncioBridge(loop="thread")
+    server = HttpServer(app, port=0, bridge=bridge)
+    async with App(bridge, server, signals=False).running():
+        stream = await request(server, "GET /")
+        await stream.send_eof()
+        assert (await read_to_end(stream)).startswith(b"HTTP/1.1 200 ")
+
+
+async def test_a_client_that_does_not_read_holds_up_no_send_after_the_stops_cancellation():
+    log = []
+
+    async def app(scope, receive, send):
+        if scope["type"] == "http":
+            await send(START)
+            try:
+                await send({"type": "http.response.body", "body": bytes(2**25), "more_body": True})
+            except asyncio.CancelledError:
+                async with asyncio.timeout(10):
+                    await send({"type": "http.response.body", "body": b"bye"})
+                log.append("sent")
+                raise
+
+    bridge = AsyncioBridge(loop="thread")
+    server = HttpServer(app, port=0, bridge=bridge, shutdown_timeout=0.1)
+    async with App(bridge, server, signals=False).running():
+        stream = await request(server, "GET /")
+        await read_until(stream, b"\r\n\r\n")
+    await stream.aclose()
+    assert log == ["sent"]
+
+
+async def test_a_request_that_came_in_time_is_served_although_the_loop_was_blocked(mock_clock):
+    service = Service(health=False)
+    async with service.running() as server:
+        streams = [await service.lent_connection() for _ in range(10)]
+        async with await request(server, "GET /block"):
+            await service.has_begun()
+            for stream in streams:
+                await stream.send_all(get("/hello", "Connection: close"))
+            mock_clock.jump(76)
+            await trio.testing.wait_all_tasks_blocked()
+            service.go.set()
+            for stream in streams:
+                assert (await read_to_end(stream)).endswith(b'"hello"')
+
+
+async def test_a_request_that_came_in_time_is_served_although_trio_was_blocked(mock_clock):
+    server = HttpServer(fastapi.Response("hello"), port=0)
+    async with server.running(), await request(server, "GET /") as stream:
+        await read_until(stream, b"hello")
+        await trio.testing.wait_all_tasks_blocked()
+        os.write(stream.socket.fileno(), get("/", "Connection: close"))
+        mock_clock.jump(76)
+        assert (await read_to_end(stream)).endswith(b"hello")

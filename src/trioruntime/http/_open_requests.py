@@ -14,6 +14,10 @@ R = TypeVar("R")
 # request that has not arrived yet, and closing at once would lose it.
 DRAIN_IDLE_TIMEOUT = 0.1
 
+# A request may have arrived in time, and be unread because a loop was blocked. So a connection is
+# given this many turns of the scheduler to read it, before it is closed for being idle.
+TURNS_TO_READ = 3
+
 
 class OpenRequests(Generic[R]):
     """A connection is idle while none is open, which includes a TLS handshake and a partial head.
@@ -86,12 +90,18 @@ class OpenRequests(Generic[R]):
     async def wait_for_idle_timeout(self) -> bool:
         """Return true when the connection has been idle too long, or false after `finish`."""
         state, keep_alive = self._state, self._state.settings.keep_alive_timeout
+        turns_given = 0
         while not self._is_finishing:
             timeout = DRAIN_IDLE_TIMEOUT if state.draining.is_set() else keep_alive
             is_busy = self.open or self._is_timer_stopped
             deadline = math.inf if is_busy else self._last_ended_at + timeout
             if deadline <= trio.current_time():
-                return True
+                if turns_given == TURNS_TO_READ:
+                    return True
+                turns_given += 1
+                await trio.lowlevel.checkpoint()
+                continue
+            turns_given = 0
             self._must_wake = deadline == math.inf
             with trio.move_on_at(deadline) as self._sleep_scope:
                 await trio.sleep_forever()

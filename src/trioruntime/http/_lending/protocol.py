@@ -92,6 +92,8 @@ class LoopProtocol:
                 loan.stop_watching()
                 return
         loan.stop_watching()
+        # A head may still be held, and nothing would call this method after a later flush.
+        self.writer.flush()
         if not (self.writer.pending_bytes or (self._unanswered and self.may_be_read)):
             self.may_be_read = False
             is_last = self._last_event in (CLOSE, Signal.INPUT_ENDED)
@@ -103,7 +105,7 @@ class LoopProtocol:
         host, request = self._host, self._request
         self._is_busy = True
         if isinstance(event, Exchange) and host.takes(event.scope):
-            self._request = LoopRequest(host, self, self._changed, self, event)
+            self._request = LoopRequest(host, self, self._changed, self, self.writer.close, event)
             host.start_request(self._request, self._context.copy())
         elif request is None:
             self._last_event = event

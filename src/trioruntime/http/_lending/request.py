@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+from collections.abc import Callable
 from functools import partial
 
 from ... import Outcome
@@ -48,9 +49,11 @@ class LoopRequest(Http1Request):
         requests: Requests,
         changed: Changes,
         protocol: Http1Driver,
+        close_writer: Callable[[], None],
         exchange: Exchange,
     ) -> None:
         self._host = host
+        self._close_writer = close_writer
         self._call = LoopCall(host.loop, host.thread_id)
         super().__init__(host.state, requests, changed, protocol, exchange)
 
@@ -61,7 +64,9 @@ class LoopRequest(Http1Request):
             self._host.request_returned(self)
 
     def cancel(self) -> None:
+        """End the request for the stop. Trio writes no more, so no send may wait for room."""
         self._call.cancel()
+        self._close_writer()
 
     def put_if_room(self, event: Event) -> bool:
         """Do as `put` does with a part of the body, unless that would wait."""
