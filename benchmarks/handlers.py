@@ -3,6 +3,7 @@
 A turn is measured as in `consume.py`. fanferro needs Python 3.12 or later, so both sides run in one
 environment of their own, on the first such interpreter that is found. The ratio is that of the
 two medians. The p99 is of the time from a message's receive to its delete, as the server sees it.
+The floor is a bare Trio loop, and its ratio is also the peer's CPU over its own.
 """
 
 import shutil
@@ -30,7 +31,12 @@ from .harness import (
 from .workload import Workload
 
 PEER = "fanferro"
-MODULES = {OURS: "benchmarks.contenders.ours", PEER: "benchmarks.contenders.fanferro_uvloop"}
+FLOOR = "floor"
+MODULES = {
+    OURS: "benchmarks.contenders.ours",
+    PEER: "benchmarks.contenders.fanferro_uvloop",
+    FLOOR: "benchmarks.contenders.floor_handlers",
+}
 PINS = ("fanferro==0.5.0", "uvloop==0.24.0")
 VENV = ROOT / ".venv-handlers"
 INTERPRETERS = (sys.executable, "python3.14", "python3.13", "python3.12")
@@ -79,7 +85,8 @@ def run(kinds: Sequence[str], workload: Workload, rounds: int, python: str | Non
     elif python:
         raise BenchmarkError(f"{python} is not Python 3.12 or later, which {PEER} needs")
     else:
-        programs, version = {OURS: Program(MODULES[OURS])}, sys.version.split()[0]
+        programs = {name: Program(MODULES[name]) for name in (OURS, FLOOR)}
+        version = sys.version.split()[0]
         notes = [SKIPPED]
 
     rows = []
@@ -95,6 +102,7 @@ def run(kinds: Sequence[str], workload: Workload, rounds: int, python: str | Non
             row["Ratio"] = f"{ratio:.2f}"
             pairs = zip(results[PEER], results[OURS], strict=True)
             row["Ratio in each round"] = spread((peer.cpu / own.cpu for peer, own in pairs), ".2f")
+            row["Floor's ratio"] = f"{median_cpu(results[PEER]) / median_cpu(results[FLOOR]):.2f}"
             if workload == Workload(messages=workload.messages):
                 what = f"{PEER}'s CPU over ours, {kind} handler"
                 notes.append(verdict(what, ratio, at_least=TARGETS[kind]))

@@ -7,13 +7,13 @@ of the time from a message's receive to its delete, as the server sees it.
 
 import math
 import statistics
-from functools import partial
 from itertools import pairwise
 
 import click
 
-from .consume import COUNT, OURS, PEER, SOME_SECONDS, measure, plain_errors, show
-from .harness import markdown_table, spread, take_turns, verdict
+from .consume import CONTENDERS, COUNT, OURS, PEER, SOME_SECONDS, plain_errors, show
+from .handlers import FLOOR, MODULES, compare
+from .harness import Program, markdown_table, spread, verdict
 from .workload import Workload
 
 LATENCY = 0.02
@@ -21,6 +21,7 @@ HANDLER_TIME = 0.05
 CONCURRENCIES = (10, 100, 1000)
 SECONDS = 3.0
 SHARE_TARGET = 0.8
+PROGRAMS = {OURS: CONTENDERS[OURS], PEER: CONTENDERS[PEER], FLOOR: Program(MODULES[FLOOR])}
 
 
 def workload_for(concurrency: int, seconds: float) -> Workload:
@@ -38,7 +39,7 @@ def run(seconds: float, rounds: int) -> None:
     for concurrency in CONCURRENCIES:
         workload = workload_for(concurrency, seconds)
         ideal = concurrency / (LATENCY + HANDLER_TIME)
-        results = take_turns([OURS, PEER], partial(measure, workload=workload), rounds=rounds)
+        results = compare(PROGRAMS, workload, rounds)
         rows += [
             {
                 "Concurrency": f"{concurrency:,}",

@@ -35,7 +35,8 @@ PEER = "uvicorn"
 OURS = "trioruntime"
 CANCELLING = f"{OURS}-cancel"
 BRIDGED = f"{OURS}-bridge"
-SERVERS = (PEER, "granian", OURS, CANCELLING, BRIDGED)
+PEERS = (PEER, "granian")
+SERVERS = (*PEERS, OURS, CANCELLING, BRIDGED, "floor")
 
 # "waiting" is the Starlette route with a sleep of 1 ms, as a route that calls a database has.
 APPS = ("starlette", "fastapi", "waiting")
@@ -94,7 +95,7 @@ def measure(program: Program, server: str, app: str, load: Load) -> Result:
 
 
 def choose_program(servers: Sequence[str]) -> Program:
-    if all(server.startswith(OURS) for server in servers):
+    if set(servers).isdisjoint(PEERS):
         return Program(MODULE)
     packages = [".[http,asyncio]", "fastapi", "uvicorn", *PINS]
     built_from = "\n".join([sys.version, *packages, (ROOT / "constraints.txt").read_text()])

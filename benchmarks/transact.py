@@ -2,7 +2,7 @@
 
 Each turn runs transactions of INSERTs against a throwaway PostgreSQL on loopback with fsync off,
 first one at a time and then several at once. The peers are SQLAlchemy on a plain asyncio loop.
-A ratio is the peer's CPU time over ours.
+A ratio is the peer's CPU time over ours. The floors call the peers' engines from bare Trio.
 """
 
 import statistics
@@ -43,6 +43,8 @@ FORMS = {
     "tx.run_sync": Form("`tx.run_sync`", "asyncpg", "connection.run_sync"),
     "call_trio": Form("From asyncio code, by `call_trio`", "asyncpg", "engine.begin"),
     "bridge=": Form("`Database(bridge=...)`", "asyncpg", "engine.begin"),
+    "floor.blocking": Form("Floor: `trio.to_thread.run_sync`", "psycopg", "to_thread"),
+    "floor.async": Form("Floor: a crossing for each statement", "asyncpg", "engine.begin"),
 }
 
 

@@ -51,10 +51,19 @@ class Connection:
         stream = await trio.open_tcp_stream(url.hostname, url.port)
         return cls(trio.SSLStream(stream, tls, server_hostname=url.hostname) if tls else stream)
 
+    @staticmethod
+    def encode(operation: bytes, body: bytes) -> bytes:
+        return REQUEST % (operation, len(body), body)
+
     async def call(self, operation: bytes, **request: Any) -> bytearray:
-        body = msgspec.json.encode(request)
+        await self.send(operation, **request)
+        return await self.receive()
+
+    async def send(self, operation: bytes, **request: Any) -> None:
+        await self.stream.send_all(self.encode(operation, msgspec.json.encode(request)))
+
+    async def receive(self) -> bytearray:
         self.reply, self.complete = bytearray(), False
-        await self.stream.send_all(REQUEST % (operation, len(body), body))
         while not self.complete:
             if not (data := await self.stream.receive_some()):
                 raise ConnectionError("The server hung up")

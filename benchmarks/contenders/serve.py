@@ -98,6 +98,12 @@ async def serve_granian(app: Any) -> None:
 def main(server: str, kind: str) -> None:
     if server.startswith("trioruntime"):
         serve_ours(server, kind)
+    elif server == "floor":
+        import trio
+
+        from . import floor_serve
+
+        trio.run(floor_serve.serve, make_app(kind, on_asyncio=False), HOST)
     else:
         import uvloop
 

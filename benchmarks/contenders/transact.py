@@ -14,6 +14,7 @@ from trioruntime.bridge import AsyncioBridge
 from trioruntime.db import BlockingDatabase, Database
 
 from .. import meter
+from .floor_crossing import LoopThread
 
 INSERT = sqlalchemy.text("INSERT INTO orders VALUES (:id)")
 WARM_UP = 200
@@ -70,14 +71,14 @@ async def measure(transact, gather):
     meter.ready(cpu=str(cpu / COUNT), p99=str(statistics.quantiles(latencies, n=100)[-1]))
 
 
-async def peer_in_thread():
+async def in_thread(run_sync, gather):
     engine = sqlalchemy.create_engine(URL, **POOL)
 
     def transact(row):
         with engine.begin() as connection:
             insert(connection, row)
 
-    await measure(lambda row: asyncio.to_thread(transact, row), gather_in_asyncio)
+    await measure(lambda row: run_sync(transact, row), gather)
 
 
 async def peer_async():
@@ -89,6 +90,29 @@ async def peer_async():
     }
     await measure(ways[WAY], gather_in_asyncio)
     await engine.dispose()
+
+
+async def floor_on_a_loop():
+    """Cross to a loop in a thread once for each statement, and once for the commit."""
+    engine, thread = create_async_engine(URL, **POOL), LoopThread()
+
+    async def begin(row):
+        connection = await engine.connect()
+        await connection.execute(INSERT, row)
+        return connection
+
+    async def commit(connection):
+        await connection.commit()
+        await connection.close()
+
+    async def transact(row):
+        connection = await thread.run(begin(row))
+        for _ in range(STATEMENTS - 1):
+            await thread.run(connection.execute(INSERT, row))
+        await thread.run(commit(connection))
+
+    await measure(transact, gather_in_trio)
+    await thread.run(engine.dispose())
 
 
 async def blocking():
@@ -121,7 +145,11 @@ async def beside_a_bridge():
 
 if __name__ == "__main__":
     if WAY == "to_thread":
-        asyncio.run(peer_in_thread())
+        asyncio.run(in_thread(asyncio.to_thread, gather_in_asyncio))
+    elif WAY == "floor.blocking":
+        trio.run(in_thread, trio.to_thread.run_sync, gather_in_trio)
+    elif WAY == "floor.async":
+        trio.run(floor_on_a_loop)
     elif WAY in ("engine.begin", "sessionmaker.begin", "connection.run_sync"):
         asyncio.run(peer_async())
     elif WAY == "blocking.run":
