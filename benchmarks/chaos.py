@@ -1,13 +1,15 @@
-"""Restart, kill and cut off real workers, and count what happens to their messages."""
+"""Restart, kill and cut off real workers, and count what happens to their messages.
+
+The contenders run side by side, each with a server and a fleet of its own. Workers mostly sleep
+once they have started, and only one is starting at any time, so that a core stays free.
+"""
 
 import itertools
-import json
 import statistics
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -18,9 +20,10 @@ from trioruntime.local import Fault, LocalAws, LocalQueue
 from trioruntime.local._sqs.ordering import State, StoredMessage
 
 from . import chaos_hangs
+from .chaos_contenders import CONTENDERS, Contender
 from .chaos_fleet import GRACE, GRACE_VARIABLE, MARGIN, Slot
-from .chaos_job import CONCURRENCY, HANDLER_TIME, JOURNAL, QUEUE
-from .harness import BenchmarkError, child_environment, markdown_table, peers_python
+from .chaos_job import HANDLER_TIME, JOURNAL, QUEUE
+from .harness import BenchmarkError, child_environment, markdown_table
 
 WORKERS = 3
 RATE = 15  # Messages a second: half of the fleet's capacity, which two workers can carry.
@@ -42,34 +45,6 @@ FAULTY_OPERATIONS = [
 ]
 
 Phase = Callable[[LocalAws, Sequence[Slot]], Awaitable[list[float]]]
-
-
-@dataclass(frozen=True)
-class Contender:
-    arguments: str  # To `python -m`.
-    peer: bool = False
-    body: Callable[[int], str] = str
-
-    def command(self) -> list[str]:
-        return [str(peers_python()) if self.peer else sys.executable, "-m", *self.arguments.split()]
-
-
-def taskiq_body(number: int) -> str:
-    call = {"task_name": "handle", "labels": {}, "args": [number], "kwargs": {}}
-    return json.dumps({"task_id": str(number), **call})
-
-
-CONTENDERS = {
-    "trioruntime": Contender("benchmarks.contenders.chaos_ours"),
-    "boto3": Contender("benchmarks.contenders.chaos_boto3", peer=True),
-    "taskiq-aio-sqs": Contender(
-        "taskiq worker benchmarks.contenders.chaos_taskiq:broker "
-        f"--workers=1 --max-async-tasks={CONCURRENCY}",
-        peer=True,
-        body=taskiq_body,
-    ),
-    "control: acks first": Contender("benchmarks.contenders.chaos_ours --ack-first"),
-}
 
 
 def watch_expiries(queue: LocalQueue) -> set[str]:
@@ -101,14 +76,14 @@ async def rolling_restarts(restarts: int, local: LocalAws, slots: Sequence[Slot]
     return stops
 
 
-async def kills_and_faults(local: LocalAws, slots: Sequence[Slot]) -> list[float]:
+async def kills_and_faults(kills: int, local: LocalAws, slots: Sequence[Slot]) -> list[float]:
     """Follow each fault with a SIGKILL. Then stop every worker with SIGTERM, amid more faults."""
     stops = []
 
     async def stop(slot: Slot) -> None:
         stops.append(await slot.terminate())
 
-    for turn in range(KILLS):
+    for turn in range(kills):
         for operation in FAULTY_OPERATIONS:
             local.inject(operation, FAULTS[turn % len(FAULTS)])
         await trio.sleep(2 * SETTLE)
@@ -124,43 +99,49 @@ async def kills_and_faults(local: LocalAws, slots: Sequence[Slot]) -> list[float
     return stops
 
 
-async def feed(queue: LocalQueue, contender: Contender, numbers: dict[str, int]) -> None:
+async def feed(queue: LocalQueue, contender: Contender, sent: set[int]) -> None:
     for number in itertools.count():
-        numbers[queue.send(contender.body(number))] = number
+        queue.send(contender.body(number))
+        sent.add(number)
         await trio.sleep(1 / RATE)
 
 
-async def measure(contender: Contender, phase: Phase, directory: Path) -> dict[str, str]:
+async def measure(
+    contender: Contender, command: Sequence[str], phase: Phase, directory: Path, starting: trio.Lock
+) -> dict[str, str]:
     """Run *phase* on a queue and a fleet of its own, and let the fleet drain the queue."""
     local = LocalAws()
     local.polls_outlive_clients = True
     queue = local.create_queue(QUEUE, visibility_timeout=VISIBILITY)
     expired = watch_expiries(queue)
-    numbers: dict[str, int] = {}
+    sent: set[int] = set()
     journal = directory / "journal"
     journal.touch()
     async with local.serving() as url, trio.open_nursery() as fleet:
         environment = {**child_environment(url), JOURNAL: str(journal), GRACE_VARIABLE: str(GRACE)}
-        slots = [Slot(contender.command(), environment, directory / "log") for _ in range(WORKERS)]
+        slots = [Slot(command, environment, directory / "log", starting) for _ in range(WORKERS)]
         for slot in slots:
             fleet.start_soon(slot.keep_filled)
         for slot in slots:
             await slot.ready()
         async with trio.open_nursery() as stream:
-            stream.start_soon(feed, queue, contender, numbers)
+            stream.start_soon(feed, queue, contender, sent)
             stops = await phase(local, slots)
             stream.cancel_scope.cancel()
+        for slot in slots:
+            await slot.ready()
         with trio.move_on_after(DRAIN_TIMEOUT):
-            await queue.wait_for(acked=len(numbers), timeout=2 * DRAIN_TIMEOUT)
+            await queue.wait_for(visible=0, hidden=0, timeout=2 * DRAIN_TIMEOUT)
         await trio.sleep(HANDLER_TIME + SETTLE)  # A handler may still be running a repeat.
         fleet.cancel_scope.cancel()
 
     entries = [line.split() for line in journal.read_text().splitlines()]
     finished = Counter(int(number) for what, number in entries if what == "done")
-    queued = {numbers[message.id] for message in queue.messages()}
+    # A job is known by its body, since Celery gives a message back by sending a copy.
+    queued = {contender.number(message.body) for message in queue.messages()}
     counts = {
-        "Sent": len(numbers),
-        "Lost": len(set(numbers.values()) - queued - finished.keys()),
+        "Sent": len(sent),
+        "Lost": len(sent - queued - finished.keys()),
         "Repeated": sum(times > 1 for times in finished.values()),
         "Cut short": sum(what == "begun" for what, _ in entries) - finished.total(),
         "Left hidden": len(expired),
@@ -174,18 +155,27 @@ async def measure(contender: Contender, phase: Phase, directory: Path) -> dict[s
     }
 
 
-async def compare(names: Sequence[str], phases: dict[str, Phase]) -> list[dict[str, str]]:
-    rows = []
-    for title, name in itertools.product(phases, names):
-        print(f"{title}: {name}", file=sys.stderr)
-        with tempfile.TemporaryDirectory() as directory:
-            figures = await measure(CONTENDERS[name], phases[title], Path(directory))
-        rows.append({"Phase": title, "Contender": name, **figures})
-    return rows
+async def compare(commands: dict[str, list[str]], phases: dict[str, Phase]) -> list[dict[str, str]]:
+    rows, starting = {}, trio.Lock()
+
+    async def run_phases(name: str) -> None:
+        for title, phase in phases.items():
+            with tempfile.TemporaryDirectory() as directory:
+                figures = await measure(
+                    CONTENDERS[name], commands[name], phase, Path(directory), starting
+                )
+            rows[title, name] = {"Phase": title, "Contender": name, **figures}
+            print(*rows[title, name].values(), sep=" | ", file=sys.stderr)
+
+    async with trio.open_nursery() as nursery:
+        for name in commands:
+            nursery.start_soon(run_phases, name)
+    return [rows[key] for key in itertools.product(phases, commands)]
 
 
 @click.command(context_settings={"show_default": True})
 @click.option("--restarts", type=click.IntRange(min=1), default=30, help="SIGTERM restarts.")
+@click.option("--kills", type=click.IntRange(min=1), default=KILLS, help="SIGKILLs, amid faults.")
 @click.option(
     "--contender",
     "-c",
@@ -195,16 +185,16 @@ async def compare(names: Sequence[str], phases: dict[str, Phase]) -> list[dict[s
     default=list(CONTENDERS),
     help="Repeat it to choose several.",
 )
-def main(restarts: int, names: tuple[str, ...]) -> None:
+def main(restarts: int, kills: int, names: tuple[str, ...]) -> None:
     """Put SQS workers through restarts, kills and network faults on a loopback server."""
     phases: dict[str, Phase] = {
         f"{restarts} SIGTERMs": partial(rolling_restarts, restarts),
-        f"{KILLS} SIGKILLs, faults": kills_and_faults,
+        f"{kills} SIGKILLs, faults": partial(kills_and_faults, kills),
     }
     try:
-        if any(CONTENDERS[name].peer for name in names):
-            peers_python()  # An install would block the servers if it came later.
-        rows = trio.run(compare, list(dict.fromkeys(names)), phases)
+        # An install would block the servers if it came later.
+        commands = {name: CONTENDERS[name].command() for name in names}
+        rows = trio.run(compare, commands, phases)
         hangs = trio.run(chaos_hangs.measure) if "trioruntime" in names else []
     except* BenchmarkError as failure:
         while isinstance(failure, ExceptionGroup):

@@ -11,7 +11,7 @@ JOURNAL = "CHAOS_JOURNAL"
 
 
 def say_ready() -> None:
-    print("ready", flush=True)
+    os.write(1, b"ready\n")  # Celery and Dramatiq replace `sys.stdout`.
 
 
 @contextmanager
