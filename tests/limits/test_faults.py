@@ -181,3 +181,19 @@ async def test_a_slot_that_a_slow_database_left_unused_is_not_given_back_twice(
     assert take_all(other) == seconds
     slow.undo([key, key], spent_until)
     assert take_all(other) == free
+
+
+async def test_a_lost_permit_does_not_use_up_the_last_receive_of_a_fifo_message(
+    target, local_aws, short_life
+):
+    dead = local_aws.create_queue("dead.fifo")
+    queue = local_aws.create_queue("orders.fifo", dead_letter_queue=dead, max_receives=1)
+    queue.send("a!", group="A")
+    jobs = Jobs()
+    async with replica(target, jobs, queue=queue.name)[0].running():
+        await until(lambda: jobs.started)
+        await trio.to_thread.run_sync(target.sql, "DELETE FROM trioruntime_limit_keys")
+        await until(lambda: jobs.cancelled)
+        jobs.go.set()
+        await until(lambda: jobs.finished or dead.messages())
+    assert (jobs.finished, dead.messages()) == (["a!"], [])

@@ -34,7 +34,7 @@ from .lease import Lease, Ticket
 from .limiter import Ask, Limiter
 from .parts import ConsumerParts
 from .tries import Requeue
-from .verdicts import GIVE_BACK
+from .verdicts import GIVE_BACK, Cause, Ending
 
 # On a standard queue, this many messages of one key wait in memory.
 MAX_LINE = 100
@@ -109,6 +109,7 @@ class Admission:
                 await self._caller.run(call, task, scope)
         finally:
             ask.withdraw()
+            self._save_last_receives(call)
             for lease in leases:
                 # A message that has left the call may have its permits from another call by now.
                 if lease in call.batch:
@@ -174,6 +175,13 @@ class Admission:
             for waiter in self._lines.remove_if(is_expiring):
                 self._backlog.end_wait(waiter, self._copy_of(waiter.lease, 0) or GIVE_BACK)
                 self._dispatch()  # A drain may be waiting for this message.
+
+    def _save_last_receives(self, call: Call) -> None:
+        """If *call* has lost only permits, keep the messages that cannot go back to their queue."""
+        for lease, ending in call.endings.items():
+            is_held = ending.cause is Cause.LEASE_LOST and not any(e.lost for e in call.batch)
+            if is_held and self._parts.tries.cannot_go_back(lease):
+                call.endings[lease] = Ending(Cause.OUTAGE, returned=ending.returned)
 
     def _with_keys(self, call: Call) -> list[Lease]:
         """Return the messages of *call* that could run, each with a ticket that has its keys."""
