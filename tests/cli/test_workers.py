@@ -21,6 +21,14 @@ class Held(Part):
         await until_exists("go")
 app = App(Held(), {})
 """
+# A call through `PyDLL` keeps the GIL. This one outlasts the tests' wait.
+HOLD_THE_GIL = """
+import ctypes
+def hold():
+    libc, line = ctypes.PyDLL(None), f"blocked {os.getpid()}\\n".encode()
+    libc.write(1, line, len(line))
+    libc.sleep(90)
+"""
 
 
 @pytest.fixture
@@ -105,9 +113,11 @@ def test_a_frozen_worker_is_killed_within_the_grace_period(start, option, args):
 
 
 @pytest.mark.slow
-def test_the_workers_of_a_killed_parent_drain_and_exit(start):
+def test_the_workers_of_a_killed_parent_drain_and_exit_even_if_stopped(start):
     run = start(PLAIN)
     pids = run.pids("ready", 2)
+    run.wait_for("has started", 2)
+    os.kill(pids[0], signal.SIGSTOP)
     run.finish(signal.SIGKILL)
     assert sorted(run.pids("drained", 2)) == sorted(pids)
 
@@ -119,8 +129,10 @@ def test_the_workers_of_a_killed_parent_drain_and_exit(start):
         "say('blocked'); threading.Event().wait()",
         "async def block(): say('blocked'); threading.Event().wait()\n"
         "app = App(Job(block), grace_period=2)",
+        f"{HOLD_THE_GIL}\nhold()",
+        f"{HOLD_THE_GIL}\nasync def block(): hold()\napp = App(Job(block), grace_period=2)",
     ],
-    ids=["importing", "working"],
+    ids=["importing", "working", "importing with the GIL", "working with the GIL"],
 )
 def test_a_blocked_worker_does_not_outlive_a_killed_parent(start, source):
     run = start(source)

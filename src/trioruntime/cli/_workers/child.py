@@ -17,6 +17,7 @@ from ..._core.runner import MIN_GRACE_PERIOD
 from ..._core.workers import Milestone
 from ...lowlevel import Notifier
 from . import wire
+from .guard import Guard
 from .launch import Launch
 
 # A worker takes the parent's path and arguments, which `manage.py` may have changed.
@@ -51,6 +52,7 @@ class Child:
         slot: int,
         environment: Mapping[str, str],
         changed: Notifier,
+        guard: Guard,
     ) -> None:
         self.settings: wire.AppSettings | None = None
         self.milestones: set[Milestone] = set()
@@ -58,6 +60,7 @@ class Child:
         self.was_killed = False
         self.addresses: set[tuple[str, int, int]] = set()
         self._changed = changed
+        self._guard = guard
         self._stop_began = math.inf
         self._grace_scope = trio.CancelScope()
         self._lifeline, lifeline = socket.socketpair()
@@ -76,6 +79,7 @@ class Child:
             self.pid = os.posix_spawn(
                 sys.executable, [sys.executable, *command], environment, setsid=True
             )
+        guard.watch(self.pid, self._time_to_stop())
 
     @property
     def has_started(self) -> bool:
@@ -107,6 +111,7 @@ class Child:
 
     def note_exit(self, status: int) -> None:
         self.status = status
+        self._guard.forget(self.pid)
         self._changed.notify()
 
     async def ask(self, question: bytes) -> bytes | None:
@@ -149,6 +154,8 @@ class Child:
                 report = await wire.receive(self._lifeline)
                 if isinstance(report, wire.AppSettings):
                     self.settings = report
+                    if self.status is None:
+                        self._guard.watch(self.pid, self._time_to_stop())
                 else:
                     self.milestones.add(report)
                 if self.is_leaving or report is Milestone.SIGNALLED:
@@ -158,6 +165,9 @@ class Child:
     def _begin_grace_period(self) -> None:
         """Set the time of the kill. A later call only takes newly known settings into account."""
         self._stop_began = min(self._stop_began, trio.current_time())
+        self._grace_scope.deadline = self._stop_began + self._time_to_stop()
+
+    def _time_to_stop(self) -> float:
         # A worker that has not reported has opened nothing.
         seconds = self.settings.grace_period if self.settings else MIN_GRACE_PERIOD
-        self._grace_scope.deadline = self._stop_began + seconds - KILL_LEAD_TIME
+        return seconds - KILL_LEAD_TIME

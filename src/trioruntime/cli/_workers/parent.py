@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import trio
 
@@ -16,6 +16,7 @@ from ...lowlevel import Notifier, get_logger
 from .._serve import EXIT_FAILED_COMPONENT
 from . import wire
 from .child import Child
+from .guard import Guard
 from .launch import Launch
 from .shared import Address, Listeners, Values
 from .slot import Slot, WorkerDied
@@ -63,11 +64,12 @@ class Parent:
             from .reload import Reloader
 
             self._app.add(Reloader(launch.target, self._replace_all))
+        self._guard = Guard()
 
     async def run(self) -> int:
         """Return the exit status, once every worker has ended."""
         logging.getLogger("trioruntime").addFilter(_tidy_record)
-        with trio.open_signal_receiver(*SIGNALS) as signals:
+        with closing(self._guard), trio.open_signal_receiver(*SIGNALS) as signals:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._handle_signals, signals)
                 try:
@@ -78,7 +80,7 @@ class Parent:
         return self._status
 
     def spawn(self, slot: int) -> Child:
-        return Child(self._launch, slot, self._environment, self.changed)
+        return Child(self._launch, slot, self._environment, self.changed, self._guard)
 
     async def answer(self, child: Child, call: socket.socket) -> None:
         """Answer one of the calls that `WorkerProcess` makes."""
