@@ -198,17 +198,22 @@ def test_sighup_replaces_one_worker_at_a_time_and_sigterm_replaces_its_worker(st
 
 
 @pytest.mark.slow
-def test_a_request_to_stop_in_one_worker_ends_the_run(start, tmp_path):
+def test_a_request_to_stop_in_one_worker_drains_all_at_once(start, tmp_path):
     source = """
+class Held(Part):
+    async def drain(self):
+        await until_exists("end")
 async def stop():
     if is_first("stopper"):
         await until_exists("go")
         app.request_stop()
-app = App(Part(), Job(stop))
+app = App(Held(), Job(stop))
 """
     run = start(source)
     run.pids("ready", 2)
     (tmp_path / "go").touch()
+    run.pids("draining", 2)
+    (tmp_path / "end").touch()
     assert run.finish() == 0
     assert len(run.pids("drained", 2)) == 2
 

@@ -241,6 +241,7 @@ class Runner:
 
     def request_stop(self, lifecycle: Lifecycle, timeout: float | None) -> None:
         """Call `stop` from any thread."""
+        this_process.note(Milestone.REQUESTED, lifecycle.component)
         if lifecycle is self._root and not trio.lowlevel.in_trio_task():
             self.request.note()
         call_in_trio(self._token, self.stop, lifecycle, StopReason.REQUESTED, timeout)

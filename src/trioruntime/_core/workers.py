@@ -11,12 +11,14 @@ T = TypeVar("T")
 
 
 class Milestone(enum.Enum):
-    """What a worker tells its parent. A clean stop for no reason here ends the whole run."""
+    """What a worker tells its parent."""
 
     # Everything has opened, and the work is about to begin.
     STARTED = enum.auto()
     # It was sent a stop signal, and another process takes its slot.
     SIGNALLED = enum.auto()
+    # Its code, or the parent, has called `request_stop`.
+    REQUESTED = enum.auto()
     # It has no more work, and the run ends when that is true of every worker.
     FINISHED = enum.auto()
 

@@ -90,6 +90,12 @@ class Child:
         """Whether the parent or a signal has told it to stop."""
         return self._stop_began < math.inf
 
+    @property
+    def ends_run(self) -> bool:
+        """Whether the user's code has asked for a stop, which is then that of every worker."""
+        is_excused = self.is_leaving or Milestone.FINISHED in self.milestones
+        return Milestone.REQUESTED in self.milestones and not is_excused
+
     def describe_end(self) -> str:
         assert self.status is not None
         if self.was_killed:

@@ -96,12 +96,15 @@ class Parent:
     def note_start(self) -> None:
         self._listeners.close_unused()
 
+    def stop(self) -> None:
+        self._app.request_stop()
+
     def note_end(self, status: int, *, ends_run: bool) -> None:
         """Record that a slot has ended. The first status that is not 0 is that of the run."""
         self._status = self._status or status
         self.changed.notify()
         if ends_run or all(slot.has_ended for slot in self._slots):
-            self._app.request_stop()
+            self.stop()
 
     def _children(self) -> list[Child]:
         return [slot.child for slot in self._slots if slot.child]
@@ -143,7 +146,7 @@ class Parent:
                 # This includes the SIGHUP of a terminal that has closed.
                 logger.info("Received %s: stopping gracefully", name)
                 was_signalled = True
-                self._app.request_stop()
+                self.stop()
 
     def _reap(self) -> None:
         """Collect every process that has exited. As PID 1, that includes the workers' orphans."""

@@ -35,6 +35,8 @@ class Run(Protocol):
 
     def note_start(self) -> None: ...
 
+    def stop(self) -> None: ...
+
     def note_end(self, status: int, *, ends_run: bool) -> None: ...
 
 
@@ -123,6 +125,7 @@ class Slot(Component):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(_call_after, stopping.wait, child.stop)
             nursery.start_soon(self._announce_start, child)
+            nursery.start_soon(self._pass_on_request_to_stop, child)
             await child.supervise(partial(self._run.answer, child))
             nursery.cancel_scope.cancel()
         self.child = None
@@ -136,6 +139,10 @@ class Slot(Component):
         await self._run.changed.wait_until(lambda: child.has_started)
         logger.info("The process %d has started", child.pid)
         self._run.note_start()
+
+    async def _pass_on_request_to_stop(self, child: Child) -> None:
+        await self._run.changed.wait_until(lambda: child.ends_run)
+        self._run.stop()
 
     def _end(self, status: int, *, ends_run: bool) -> None:
         self.has_ended = True
