@@ -7,10 +7,9 @@ import pytest
 import trio
 from celery import Celery
 
-from tests.cli.policies import grants, policy_of
+from tests.cli.policies import check_least, run_for
 from tests.process.watching import until
 from trioruntime.celery import CeleryTasks
-from trioruntime.local import LocalAws
 from trioruntime.sqs import Consumer
 
 
@@ -34,32 +33,32 @@ def create_celery(url, *, is_predefined):
 
 
 def create_consumer(app):
-    return Consumer("celery", CeleryTasks(app), wait_time=1, finish_polls=False)
+    return Consumer("celery", CeleryTasks(app), retry=10, wait_time=1, finish_polls=False)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("is_predefined", "removed"),
-    [(False, None), (True, None), (False, "sqs:ListQueues"), (True, "sqs:SendMessage")],
-)
-async def test_a_task_that_retries_needs_the_described_policy(shop, is_predefined, removed):
-    unreached = create_celery("http://127.0.0.1:9", is_predefined=is_predefined)
-    policy = policy_of(create_consumer(unreached))
-    allowed = [each for each in grants(policy) if each["Action"] != removed]
-    assert any(each["Action"] == "sqs:ListQueues" for each in grants(policy)) is not is_predefined
-    local = LocalAws(policy={**policy, "Statement": allowed})
-    queue = local.create_queue("celery")
+@pytest.mark.parametrize("is_predefined", [False, True])
+async def test_a_task_that_retries_needs_its_policy_and_no_more(shop, is_predefined):
     # The producer has a role of its own, so its message is made elsewhere.
-    await trio.to_thread.run_sync(partial(shop.app.send_task, "flaky"))
-    queue.send(shop.queue.messages()[0].body)
-    kombu.pools.reset()
+    for name in ("flaky", "unknown"):
+        await trio.to_thread.run_sync(partial(shop.app.send_task, name))
 
-    def is_done():
-        now = queue.statistics()
-        return now.acked >= 2 and not (now.visible or now.hidden or now.delayed)
+    async def exercise(local, _, is_allowed):
+        kombu.pools.reset()
+        queue = local.create_queue("celery")
+        for message in shop.queue.messages():
+            queue.send(message.body)
 
-    async with local.serving() as url:
-        with local.standing_in():
-            async with create_consumer(create_celery(url, is_predefined=is_predefined)).running():
-                await until(lambda: local.denials or is_done())
-    assert {each.action for each in local.denials} == {removed} - {None}
+        def is_done():
+            now = queue.statistics()
+            # The unknown task's message stays, and its retry changes its visibility.
+            return now.acked >= 2 and now.visible + now.hidden + now.delayed == 1
+
+        async with local.serving() as url:
+            consumer = create_consumer(create_celery(url, is_predefined=is_predefined))
+            await run_for(
+                consumer, 0, is_allowed, lambda: until(lambda: local.denials or is_done())
+            )
+
+    unreached = create_celery("http://127.0.0.1:9", is_predefined=is_predefined)
+    await check_least(lambda: create_consumer(unreached), exercise)

@@ -151,22 +151,25 @@ async def test_limits_need_their_policy_and_no_more(make_options, autojump_clock
     await check_least(lambda: consumer(**make_options())(), exercise)
 
 
-async def test_a_shared_limit_needs_to_send_its_parked_messages_back(tmp_path):
+async def test_a_shared_limit_needs_its_policy_and_no_more(tmp_path_factory):
     def create_app():
-        db = BlockingDatabase(f"sqlite:///{tmp_path}/shop.db")
+        db = BlockingDatabase(f"sqlite:///{tmp_path_factory.mktemp('limit')}/shop.db")
         limit = Concurrency(1, key=lambda message: "one", db=db, name="a", create=True)
         options = {"finish_polls": False, "shutdown_timeout": 0}
         return App(db, Consumer("orders", handle, limits=[limit], **options))
 
-    local = LocalAws(policy=policy_of(create_app()))
-    queue = local.create_queue("orders")
-    for _ in range(3):
-        queue.send("hangs")
-    with local.standing_in():
-        async with create_app().running():
-            await queue.wait_for(acked=2)
-    assert not local.denials
-    assert "SendMessageBatch" in {call.operation for call in local.calls}
+    async def exercise(local, app, is_allowed):
+        queue = local.create_queue("orders")
+        for _ in range(3):
+            queue.send("hangs")
+
+        async def park():
+            await until(lambda: local.denials or queue.statistics().acked == 2)
+
+        await run_for(app, 0, is_allowed, park)
+        assert not is_allowed or "SendMessageBatch" in {call.operation for call in local.calls}
+
+    await check_least(create_app, exercise)
 
 
 def payloads(**options):
