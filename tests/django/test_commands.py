@@ -13,6 +13,7 @@ import sqlalchemy
 
 from tests.django.projects import options_for, python, settings_for
 from tests.outbox.conftest import empty_url  # noqa: F401
+from tests.test_docs import ROOT
 from trioruntime.outbox._tables import inbox_table, outbox_table, schedules_table
 
 pytestmark = pytest.mark.slow
@@ -150,6 +151,14 @@ def test_tasks_run_under_the_described_policy(database, tmp_path):
         assert "state=SUCCESSFUL" in next(lines, "")
         worker.send_signal(signal.SIGTERM)
         assert "denied" not in worker.stdout.read()
+
+
+@pytest.mark.skipif(django.VERSION < (6, 0), reason="django.tasks needs Django 6")
+@pytest.mark.parametrize("empty_url", ["sqlite"], indirect=True)
+def test_tasks_need_every_action_of_the_described_policy(database):
+    python(database, "manage.py", "migrate")
+    output = python(database, "least_policy.py", PYTHONPATH=str(ROOT))
+    assert output.count("is needed") == 6
 
 
 @pytest.mark.skipif(django.VERSION >= (6, 0), reason="this is about Django 5.2")
