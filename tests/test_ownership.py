@@ -38,7 +38,7 @@ MAY_IMPORT = {
     "limits": "_messaging _sql db",
     "testing": "_messaging local sqs",
     "cli": "_messaging _sql aws db limits local outbox sqs telemetry testing",
-    "django": "_messaging _sql cli db outbox sqs",
+    "django": "_messaging _sql cli db limits outbox sqs",
 }
 
 # The private modules that other packages import, with those packages and the reason. This list only
@@ -87,7 +87,7 @@ EXCEPTIONS = {
     "db._thread_transaction": ("django", "A cancellation races with a commit in the same way."),
     "db._urls": ("cli", "The commands read a URL as a database does."),
     "limits._admin": ("cli", "It holds the SQL of the limits' commands."),
-    "limits._tables": ("cli", "The limits' commands read the tables without a consumer."),
+    "limits._tables": ("cli django", "Commands and migrations use the tables without a consumer."),
     "outbox._admin": ("cli", "It holds the SQL of the outbox's commands."),
     "outbox._tables": ("cli django", "Commands and migrations use the tables without an Outbox."),
     "sqs._consumer.consumer": ("ecs", "TaskProtection adds a gate to its consumers."),

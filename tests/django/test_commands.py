@@ -14,6 +14,7 @@ import sqlalchemy
 from tests.django.projects import options_for, python, settings_for
 from tests.outbox.conftest import empty_url  # noqa: F401
 from tests.test_docs import ROOT
+from trioruntime.limits._tables import define_tables
 from trioruntime.outbox._tables import inbox_table, outbox_table, schedules_table
 
 pytestmark = pytest.mark.slow
@@ -43,6 +44,7 @@ def metadata():
     metadata = sqlalchemy.MetaData()
     schedules_table(metadata, outbox_table(metadata, "trioruntime_outbox").name)
     inbox_table(metadata, "trioruntime_inbox")
+    define_tables(metadata)
     return metadata
 
 

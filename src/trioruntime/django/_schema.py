@@ -6,14 +6,28 @@ from django.db import connections, migrations, models
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 from django.db.migrations.state import ProjectState
-from sqlalchemy import URL, BigInteger, DateTime, Integer, MetaData, Table, Text, Uuid, schema
+from sqlalchemy import (
+    URL,
+    BigInteger,
+    Boolean,
+    DateTime,
+    Double,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    Uuid,
+    schema,
+)
 
 from .._sql.tables import DIALECTS
+from ..limits._tables import define_tables
 from ..outbox._tables import inbox_table, outbox_table, schedules_table
 
 OUTBOX = outbox_table(MetaData(), "trioruntime_outbox")
 SCHEDULES = schedules_table(MetaData(), OUTBOX.name)
 INBOX = inbox_table(MetaData(), "trioruntime_inbox")
+LIMITS = define_tables(MetaData())
 
 
 class StoredTime(models.Field):
@@ -25,7 +39,9 @@ class StoredTime(models.Field):
 
 FIELD_TYPES: dict[type, Any] = {
     BigInteger: models.BigIntegerField,
+    Boolean: models.BooleanField,
     DateTime: StoredTime,
+    Double: models.FloatField,
     Integer: models.IntegerField,
     Text: models.TextField,
     Uuid: models.UUIDField,
@@ -50,7 +66,10 @@ def fields_of(table: Table) -> dict[str, Any]:
 
 
 def options_of(table: Table) -> dict[str, Any]:
-    return {"db_table": table.name, "default_permissions": ()}
+    options: dict[str, Any] = {"db_table": table.name, "default_permissions": ()}
+    if unique := sorted(tuple(each.columns.keys()) for each in table.indexes if each.unique):
+        options["unique_together"] = unique
+    return options
 
 
 class CreateTable(migrations.CreateModel):

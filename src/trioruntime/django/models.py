@@ -9,7 +9,7 @@ from typing import Any
 from django.db import models
 from sqlalchemy import Table
 
-from ._schema import INBOX, OUTBOX, SCHEDULES, fields_of, options_of
+from ._schema import INBOX, LIMITS, OUTBOX, SCHEDULES, fields_of, options_of
 
 
 def _model(name: str, table: Table) -> Any:
@@ -20,3 +20,7 @@ def _model(name: str, table: Table) -> Any:
 OutboxRow = _model("OutboxRow", OUTBOX)
 ScheduleRow = _model("ScheduleRow", SCHEDULES)
 InboxRow = _model("InboxRow", INBOX)
+LimitRow = _model("LimitRow", LIMITS.limits)
+LimitKeyRow = _model("LimitKeyRow", LIMITS.keys)
+LimitLineRow = _model("LimitLineRow", LIMITS.lines)
+LimitMessageRow = _model("LimitMessageRow", LIMITS.messages)
