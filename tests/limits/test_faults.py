@@ -14,7 +14,7 @@ from trioruntime._messaging.ledger import Key, Quota, Request
 from trioruntime.db import CommitUnknown
 from trioruntime.limits import Concurrency, Rate, _round, _store
 from trioruntime.sqs import Message
-from trioruntime.sqs._consumer import holdings
+from trioruntime.sqs._consumer import holdings, limiter
 from trioruntime.sqs._consumer.local_limits import LocalLimits
 
 TIME_LEFT = """SELECT expires_at - extract(epoch FROM now()) FROM trioruntime_limit_keys
@@ -197,3 +197,47 @@ async def test_a_lost_permit_does_not_use_up_the_last_receive_of_a_fifo_message(
         jobs.go.set()
         await until(lambda: jobs.finished or dead.messages())
     assert (jobs.finished, dead.messages()) == (["a!"], [])
+
+
+async def test_no_handler_takes_a_step_after_a_freeze_that_outlasts_its_permit(target, queue):
+    def freeze():
+        # The clock jumps while Trio waits, as it does for a process that was stopped.
+        clock = trio.lowlevel.current_clock()
+        object.__setattr__(clock, "offset", clock.offset + 60)
+
+    jobs = Jobs()
+    fill(queue, *(f"{key}:50" for key in "abcdefgh"))
+    async with replica(target, jobs, shutdown_timeout=0)[0].running():
+        for _ in range(5):  # Trio runs the tasks that are due in a random order.
+            await until(lambda: jobs.running["all"] == 8)
+            ended = len(jobs.cancelled) + 8
+            freeze()
+            await until(lambda: jobs.finished or len(jobs.cancelled) == ended)  # noqa: B023
+            assert jobs.finished == []
+
+
+@pytest.mark.slow
+async def test_a_permit_that_expired_while_its_reply_waited_for_trio_is_not_used(
+    on_postgres, queue, short_life, monkeypatch
+):
+    async def exchange(store, work):
+        reply = await real(store, work)
+        if work.candidates and jobs.started == ["a!"] and not blocked:
+            blocked.append(time.sleep(4))  # noqa: ASYNC251
+        return reply
+
+    async def handle(body: str):
+        left.extend(on_postgres.sql(f"{TIME_LEFT} AND key = '{body[0]}'"))
+        await jobs(body)
+
+    real, blocked, left, jobs = _store.SqlStore.exchange, [], [], Jobs()
+    monkeypatch.setattr(_store.SqlStore, "exchange", exchange)
+    monkeypatch.setattr(limiter, "TRANSACTION_TIMEOUT", 2)
+    fill(queue, "a!")
+    async with replica(on_postgres, handle, shutdown_timeout=0)[0].running():
+        await until(lambda: jobs.started)
+        fill(queue, "b")
+        await until(lambda: "b" in jobs.started)
+    assert blocked
+    assert len(left) == len(jobs.started)
+    assert min(left) > 0

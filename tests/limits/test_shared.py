@@ -1,6 +1,10 @@
 """Limits that replicas share. Each is an App with a database of its own, on a real clock."""
 
+import enum
+import hashlib
 import json
+import time
+import uuid
 from contextlib import AsyncExitStack
 
 import pytest
@@ -184,3 +188,52 @@ async def test_the_rows_of_idle_keys_are_removed(target, queue):
         await until(lambda: len(jobs.finished) == 8)
         await target.until("SELECT count(*) FROM trioruntime_limit_keys WHERE name <> ''", 0)
     assert target.sql("SELECT count(*) FROM trioruntime_limit_lines") == [0]
+
+
+@pytest.mark.slow
+async def test_list_counts_the_messages_that_wait_in_memory(target, queue):
+    async def waiting():
+        return json.loads(await operate(target, "list", "--json"))["waiting"]
+
+    fill(queue, *["a!"] * 4)
+    limits = lambda db: [Concurrency(1, db=db, name="all", create=True)]  # noqa: E731
+    async with replica(target, Jobs(), limits, shutdown_timeout=0)[0].running():
+        with trio.fail_after(30):
+            while await waiting() != 3:
+                await trio.sleep(0.2)
+    assert await waiting() == 0
+
+
+async def test_a_lowered_rate_does_not_make_up_for_the_slots_of_the_higher_one(target, queue):
+    jobs = Jobs()
+    limits = lambda db: [Rate(10_000, db=db, name="crm", create=True)]  # noqa: E731
+    async with replica(target, jobs, limits)[0].running():
+        # This is the state of a rate that has given out every slot of the next tenth of a second.
+        state = json.dumps({"level": 1000, "level_at": time.time()})
+        insert = f"INSERT INTO trioruntime_limit_keys VALUES ('crm', '', '{state}', 1e12)"
+        await trio.to_thread.run_sync(target.sql, insert)
+        await operate(target, "set", "crm", "5")
+        fill(queue, "a")
+        await queue.wait_for(acked=1, timeout=30)
+
+
+async def test_keys_are_stored_as_the_manual_says(target, queue):
+    class Plan(str, enum.Enum):  # noqa: UP042
+        FREE = "free"
+
+    keys = {"a!": 7, "b!": Plan.FREE, "c!": ("é", 1), "d!": uuid.UUID(int=1), "e!": "é"}
+    jobs = Jobs()
+    fill(queue, *keys)
+
+    def limits(db):
+        return [Concurrency(1, key=lambda m: keys[m.body], db=db, name="any", create=True)]
+
+    async with replica(target, jobs, limits, shutdown_timeout=0)[0].running():
+        await until(lambda: len(jobs.started) == 5)
+        assert set(target.sql("SELECT key FROM trioruntime_limit_keys WHERE name = 'any'")) == {
+            "7",
+            "free",
+            '["\\u00e9", "1"]',
+            "00000000-0000-0000-0000-000000000001",
+            f"sha256:{hashlib.sha256('é'.encode()).hexdigest()}",
+        }

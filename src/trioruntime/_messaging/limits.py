@@ -95,7 +95,8 @@ class Round:
         renewed: The leased rows, if they are to be renewed.
         room: How many parked messages to lease.
         unstarted: For each key, how many rows the consumer has leased and not begun.
-        is_upkeep: Whether to count the parked messages, and to purge idle keys.
+        waiting: For each limit's name, how many messages wait in memory.
+        is_upkeep: Whether to save `waiting`, count the parked messages, and purge idle keys.
         is_leaving: Whether the consumer has stopped. If it was the last of its queue, it leases
             rows after the ID *after*, to send them back to the queue.
     """
@@ -107,6 +108,7 @@ class Round:
     renewed: list[Unparked] = field(default_factory=list)
     room: int = 0
     unstarted: Counter[Key] = field(default_factory=Counter)
+    waiting: Counter[str] = field(default_factory=Counter)
     is_upkeep: bool = False
     is_leaving: bool = False
     after: int = 0

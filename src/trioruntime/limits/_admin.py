@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, Table, func, select
 
 from .. import ConfigError
-from .._messaging.ledger import KeyState
+from .._messaging.ledger import Key, KeyState
 from .._messaging.limits import Settlement, Unparked
 from . import _keys
 from ._limits import MAX_COUNT, MAX_PER
 from ._parked import ParkedMessages
-from ._tables import Tables
+from ._tables import Tables, waiters_key
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class StoredLimit:
     Attributes:
         limit: The number that applies, which is `override` if there is one, and else `in_code`.
         running: The permits that are held. A rate has none.
-        waiting: The parked messages that no consumer has leased.
+        waiting: The parked messages that no consumer has leased, and those that wait in memory.
     """
 
     name: str
@@ -42,12 +42,14 @@ class StoredLimit:
 def list_limits(connection: Connection, tables: Tables) -> list[StoredLimit]:
     limits, keys, _, messages = tables
     now = _keys.read_clock(connection)
+    held: Counter[Key] = Counter()
     running: Counter[str] = Counter()
     with_permits = select(limits.c.name).where(limits.c.per.is_(None))
-    states = select(keys.c.name, keys.c.state).where(keys.c.name.in_(with_permits))
-    for name, state in connection.execute(states):
-        holders = msgspec.json.decode(state, type=KeyState).holders.values()
-        running[name] += sum(count for count, until in holders if until > now)
+    states = select(keys).where(keys.c.name.in_(with_permits) | (keys.c.name == ""))
+    for row in connection.execute(states):
+        holders = msgspec.json.decode(row.state, type=KeyState).holders.values()
+        held[Key(row.name, row.key)] = total = sum(count for count, until in holders if until > now)
+        running[row.name] += total
     is_free = messages.c.lease.is_(None) | (messages.c.due_at <= now)
     counts = select(messages.c.name, func.count()).where(is_free).group_by(messages.c.name)
     waiting = {name: count for name, count in connection.execute(counts)}  # noqa: C416
@@ -62,7 +64,7 @@ def list_limits(connection: Connection, tables: Tables) -> list[StoredLimit]:
             override=row.override and _plain(row.override),
             paused=row.paused,
             running=running[row.name] if row.per is None else None,
-            waiting=waiting.get(row.name, 0),
+            waiting=waiting.get(row.name, 0) + held[waiters_key(row.name)],
         )
         for row in connection.execute(select(limits).order_by(limits.c.name))
     ]
@@ -84,9 +86,22 @@ def change_limit(connection: Connection, tables: Tables, name: str, **values: fl
         if row.per is not None and not 1 / MAX_PER <= number / row.per <= MAX_COUNT:
             raise ConfigError(f"{name!r} needs one a year to a million a second; for 0, use pause")
     connection.execute(limits.update().where(limits.c.name == name).values(**values))
+    if row.per is not None and "override" in values:
+        _forget_slots_ahead(connection, tables.keys, name, row.burst)
     now = _keys.read_clock(connection)
     is_later = (lines.c.name == name, lines.c.due_at > now)
     connection.execute(lines.update().where(*is_later).values(due_at=now))
+
+
+def _forget_slots_ahead(connection: Connection, keys: Table, name: str, burst: int) -> None:
+    """A high rate gives many slots ahead, and a lower one would take long to make up for them."""
+    changed = []
+    for row in connection.execute(select(keys).where(keys.c.name == name)):
+        state = msgspec.json.decode(row.state, type=KeyState)
+        if state.level > burst + 1:
+            text = msgspec.json.encode(msgspec.structs.replace(state, level=burst + 1)).decode()
+            changed.append(row._asdict() | {"state": text})
+    _keys.upsert(connection, keys, changed)
 
 
 def queues_of(connection: Connection, tables: Tables, name: str) -> list[str]:

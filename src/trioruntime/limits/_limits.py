@@ -70,8 +70,8 @@ class Concurrency(BaseLimit):
     """Lets at most *limit* messages be handled at once. Pass it in a consumer's `limits`.
 
     Args:
-        key: `fn(message)` gives a `str`, an `int`, a `UUID` or a tuple of those, and each key has
-            a limit of its own. If it raises, that message fails. It runs on Trio's thread.
+        key: `fn(message)` gives a `str`, an `int`, a `UUID`, an enum or a tuple of those. Each
+            has its own limit. If it raises, that message fails. It runs on Trio's thread.
         db: The PostgreSQL or SQLite database through which replicas share the limit. List it
             before the consumer. Without one, the consumers that have this object share the limit.
         name: Which limit of *db* this is. It is required with *db*.

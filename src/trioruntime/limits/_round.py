@@ -15,7 +15,7 @@ from .._messaging.ledger import Answer, Key, Ledger, Quota
 from .._messaging.limits import PERMIT_LIFE, Candidate, Reply, Round, Unparked
 from . import _keys
 from ._parked import ParkedMessages
-from ._tables import Tables
+from ._tables import Tables, consumers_key, waiters_key
 
 # A rate's slot may be taken this many seconds ahead, which hides the time that transactions take.
 HORIZON = 0.1
@@ -92,14 +92,14 @@ class Transaction:
         next_due = self._next_due() if work.room and not work.is_leaving else math.inf
         ids = self._read_due() if next_due <= now else []
 
-        presence = Key("", self._member.queue)
+        presence = consumers_key(self._member.queue)
+        census = self._census() if work.is_upkeep or work.is_leaving else {}
         asked = {key for each in work.candidates for key in each.request.keys}
-        keys = {*work.held, *asked, *work.watched, *self._lines}
-        keys.update([presence] * (work.is_upkeep or work.is_leaving))
+        keys = {*work.held, *asked, *work.watched, *self._lines, *census}
         stored = _keys.StoredStates(self._connection, self._tables.keys, keys)
         ledger = self._ledger = self._member.ledger(reply.quotas, stored, now)
-        if presence in keys:
-            ledger.hold(presence, 0 if work.is_leaving else 1)
+        for key, count in census.items():
+            ledger.hold(key, 0 if work.is_leaving else count)
         self._read_lines(asked, freed=self._save_counts())
         self._decide()
         reply.rooms.update((key, ledger.room(key, since)) for key, since in work.watched.items())
@@ -119,6 +119,11 @@ class Transaction:
         return replace(
             reply, next_due=next_due - now, parked_change=self._messages.change, is_last=is_last
         )
+
+    def _census(self) -> dict[Key, int]:
+        """Return what the consumer tells others of itself, which expires as a permit does."""
+        waiting = {waiters_key(name): self._work.waiting[name] for name in self._member.quotas}
+        return {consumers_key(self._member.queue): 1, **waiting}
 
     def _count_parked(self) -> int:
         columns = self._tables.messages.c

@@ -19,6 +19,7 @@ from sqlalchemy import (
     text,
 )
 
+from .._messaging.ledger import Key
 from .._sql.tables import define_table
 
 # The format of a limit's rows. A release refuses a limit whose version is higher than its own.
@@ -30,6 +31,16 @@ class Tables(NamedTuple):
     keys: Table
     lines: Table
     messages: Table
+
+
+def consumers_key(queue: str) -> Key:
+    """Return the key whose holders are the running consumers of *queue*."""
+    return Key("", queue)
+
+
+def waiters_key(name: str) -> Key:
+    """Return the key whose holders count the messages that wait in memory for the limit *name*."""
+    return Key("", f"waiting {name}")
 
 
 def define_tables(metadata: MetaData) -> Tables:
@@ -50,7 +61,6 @@ def define_tables(metadata: MetaData) -> Tables:
     keys = define_table(
         "trioruntime_limit_keys",
         metadata,
-        # Under the empty name, the key is a queue, and the holders are its running consumers.
         Column("name", Text(), primary_key=True),
         Column("key", Text(), primary_key=True),
         Column("state", Text(), nullable=False),  # A `KeyState`, as JSON.

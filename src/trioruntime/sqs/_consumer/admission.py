@@ -11,7 +11,9 @@ while its message waits for something else. A message that is refused leaves the
 | A key of this process | Waits in memory and frees its slot, or is deferred if too many wait |
 """
 
+import enum
 import itertools
+import json
 import math
 import random
 import uuid
@@ -278,8 +280,11 @@ class Admission:
 
 
 def _text_of(key: object) -> str:
+    """Return the text of a user's key. It is stored, so every release must give the same."""
+    if isinstance(key, enum.Enum):
+        return _text_of(key.value)
     if isinstance(key, tuple):
-        return repr([_text_of(part) for part in key])
+        return json.dumps([_text_of(part) for part in key])
     if isinstance(key, str | int | uuid.UUID):
         return str(key)
     # The text of another object may differ between replicas, and `None` is usually a missing field.

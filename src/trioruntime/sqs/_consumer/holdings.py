@@ -34,7 +34,7 @@ TRUSTED_TIME = PERMIT_LIFE - 2
 BLOCKED_AFTER = 4
 
 
-class Holdings:
+class Holdings(trio.abc.Instrument):
     """Only Trio's thread changes this, apart from `_renew_while_blocked`.
 
     Attributes:
@@ -131,6 +131,10 @@ class Holdings:
         if saved:
             self._leases.remove(saved)
 
+    def after_io_wait(self, timeout: float) -> None:
+        """Trio calls this before it runs tasks. A frozen process's handlers must not go first."""
+        self._give_up_if_expired()
+
     async def watch(self, store: Store) -> None:
         """Cancel the handlers whose permits run out, and renew while Trio's thread is blocked."""
         closed = threading.Event()
@@ -139,6 +143,7 @@ class Holdings:
             arguments = (store, closed)
             target = self._renew_while_blocked
             threading.Thread(target=target, args=arguments, name=name, daemon=True).start()
+        trio.lowlevel.add_instrument(self)
         try:
             while True:
                 self._trio_ran_at = now = self._context.now()
@@ -146,6 +151,7 @@ class Holdings:
                 await trio.sleep(min(1, self.safe_until - now) if now < self.safe_until else 1)
         finally:
             closed.set()
+            trio.lowlevel.remove_instrument(self)
 
     def _renew_while_blocked(self, store: Store, closed: threading.Event) -> None:
         """Run in a thread. It logs nothing, as Trio's thread may be blocked in a log handler."""

@@ -265,6 +265,8 @@ class Limiter(Gate):
         ]
         asked = self._needing_permits([key for each in candidates for key in each.request.keys])
         work = replace(self.holdings.begin_round(asked), candidates=candidates, watched=watched)
+        if work.is_upkeep:
+            work = replace(work, waiting=self.lines.count_by_limit())
         if self._is_leaving:
             work = replace(work, is_leaving=True)
         elif self._client is not None:
@@ -306,6 +308,9 @@ class Limiter(Gate):
         try:
             with trio.move_on_after(TRANSACTION_TIMEOUT):
                 reply = await self._store.exchange(work)
+            if self._context.now() > sent_at + TRANSACTION_TIMEOUT:
+                # Trio's thread was blocked. The permits in this reply were not renewed meanwhile.
+                reply = None
         except (ServiceError, LifecycleError) as failure:
             error = describe_error(failure)
         finally:

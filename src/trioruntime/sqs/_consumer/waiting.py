@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -48,6 +49,12 @@ class WaitingLines:
 
     def length(self, key: Key) -> int:
         return len(self._lines[key].waiters) if key in self._lines else 0
+
+    def count_by_limit(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for key, line in self._lines.items():
+            counts[key.name] += len(line.waiters)
+        return counts
 
     def age(self, key: Key) -> float:
         """Return for how long the line of *key* has existed, or else the oldest line."""
