@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import Any
 
-from sqlalchemy import Column, Connection, Dialect, Index, MetaData, Table, func, inspect, select
+from sqlalchemy import Column, Connection, Dialect, Index, MetaData, Table, inspect
 from sqlalchemy.dialects import postgresql, sqlite
 
 from .. import ConfigError
@@ -41,7 +41,8 @@ def take_turns(connection: Connection, *purposes: str) -> None:
     On SQLite, this one must have written nothing.
     """
     if connection.dialect.name == "postgresql":
-        connection.execute(select(*(func.pg_advisory_xact_lock(_lock_of(e)) for e in purposes)))
+        locks = ", ".join(f"pg_advisory_xact_lock({_lock_of(each)})" for each in purposes)
+        connection.exec_driver_sql(f"SELECT {locks}")
         return
     # The driver or a listener may have begun a transaction. Once that has read, it cannot wait for
     # the write lock, so it is replaced. The driver is called directly, since no listener must see

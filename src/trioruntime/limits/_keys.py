@@ -8,12 +8,16 @@ from typing import Any
 
 import msgspec
 from sqlalchemy import (
+    ARRAY,
+    ColumnElement,
     Connection,
     Dialect,
     Executable,
     Row,
     Select,
     Table,
+    Text,
+    any_,
     bindparam,
     select,
     tuple_,
@@ -60,13 +64,26 @@ def read_clock(connection: Connection) -> float:
 
 def rows_of(connection: Connection, table: Table, keys: Iterable[Key]) -> Iterator[Row[Any]]:
     """Yield the rows of *table* that have one of *keys*."""
+    for wanted in _by_name(keys):
+        yield from connection.execute(_select(table, connection.dialect), wanted).all()
+
+
+def _by_name(keys: Iterable[Key]) -> Iterator[dict[str, Any]]:
+    """Yield the parameters of `_has_keys` that together cover *keys*."""
     by_name = defaultdict(list)
     for key in keys:
         by_name[key.name].append(key.value)
     for name, values in by_name.items():
         for start in range(0, len(values), MAX_KEYS):
-            wanted = {"name": name, "keys": values[start : start + MAX_KEYS]}
-            yield from connection.execute(_select(table), wanted).all()
+            yield {"name": name, "keys": values[start : start + MAX_KEYS]}
+
+
+def _has_keys(table: Table, dialect: Dialect) -> ColumnElement[bool]:
+    is_wanted: ColumnElement[bool] = table.c["key"].in_(bindparam("keys", expanding=True))
+    if dialect.name == "postgresql":
+        # With an array, the driver prepares one statement for any number of keys.
+        is_wanted = table.c["key"] == any_(bindparam("keys", type_=ARRAY(Text)))
+    return (table.c.name == bindparam("name")) & is_wanted
 
 
 def upsert(connection: Connection, table: Table, rows: list[dict[str, Any]]) -> None:
@@ -86,9 +103,13 @@ def _clock(dialect: Dialect) -> Select[datetime]:
 
 
 @built_once
-def _select(table: Table) -> Executable:
-    is_wanted = table.c["key"].in_(bindparam("keys", expanding=True))
-    return select(table).where(table.c.name == bindparam("name"), is_wanted)
+def _select(table: Table, dialect: Dialect) -> Executable:
+    return select(table).where(_has_keys(table, dialect))
+
+
+@built_once
+def _delete_keys(table: Table, dialect: Dialect) -> Executable:
+    return table.delete().where(_has_keys(table, dialect))
 
 
 @built_once
@@ -125,11 +146,12 @@ class StoredStates:
         """Write the states that *ledger* has changed, and delete those that say nothing."""
         changed, idle = [], []
         for key, expires_at in ledger.expiries():
-            row = {"name": key.name, "key": key.value}
             if expires_at <= now:
-                idle += [row] * (key in self._loaded)
+                idle += [key] * (key in self._loaded)
             elif self.states[key] != self._loaded.get(key):
                 state = msgspec.json.encode(self.states[key]).decode()
+                row = {"name": key.name, "key": key.value}
                 changed.append({**row, "state": state, "expires_at": expires_at})
         upsert(self._connection, self._table, changed)
-        delete(self._connection, self._table, idle)
+        for wanted in _by_name(idle):
+            self._connection.execute(_delete_keys(self._table, self._connection.dialect), wanted)
