@@ -6,7 +6,19 @@ from pathlib import Path
 
 import click
 
-from . import consume, handlers, idle, outbox, processes, publish, scale, serve, watchdog, workers
+from . import (
+    consume,
+    handlers,
+    idle,
+    limits,
+    outbox,
+    processes,
+    publish,
+    scale,
+    serve,
+    watchdog,
+    workers,
+)
 from .chart import bar_chart
 from .consume import CONTENDERS, COUNT, OURS, PEER, plain_errors
 from .workload import Workload
@@ -40,7 +52,7 @@ def draw(results: dict[str, list[consume.Result]], path: Path) -> None:
     help="The share of each workload to run. Less than 1 only shows that it works.",
 )
 def main(rounds: int, chart: Path | None, size: float) -> None:
-    """Measure consuming, publishing, scaling, idling, HTTP and the outbox on loopback."""
+    """Measure consuming, publishing, scaling, idling, HTTP, the outbox and limits on loopback."""
     messages = math.ceil(Workload.messages * size)
     large = Workload(messages=math.ceil(LARGE_MESSAGES * size), body_size=LARGE_BODY)
     with plain_errors():
@@ -66,6 +78,7 @@ def main(rounds: int, chart: Path | None, size: float) -> None:
             future_rows=math.ceil(outbox.FUTURE_ROWS * size),
             rounds=min(rounds, 3),
         )
+        limits.run(list(limits.CASES), math.ceil(limits.MESSAGES * size), min(rounds, 3))
 
 
 if __name__ == "__main__":
