@@ -65,3 +65,28 @@ def test_a_new_number_applies_to_a_slot_that_is_spent_already():
     ask(ledger(states, 0, a=Quota(1, 3600)), A)
     assert not ask(ledger(states, 1, a=Quota(3600, 3600)), A).refused_by
     assert ledger(states, 9, a=Quota(3600, 3600, is_paused=True)).room(A, 9) == (0, math.inf)
+
+
+def test_only_a_rate_without_a_key_gives_its_slots_far_ahead():
+    def delays(key):
+        each = Ledger(
+            {"a": Quota(4, 1)}, {}, holder="one", now=0, life=27, horizon=0.1, keyless_horizon=0.5
+        )
+        answers = each.decide([Request(keys=[key], since={})] * 5)
+        return [answer.delay for answer in answers if not answer.refused_by]
+
+    assert (delays(Key("a", "")), delays(Key("a", "key"))) == ([0, 0.25, 0.5], [0])
+
+
+def test_slots_that_are_given_far_ahead_do_not_starve_a_consumer_that_cannot_take_them():
+    def is_given(now, since, keyless_horizon):
+        quotas, horizons = {"a": Quota(5, 1)}, {"horizon": 0.1, "keyless_horizon": keyless_horizon}
+        each = Ledger(quotas, states, holder="one", now=now, life=27, **horizons)
+        return not each.decide([Request(keys=[key], since={key: since})])[0].refused_by
+
+    states, key, given = {}, Key("a", ""), []
+    for now in (step / 20 for step in range(60)):
+        while is_given(now, now, 0.5):
+            pass
+        given.append(is_given(now, 0, 0))
+    assert any(given)

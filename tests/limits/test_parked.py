@@ -126,8 +126,8 @@ async def test_it_stays_for_a_replica_that_has_another_limit(target, queue):
             await until(lambda: len(json.loads(target.sql(CONSUMERS)[0])["holders"]) == 2)
             await app.stop()
             await until(lambda: len(jobs.finished) == 2)
+            assert queue.statistics().sent == 4  # Only the interrupted message has been copied.
     assert sorted(jobs.finished) == ["a1", "a2"]
-    assert queue.statistics().sent == 4  # Only the message that was interrupted has been copied.
 
 
 async def test_what_could_not_be_sent_back_is_left_for_the_command(

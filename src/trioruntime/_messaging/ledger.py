@@ -98,6 +98,8 @@ class Ledger:
     Args:
         life: The seconds after which the holder's permits expire.
         horizon: How many seconds ahead a rate's slot may be taken.
+        keyless_horizon: The same for a rate without a key, if that is longer. It does not apply
+            while another message is ahead, whose consumer may not have it.
     """
 
     def __init__(
@@ -109,6 +111,7 @@ class Ledger:
         now: float,
         life: float,
         horizon: float,
+        keyless_horizon: float = 0,
     ) -> None:
         self._quotas = quotas
         self._states = states
@@ -116,6 +119,7 @@ class Ledger:
         self._now = now
         self._life = life
         self._horizon = horizon
+        self._keyless_horizon = max(horizon, keyless_horizon)
         self._used: set[Key] = set()
 
     def decide(self, requests: Iterable[Request]) -> list[Answer]:
@@ -136,14 +140,16 @@ class Ledger:
         quota, state, now = self._quotas[key.name], self._state(key), self._now
         if quota.is_paused:
             return Room(0, math.inf)
+        is_behind = state.oldest is not None and state.oldest < since - PATIENCE
         if quota.per is None:
             free = int(quota.number) - sum(count for count, _ in state.holders.values())
             delay = min((until for _, until in state.holders.values()), default=now) - now
         else:
             interval = quota.per / quota.number
-            delay = (self._level(key) + 1 - quota.burst) * interval - self._horizon
+            horizon = self._horizon if key.value or is_behind else self._keyless_horizon
+            delay = (self._level(key) + 1 - quota.burst) * interval - horizon
             free = math.floor((ROUNDING - delay) / interval) + 1
-        if free > 0 and state.oldest is not None and state.oldest < since - PATIENCE:
+        if free > 0 and is_behind:
             if state.kept_until is None:
                 state = self._change(key, kept_until=now + KEEP_TIME)
             if now < (state.kept_until or 0):

@@ -96,6 +96,7 @@ class Round:
         room: How many parked messages to lease.
         unstarted: For each key, how many rows the consumer has leased and not begun.
         waiting: For each limit's name, how many messages wait in memory.
+        has_one_slot: Whether each call needs at most one slot of one rate.
         is_upkeep: Whether to save `waiting`, count the parked messages, and purge idle keys.
         is_leaving: Whether the consumer has stopped. If it was the last of its queue, it leases
             rows after the ID *after*, to send them back to the queue.
@@ -109,6 +110,7 @@ class Round:
     room: int = 0
     unstarted: Counter[Key] = field(default_factory=Counter)
     waiting: Counter[str] = field(default_factory=Counter)
+    has_one_slot: bool = False
     is_upkeep: bool = False
     is_leaving: bool = False
     after: int = 0

@@ -87,20 +87,21 @@ def change_limit(connection: Connection, tables: Tables, name: str, **values: fl
             raise ConfigError(f"{name!r} needs one a year to a million a second; for 0, use pause")
     connection.execute(limits.update().where(limits.c.name == name).values(**values))
     if row.per is not None and "override" in values:
-        _forget_slots_ahead(connection, tables.keys, name, row.burst)
+        ratio = (number or row.number) / (row.override or row.number)
+        _scale_levels(connection, tables.keys, name, row.burst, ratio)
     now = _keys.read_clock(connection)
     is_later = (lines.c.name == name, lines.c.due_at > now)
     connection.execute(lines.update().where(*is_later).values(due_at=now))
 
 
-def _forget_slots_ahead(connection: Connection, keys: Table, name: str, burst: int) -> None:
-    """A high rate gives many slots ahead, and a lower one would take long to make up for them."""
+def _scale_levels(connection: Connection, keys: Table, name: str, burst: int, ratio: float) -> None:
+    """Have the slots that were given ahead last as long at the new rate as at the old."""
     changed = []
     for row in connection.execute(select(keys).where(keys.c.name == name)):
         state = msgspec.json.decode(row.state, type=KeyState)
-        if state.level > burst + 1:
-            text = msgspec.json.encode(msgspec.structs.replace(state, level=burst + 1)).decode()
-            changed.append(row._asdict() | {"state": text})
+        if state.level > burst:
+            state.level = burst + (state.level - burst) * ratio
+            changed.append(row._asdict() | {"state": msgspec.json.encode(state).decode()})
     _keys.upsert(connection, keys, changed)
 
 

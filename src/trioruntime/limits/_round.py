@@ -20,6 +20,11 @@ from ._tables import Tables, consumers_key, waiters_key
 # A rate's slot may be taken this many seconds ahead, which hides the time that transactions take.
 HORIZON = 0.1
 
+# A slot needs two transactions, and a slow database would lower the rate. A call that sleeps for a
+# rate without a key keeps no other from running, so it may ask earlier. A call that needs several
+# slots may not, because it uses them all at the time of the last.
+KEYLESS_HORIZON = 0.5
+
 # A line is looked at again after at most the first time, in seconds. One whose oldest messages have
 # been leased waits for them to ask, or else for the second.
 MAX_LINE_DELAY = 300
@@ -45,9 +50,22 @@ class Member:
     def lock(self, connection: Connection) -> None:
         _keys.lock(connection, [*self.quotas, self.queue])
 
-    def ledger(self, quotas: Mapping[str, Quota], stored: _keys.StoredStates, now: float) -> Ledger:
+    def ledger(
+        self,
+        quotas: Mapping[str, Quota],
+        stored: _keys.StoredStates,
+        now: float,
+        *,
+        has_one_slot: bool = False,
+    ) -> Ledger:
         return Ledger(
-            quotas, stored.states, holder=self.holder, now=now, life=PERMIT_LIFE, horizon=HORIZON
+            quotas,
+            stored.states,
+            holder=self.holder,
+            now=now,
+            life=PERMIT_LIFE,
+            horizon=HORIZON,
+            keyless_horizon=KEYLESS_HORIZON if has_one_slot else 0,
         )
 
 
@@ -97,7 +115,8 @@ class Transaction:
         asked = {key for each in work.candidates for key in each.request.keys}
         keys = {*work.held, *asked, *work.watched, *self._lines, *census}
         stored = _keys.StoredStates(self._connection, self._tables.keys, keys)
-        ledger = self._ledger = self._member.ledger(reply.quotas, stored, now)
+        ledger = self._member.ledger(reply.quotas, stored, now, has_one_slot=work.has_one_slot)
+        self._ledger = ledger
         for key, count in census.items():
             ledger.hold(key, 0 if work.is_leaving else count)
         self._read_lines(asked, freed=self._save_counts())

@@ -51,7 +51,7 @@ def define_tables(metadata: MetaData) -> Tables:
         metadata,
         Column("name", Text(), primary_key=True),
         Column("version", Integer(), nullable=False),
-        # These three are from the code of the replica that started last, and are only shown.
+        # These three are from the code of the replica that started last, for the commands.
         Column("number", Double(), nullable=False),
         Column("per", Double()),  # It is NULL for a `Concurrency`.
         Column("burst", Integer(), nullable=False),

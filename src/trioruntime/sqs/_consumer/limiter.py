@@ -265,6 +265,8 @@ class Limiter(Gate):
         ]
         asked = self._needing_permits([key for each in candidates for key in each.request.keys])
         work = replace(self.holdings.begin_round(asked), candidates=candidates, watched=watched)
+        rates = sum(quota.per is not None for quota in self.quotas.values())
+        work = replace(work, has_one_slot=rates * self._context.options.batching.size <= 1)
         if work.is_upkeep:
             work = replace(work, waiting=self.lines.count_by_limit())
         if self._is_leaving:
