@@ -23,7 +23,7 @@ SUITE := $(PARALLEL) --dist=loadfile $(addprefix --ignore=,$(MANUAL))
 QUICK := $(SUITE) -m 'not slow and not install'
 
 .PHONY: demo test test-all test-django test-install simulate mutants lint docs bench chaos restarts soak exactly-once \
-	exactly-once-django
+	exactly-once-django limits
 
 demo: $(DEMO)/installed
 	@$(DEMO)/bin/trioruntime demo $(ARGS)
@@ -70,6 +70,9 @@ exactly-once: $(DEV)/installed
 
 exactly-once-django: $(DEV)/installed
 	$(DEV)/bin/python -m tests.exactly_once.shop $(ARGS)
+
+limits: $(DEV)/installed
+	$(DEV)/bin/python -m tests.limits.trial $(ARGS)
 
 $(DEV)/installed: EXTRAS := [dev]
 $(DJANGO)/installed: EXTRAS := [django,postgres,process,testing]

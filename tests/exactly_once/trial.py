@@ -63,6 +63,10 @@ class Replica:
                 await trio.lowlevel.wait_readable(started)
             started.recv()  # This raises if the replica ended instead.
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def doom(self):
         os.kill(self._process.pid, DIE_AFTER_COMMIT)
 

@@ -1,0 +1,1 @@
+"""The trial of shared limits, with real processes on PostgreSQL."""
