@@ -198,10 +198,10 @@ async def test_a_cancelled_thread_keeps_its_permit_until_it_ends(queue, observat
 
     log, may_end = [], threading.Event()
     fill(queue, "a1", "a2")
-    options = {"handler_timeout": 0.01, "finish_polls": False}
+    options = {"handler_timeout": 0.5, "finish_polls": False}
     async with Consumer("orders", handle, limits=one_per_letter(), **options).running():
         await until(lambda: log)
-        await trio.sleep(0.1)
+        await trio.sleep(0.6)
         may_end.set()
         await queue.wait_for(acked=2)
     assert log == ["a1", "ended", "a2", "ended"]

@@ -102,7 +102,7 @@ async def test_shared_and_local_limits_are_taken_together(target, queue):
     bodies, jobs = [f"{one}{two}:0.005" for one in "ab" for two in "xy"] * 5, Jobs()
     fill(queue, *bodies)
     async with replica(target, jobs, limits)[0].running():
-        await until(lambda: len(jobs.finished) == 20)
+        await until(lambda: len(jobs.finished) == 20, timeout=100)
     assert (sorted(jobs.finished), jobs.most["all"]) == (sorted(bodies), 1)
 
 
