@@ -100,7 +100,7 @@ def _scale_levels(connection: Connection, keys: Table, name: str, burst: int, ra
     for row in connection.execute(select(keys).where(keys.c.name == name)):
         state = msgspec.json.decode(row.state, type=KeyState)
         if state.level > burst:
-            state.level = burst + (state.level - burst) * ratio
+            state = msgspec.structs.replace(state, level=burst + (state.level - burst) * ratio)
             changed.append(row._asdict() | {"state": msgspec.json.encode(state).decode()})
     _keys.upsert(connection, keys, changed)
 
