@@ -135,6 +135,8 @@ class RequestParser:
         framing = fields.framing
         if version not in ("1.1", "1.0"):
             raise BadRequest(400, "its HTTP version is not 1.0 or 1.1")
+        if not raw_head.startswith(fields.target + b" HTTP/", len(method) + 1):
+            raise BadRequest(400, "its first line is not a method, a target and an HTTP version")
         is_current = version == "1.1"
         if is_current and b"host" not in framing:
             raise BadRequest(400, "it has no Host header")
