@@ -12,6 +12,7 @@ import h2.events
 import httpx
 import sniffio
 import trio
+import trio.testing
 from starlette.applications import Starlette
 from starlette.background import BackgroundTask
 from starlette.responses import PlainTextResponse, StreamingResponse
@@ -75,6 +76,13 @@ async def read_to_end(stream):
         with contextlib.suppress(trio.BrokenResourceError):
             return b"".join([data async for data in stream])
     return b""
+
+
+async def wait_until(condition):
+    """Wait for *condition*. Trio's tasks can all be blocked while a bridge's thread is not."""
+    with trio.fail_after(30):
+        while not condition():
+            await trio.testing.wait_all_tasks_blocked(0.01)
 
 
 async def hang_up(stream, how):

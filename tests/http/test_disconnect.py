@@ -14,7 +14,7 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 from trio.testing import wait_all_tasks_blocked
 
-from tests.http.clients import Http2, client_of, hang_up, read_to_end, read_until, request
+from tests.http.clients import Http2, client_of, hang_up, read_to_end, read_until, request, wait_until
 from trioruntime.http import CancelOnDisconnect, HttpServer, client_disconnected
 
 pytestmark = pytest.mark.usefixtures("driver")
@@ -128,7 +128,7 @@ async def test_it_can_go_around_a_single_route(shop):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cancel", [False, True])
-async def test_a_thousand_abandoned_requests_leave_nothing_behind(shop, cancel, caplog):
+async def test_a_thousand_abandoned_requests_leave_nothing_behind(shop, cancel, driver, caplog):
     chance = random.Random(4)
     room = trio.Semaphore(50)
 
@@ -159,9 +159,9 @@ async def test_a_thousand_abandoned_requests_leave_nothing_behind(shop, cancel, 
                 nursery.start_soon(abandon, *plan, chance.choice(["FIN", "RST"]))
         shop.go.set()
         await wait_all_tasks_blocked(0.2)
-        assert held()[0] == tasks
-        assert held()[1] <= descriptors
-    assert shop.log.count("handler began") > 100
+        await wait_until(lambda: held()[0] == tasks and held()[1] <= descriptors)
+    # A bridge's thread may find that a client has gone before it has begun the request.
+    assert shop.log.count("handler began") > (100 if driver == "trio" else 10)
     assert caplog.text == ""
 
 

@@ -242,6 +242,7 @@ async def test_the_deadline_ends_a_handler_and_a_client_that_stopped_reading(sho
 
 async def test_running_out_of_descriptors_pauses_accepting(shop, caplog):
     async with HttpServer(shop.app(), port=0).running() as server:
+        await wait_all_tasks_blocked()  # The server's `work` opens descriptors of its own.
         socket = trio.socket.socket()
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))

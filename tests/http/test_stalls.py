@@ -3,7 +3,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from tests.http.clients import Http2, request
+from tests.http.clients import Http2, request, wait_until
 from trioruntime.http import HttpServer
 
 pytestmark = pytest.mark.usefixtures("driver")
@@ -78,5 +78,4 @@ async def test_a_stalled_stream_leaves_no_task_when_its_client_goes(server):
     async with client.stream:
         await read_the_window(client, await client.ask("/endless"))
         await wait_all_tasks_blocked(0.05)
-    await wait_all_tasks_blocked(0.2)
-    assert trio.lowlevel.current_statistics().tasks_living == tasks
+    await wait_until(lambda: trio.lowlevel.current_statistics().tasks_living == tasks)

@@ -1,6 +1,5 @@
 """A real worker, with Sentry's default integrations, reports over HTTP to a loopback server."""
 
-import gzip
 import json
 import os
 import queue
@@ -9,6 +8,7 @@ import sysconfig
 import threading
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib import import_module
 from pathlib import Path
 
 import httpx
@@ -37,7 +37,9 @@ class SentryServer(ThreadingHTTPServer):
 
 class Ingest(BaseHTTPRequestHandler):
     def do_POST(self):
-        body = gzip.decompress(self.rfile.read(int(self.headers["content-length"])))
+        # The SDK prefers Brotli where that is installed.
+        codec = import_module({"br": "brotli", "gzip": "gzip"}[self.headers["content-encoding"]])
+        body = codec.decompress(self.rfile.read(int(self.headers["content-length"])))
         if event := Envelope.deserialize(body).get_event():
             self.server.events.put(event)
         self.server.may_answer.wait()
