@@ -45,6 +45,7 @@ MAY_IMPORT = {
 # shrinks. Make a name public if a user's component needs it too, or move the code to `_messaging`.
 EXCEPTIONS = {
     "_core.capacity": ("sqs", "A consumer takes its slots from a shared Capacity."),
+    "_core.collector": ("http sqs", "They share the garbage collector's threshold."),
     "_core.completion": ("sqs", "A consumer asks whether a cancellation cut a handler short."),
     "_core.component": ("bridge cli sqs testing", "These run an App, or follow its whole stop."),
     "_core.context": ("sqs telemetry testing", "It names the running component and message."),

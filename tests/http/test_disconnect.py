@@ -14,7 +14,15 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 from trio.testing import wait_all_tasks_blocked
 
-from tests.http.clients import Http2, client_of, hang_up, read_to_end, read_until, request, wait_until
+from tests.http.clients import (
+    Http2,
+    client_of,
+    hang_up,
+    read_to_end,
+    read_until,
+    request,
+    wait_until,
+)
 from trioruntime.http import CancelOnDisconnect, HttpServer, client_disconnected
 
 pytestmark = pytest.mark.usefixtures("driver")

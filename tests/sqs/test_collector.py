@@ -6,6 +6,7 @@ import itertools
 import pytest
 import trio.testing
 
+from trioruntime.http import HttpServer
 from trioruntime.sqs import Consumer
 
 
@@ -48,3 +49,12 @@ async def test_a_value_that_the_program_sets_meanwhile_stays(local_aws, nursery,
     await first.stop()
     await second.stop()
     assert gc.get_threshold()[0] == 900
+
+
+async def test_a_server_raises_it_while_it_serves_an_app():
+    async def app(scope, receive, send): ...
+
+    async with HttpServer(app, port=0).running():
+        await trio.testing.wait_all_tasks_blocked()
+        assert gc.get_threshold()[0] == 10_000
+    assert gc.get_threshold()[0] == 700

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import trio
 
 from .. import Component, ComponentOptions, LifecycleError, Need, Statistics
+from .._core.collector import raised_gc_threshold
 from .._core.extras import needing_extra
 from ..lowlevel import Validator, get_logger
 from ._admission import Admission, ConnectionLimit
@@ -45,6 +46,9 @@ KUBERNETES_DRAIN_SHARE = 0.25
 
 # How many seconds an event stream has to end by itself, once the server has stopped accepting.
 EVENT_STREAM_TIME = 2
+
+# A server has no concurrency of its own. The garbage collector is set for this many requests.
+USUAL_CONCURRENCY = 250
 
 ROOT_PATH_PATTERN = re.compile(r"(/[^/\s?#%]+)*")
 ROOT_PATH_RULE = "empty, or a path such as '/api' with no '/' at its end and no percent-encoding"
@@ -209,6 +213,11 @@ class HttpServer(Component):
             # This server accepts until it closes, so it has no need of a delay by default.
             await trio.sleep(self._drain_delay or 0)
             return
+        with raised_gc_threshold(USUAL_CONCURRENCY):
+            await self._serve_until(stopping)
+
+    async def _serve_until(self, stopping: trio.Event) -> None:
+        assert self._server_state is not None
         async with self._open_lender() as lender, trio.open_nursery() as background:
             # The connections run in this nursery, so `work` returns when the last one has closed.
             async with trio.open_nursery() as connections:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import trio
 
+from ..._core.collector import raised_gc_threshold
 from ..._core.outages import unavailable_component
 from ..._core.reporting import Reporter, reporting
 from ..._messaging.message import Verdict
@@ -14,7 +15,6 @@ from .admission import Admission
 from .backlog import Backlog
 from .call import Call, Caller, Run
 from .capacity import Slots
-from .collector import raised_gc_threshold
 from .content import Decoded, Deferred
 from .describe import describe_handler
 from .lease import Lease

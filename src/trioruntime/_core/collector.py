@@ -18,9 +18,9 @@ MAX_THRESHOLD = 100_000
 
 
 class GcThreshold:
-    """The collector's first threshold, which every consumer of the process shares.
+    """The collector's first threshold, which the consumers and servers of a process share.
 
-    Consumers start and stop in any order, and on any thread that runs Trio.
+    They start and stop in any order, and on any thread that runs Trio.
     """
 
     def __init__(self) -> None:
