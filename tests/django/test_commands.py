@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import django
 import httpx
@@ -13,7 +14,6 @@ import sqlalchemy
 
 from tests.django.projects import options_for, python, settings_for
 from tests.outbox.conftest import empty_url  # noqa: F401
-from tests.test_docs import ROOT
 from trioruntime.limits._tables import define_tables
 from trioruntime.outbox._tables import inbox_table, outbox_table, schedules_table
 
@@ -159,7 +159,7 @@ def test_tasks_run_under_the_described_policy(database, tmp_path):
 @pytest.mark.parametrize("empty_url", ["sqlite"], indirect=True)
 def test_tasks_need_every_action_of_the_described_policy(database):
     python(database, "manage.py", "migrate")
-    output = python(database, "least_policy.py", PYTHONPATH=str(ROOT))
+    output = python(database, "least_policy.py", PYTHONPATH=str(Path(__file__).parents[2]))
     assert output.count("is needed") == 6
 
 
