@@ -75,7 +75,7 @@ limits: $(DEV)/installed
 	$(DEV)/bin/python -m tests.limits.trial $(ARGS)
 
 $(DEV)/installed: EXTRAS := [dev]
-$(DJANGO)/installed: EXTRAS := [django,postgres,process,testing]
+$(DJANGO)/installed: EXTRAS := [django,postgres,process,reload,testing]
 $(DJANGO)/installed: TOOLS := gunicorn hypothesis psycopg-pool pytest-django pytest-timeout
 $(DEMO)/installed $(DEV)/installed $(DJANGO)/installed: pyproject.toml constraints.txt
 	@echo "Setting up $(@D)"
