@@ -78,6 +78,13 @@ async def read_to_end(stream):
     return b""
 
 
+def count_tasks(task=None):
+    """Count Trio's tasks but the lifespan's, which a bridge's thread starts in its own time."""
+    task = task or trio.lowlevel.current_root_task()
+    children = (child for nursery in task.child_nurseries for child in nursery.child_tasks)
+    return ("LifespanProtocol" not in task.name) + sum(map(count_tasks, children))
+
+
 async def wait_until(condition):
     """Wait for *condition*. Trio's tasks can all be blocked while a bridge's thread is not."""
     with trio.fail_after(30):

@@ -17,6 +17,7 @@ from trio.testing import wait_all_tasks_blocked
 from tests.http.clients import (
     Http2,
     client_of,
+    count_tasks,
     hang_up,
     read_to_end,
     read_until,
@@ -155,7 +156,7 @@ async def test_a_thousand_abandoned_requests_leave_nothing_behind(shop, cancel, 
             await hang_up(stream, how)
 
     def held():
-        return trio.lowlevel.current_statistics().tasks_living, len(os.listdir("/dev/fd"))
+        return count_tasks(), len(os.listdir("/dev/fd"))
 
     paths = ["/slow", "/upload", "/endless", "/background", "/early"]
     async with HttpServer(shop.app(), port=0, cancel_on_disconnect=cancel).running() as server:

@@ -1,9 +1,8 @@
 import h2.events
 import pytest
-import trio
 from trio.testing import wait_all_tasks_blocked
 
-from tests.http.clients import Http2, request, wait_until
+from tests.http.clients import Http2, count_tasks, request, wait_until
 from trioruntime.http import HttpServer
 
 pytestmark = pytest.mark.usefixtures("driver")
@@ -73,9 +72,9 @@ async def test_a_stream_that_got_its_window_may_wait_for_the_socket(mock_clock, 
 
 async def test_a_stalled_stream_leaves_no_task_when_its_client_goes(server):
     await wait_all_tasks_blocked()
-    tasks = trio.lowlevel.current_statistics().tasks_living
+    tasks = count_tasks()
     client = await Http2.connect(server)
     async with client.stream:
         await read_the_window(client, await client.ask("/endless"))
         await wait_all_tasks_blocked(0.05)
-    await wait_until(lambda: trio.lowlevel.current_statistics().tasks_living == tasks)
+    await wait_until(lambda: count_tasks() == tasks)
