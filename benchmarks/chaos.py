@@ -215,6 +215,9 @@ def main(restarts: int, kills: int, names: tuple[str, ...]) -> None:
     ours = [row for row in rows if row["Contender"] == "trioruntime"]
     if any(row["Lost"] != "0" for row in ours):
         raise click.ClickException("trioruntime lost messages")
+    controls = [row for row in rows if row["Contender"] == "control: acks first"]
+    if controls and all(row["Lost"] == "0" for row in controls):
+        raise click.ClickException("the control lost nothing, so a loss might not have been seen")
     worst_stops = [float(row["Worst stop, s"].split()[0]) for row in ours]
     if any(stop > GRACE - MARGIN for stop in worst_stops) or any(stop.late for stop in hangs):
         raise click.ClickException(f"trioruntime did not end {MARGIN} s before its grace period")

@@ -12,7 +12,7 @@ from ..chaos_job import CONCURRENCY, HANDLER_TIME, QUEUE, recorded, say_ready
 
 async def handle(message: Message[int]) -> None:
     if "--ack-first" in sys.argv:  # The control, which must lose messages.
-        message.ack()
+        message.ack(now=True)
     with recorded(message.body):
         await trio.sleep(HANDLER_TIME)
 
