@@ -76,9 +76,11 @@ class Child:
             options += ["-u"] if getattr(sys.stdout, "write_through", False) else []
             command = ["-P", *options, "-c", PROGRAM, json.dumps([sys.path, sys.argv, arguments])]
             # In its own session it gets no Ctrl-C, and a debugger can still read the terminal.
-            self.pid = os.posix_spawn(
-                sys.executable, [sys.executable, *command], environment, setsid=True
+            # `os.posix_spawn` cannot begin a session in Pythons that were built for an old glibc.
+            self._process = subprocess.Popen(
+                [sys.executable, *command], env=environment, close_fds=False, start_new_session=True
             )
+        self.pid = self._process.pid
         guard.watch(self.pid, self._time_to_stop())
 
     @property
@@ -117,6 +119,7 @@ class Child:
 
     def note_exit(self, status: int) -> None:
         self.status = status
+        self._process.poll()  # The parent has reaped it, which `Popen` must learn.
         self._guard.forget(self.pid)
         self._changed.notify()
 
