@@ -277,6 +277,10 @@ async def test_only_the_hosts_in_use_or_used_last_keep_their_transports(nursery,
     assert not open_hosts
 
 
+# From Python 3.14, the standard library refuses such a name inside botocore.
+BAD_HEADER_NAME = "header's name" if sys.version_info < (3, 14) else "check the parameters"
+
+
 @pytest.mark.parametrize(
     ("params", "advice"),
     [
@@ -293,7 +297,7 @@ async def test_only_the_hosts_in_use_or_used_last_keep_their_transports(nursery,
         ({"Body": b"private", "ContentLength": 3}, "ContentLength"),
         ({"Boddy": b"private"}, 'Unknown parameter in input: "Boddy"'),
         ({"ContentType": "private\r\nx-other: 1"}, "printable ASCII"),
-        ({"Metadata": {"a: private\r\nb": "c"}}, "header's name"),
+        ({"Metadata": {"a: private\r\nb": "c"}}, BAD_HEADER_NAME),
         ({"Metadata": {"a": "privaté"}}, "Non ascii"),
     ],
 )
