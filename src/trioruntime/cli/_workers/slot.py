@@ -137,8 +137,8 @@ class Slot(Component):
 
     async def _announce_start(self, child: Child) -> None:
         await self._run.changed.wait_until(lambda: child.has_started)
-        logger.info("The process %d has started", child.pid)
         self._run.note_start()
+        logger.info("The process %d has started", child.pid)
 
     async def _pass_on_request_to_stop(self, child: Child) -> None:
         await self._run.changed.wait_until(lambda: child.ends_run)
