@@ -186,10 +186,10 @@ def test_a_worker_that_dies_is_restarted_up_to_the_apps_limit(start):
 @pytest.mark.slow
 def test_sighup_replaces_one_worker_at_a_time_and_sigterm_replaces_its_worker(start):
     run = start("app = App(Part(), supervision=Supervision(restarts=0))")
-    run.pids("ready", 2)
+    run.wait_for(r"The process \d+ has started", 2)
     run.process.send_signal(signal.SIGHUP)
     run.wait_for("Every worker has been restarted")
-    events = run.wait_for(r"^.*\[(worker-\d)\] The process \d+ (has started|exited)")[2:]
+    events = run.wait_for(r"^.*\[(worker-\d)\] The process \d+ (has started|exited)", 6)[2:]
     assert events == [(f"worker-{n}", what) for n in (1, 2) for what in ("exited", "has started")]
     os.kill(run.pids("ready", 4)[-1], signal.SIGTERM)
     run.pids("ready", 5)
