@@ -1,29 +1,14 @@
 """Runs many seeds of each simulation on every core: `python -m tests.simulation --help`."""
 
 import argparse
-import gc
-import multiprocessing
 import sys
 import time
-import traceback
+from concurrent.futures import ProcessPoolExecutor
 
-from tests.simulation import blame, consumers, limits, trees
+from tests.simulation.pieces import SIMULATIONS, prepare_process, run_piece
 
-SIMULATIONS = {
-    "consumers": consumers.run,
-    "blame": blame.run,
-    "limits": limits.run,
-    "trees": trees.run,
-}
-
-
-def attempt(job):
-    """Return the steps that the run took, and what went wrong."""
-    name, seed = job
-    try:
-        return SIMULATIONS[name](seed), None
-    except Exception as error:
-        return 0, f"{name}, seed {seed}: {''.join(traceback.format_exception_only(error))}"
+PIECE = 10
+REPORT_EVERY = 5000
 
 
 def main():
@@ -34,20 +19,24 @@ def main():
     args = parser.parse_args()
     names = [args.only] if args.only else list(SIMULATIONS)
     seeds = range(args.first, args.first + args.schedules // len(names))
-    jobs = [(name, seed) for seed in seeds for name in names]
-    # The collector then skips the modules and the jobs, and mostly runs when a schedule is garbage.
-    gc.freeze()
-    gc.set_threshold(50_000)
-    began, steps = time.monotonic(), 0
-    with multiprocessing.Pool() as pool:
-        for done, (taken, failure) in enumerate(pool.imap(attempt, jobs, chunksize=10), 1):
+    pieces = [
+        (name, seeds[at : at + PIECE]) for at in range(0, len(seeds), PIECE) for name in names
+    ]
+    if not pieces:
+        parser.error(f"--schedules must be at least {len(names)}, one for each kind")
+    began, total = time.monotonic(), len(seeds) * len(names)
+    done = steps = 0
+    with ProcessPoolExecutor(initializer=prepare_process) as pool:
+        results = pool.map(run_piece, *zip(*pieces, strict=True))
+        for (_, piece), (taken, failure) in zip(pieces, results, strict=True):
             if failure:
+                pool.shutdown(cancel_futures=True)
                 sys.exit(failure)
-            steps += taken
-            if done % 5000 == 0:
-                print(f"{done:,} of {len(jobs):,}", flush=True)
+            done, steps = done + len(piece), steps + taken
+            if done % REPORT_EVERY == 0:
+                print(f"{done:,} of {total:,}", flush=True)
     seconds = time.monotonic() - began
-    print(f"{len(jobs):,} schedules of {steps:,} steps kept every promise, in {seconds:.0f} s")
+    print(f"{total:,} schedules of {steps:,} steps kept every promise, in {seconds:.0f} s")
 
 
 if __name__ == "__main__":
