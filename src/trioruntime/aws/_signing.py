@@ -59,16 +59,23 @@ class Signer:
         self._authorization = (
             f"{ALGORITHM} Credential={keys.access_key}/{scope}, SignedHeaders={names}, Signature="
         )
+        self._last_hash = ""
+        self._last_headers: Headers = []
 
     def sign(self, body: bytes) -> Headers:
-        """Return the headers to send with *body*."""
-        request = self._request.copy()
-        request.update(sha256(body).hexdigest().encode())
-        signature = self._signature.copy()
-        signature.update(request.hexdigest().encode())
-        return [
-            *self._headers,
-            ("authorization", self._authorization + signature.hexdigest()),
-            ("content-length", str(len(body))),
-            ("user-agent", "trioruntime"),
-        ]
+        """Return the headers to send with *body*. The caller must not change them."""
+        body_hash = sha256(body).hexdigest()
+        # A consumer's polls all have the same body.
+        if body_hash != self._last_hash:
+            request = self._request.copy()
+            request.update(body_hash.encode())
+            signature = self._signature.copy()
+            signature.update(request.hexdigest().encode())
+            self._last_hash = body_hash
+            self._last_headers = [
+                *self._headers,
+                ("authorization", self._authorization + signature.hexdigest()),
+                ("content-length", str(len(body))),
+                ("user-agent", "trioruntime"),
+            ]
+        return self._last_headers

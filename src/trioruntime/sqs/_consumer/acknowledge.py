@@ -147,7 +147,7 @@ class Acknowledger:
 
     async def _send_with_retries(self, stage: Stage, leases: list[Lease]) -> None:
         send = self._delete if stage is Stage.ACKNOWLEDGE else self._release
-        began = trio.current_time()
+        began = self._context.now()
         failed_attempts = 0
         while True:
             results = await send(leases)
@@ -168,7 +168,7 @@ class Acknowledger:
         for lease in leases:
             if lease.heartbeat_done is not None:
                 await lease.heartbeat_done.wait()
-        now = trio.current_time()
+        now = self._context.now()
         # A lease that is no longer in force is dropped. Its message is visible already, or belongs
         # to a later delivery, which this call must not disturb.
         ended = [lease for lease in leases if not self._leases.still_hides(lease, now)]
@@ -189,7 +189,7 @@ class Acknowledger:
         self, stage: Stage, results: list[tuple[Lease, EntryResult]], began: float, attempts: int
     ) -> list[Lease]:
         """Report and remove the leases that succeeded or failed for good. Return the others."""
-        seconds = trio.current_time() - began
+        seconds = self._context.now() - began
         succeeded = []
         to_retry = []
         # If a whole call failed, its leases share one error, which is reported once.

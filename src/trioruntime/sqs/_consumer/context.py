@@ -17,7 +17,7 @@ logger = get_logger("trioruntime")
 # The most receives that are begun, and the most that are converted, in one turn of Trio's
 # scheduler. With one, a busy consumer pays for many turns. With no limit, all its messages move
 # through the stages as one wave, and the CPU is idle between the waves.
-RECEIVES_PER_TURN = 4
+RECEIVES_PER_TURN = 5
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

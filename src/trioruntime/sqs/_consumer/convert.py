@@ -74,7 +74,7 @@ class Converter:
             if now() > ends_at:
                 break
         if done > deferred:
-            self._report(done - deferred, failures, trio.current_time() - began)
+            self._report(done - deferred, failures, now() - began)
         return done
 
     def _content_of(self, lease: Lease) -> Content:

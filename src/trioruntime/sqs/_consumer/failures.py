@@ -65,14 +65,13 @@ class FailurePolicy:
         self._leases = leases
         self._tries = tries
         self._can_reject = can_reject
-        self._policy_for_success = Policy()
 
     def verdict(self, lease: Lease, ending: Ending) -> Verdict:
         """Return the complete verdict for the try of *lease* that has had *ending*."""
         given = lease.given
         if ending is SUCCESS and given is None:
             # No option bears on a plain success, so this saves working out the policy.
-            return verdict_for(ending, given, self._policy_for_success)
+            return DELETE
         if lease.verdict is not None:
             # It called `ack(now=True)`, or the stop has given up waiting for it.
             return lease.verdict

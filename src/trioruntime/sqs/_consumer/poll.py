@@ -159,7 +159,7 @@ class Poller:
                             # round again before that task has started.
                             self._polls.poll_began()
                             if self._rate_limiter:
-                                self._rate_limiter.poll_began(slots, trio.current_time())
+                                self._rate_limiter.poll_began(slots, self._context.now())
                             self._workers.start(slots)
                         await trio.lowlevel.checkpoint()
 
@@ -189,9 +189,9 @@ class Poller:
                 with trio.move_on_after(FULL_BATCH_WAIT):
                     await self._changed.wait_until(self._has_full_batch)
             # Anything may change during a wait, so the conditions are checked again after each.
-            if self._not_before > trio.current_time():
+            if self._not_before > self._context.now():
                 await trio.sleep_until(self._not_before)
-            elif self._rate_limiter and self._rate_limiter.next_at > trio.current_time():
+            elif self._rate_limiter and self._rate_limiter.next_at > self._context.now():
                 await self._wait_for_rate_limit(self._rate_limiter)
             elif self._may_poll():
                 return self._slots.reserve(1 if self._tries.reads_singly else self._max_messages)
@@ -205,7 +205,7 @@ class Poller:
     async def _poll(self, slots: int, worker: Worker[int]) -> None:
         context = self._context
         wait_time = context.options.wait_time
-        began = trio.current_time()
+        began = context.now()
         outcome = Outcome.CANCELLED  # It stays so unless the receive returns or fails.
         failure = None
         arrived = 0
@@ -233,17 +233,17 @@ class Poller:
                 self._received.send_nowait(leases)
                 unused_slots -= len(leases)
         finally:
-            context.observe(Stage.POLL, outcome, seconds=trio.current_time() - began)
+            context.observe(Stage.POLL, outcome, seconds=context.now() - began)
             self._polls.poll_ended(outcome, failure, began + wait_time)
             if not self._gates.allow_polls:
                 self._allowed_polls = 1
                 self._on_closed_poll()
             if self._rate_limiter:
-                self._rate_limiter.poll_ended(slots, arrived, began, trio.current_time())
+                self._rate_limiter.poll_ended(slots, arrived, began, context.now())
             if self._idle is not None:
                 found_nothing = was_quiet and outcome is Outcome.SUCCESS and not arrived
                 # A server that answers at once is polled at this interval, which counts as empty.
-                ended = max(trio.current_time(), began + MIN_IDLE_INTERVAL)
+                ended = max(context.now(), began + MIN_IDLE_INTERVAL)
                 self._idle.poll_ended(began, ended, found_nothing=found_nothing)
             # This wakes `_reserve_slots`, so it is needed even if no slot was unused.
             self._slots.release(unused_slots)
@@ -275,7 +275,7 @@ class Poller:
 
     def _back_off(self, error: AwsError) -> None:
         self._allowed_polls = 1
-        now = trio.current_time()
+        now = self._context.now()
         if self._failures_in_a_row and now < self._not_before:
             # This poll was already open when another failed. Polls that fail together count once.
             return

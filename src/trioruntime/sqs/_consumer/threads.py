@@ -30,7 +30,7 @@ from typing import Any
 import outcome
 import sniffio
 import trio
-from trio.lowlevel import Abort, RaiseCancelT, Task
+from trio.lowlevel import Abort, RaiseCancelT, Task, current_task, reschedule, wait_task_rescheduled
 
 from ..._core.threads import Stack, thread_stack
 from ..._core.trio_threads import (
@@ -69,20 +69,19 @@ class _Call:
         self._handler = handler
         self._argument = argument
         self._context = contextvars.copy_context()
+        if sniffio.current_async_library_cvar.get() is not None:
+            # Libraries would otherwise take the thread to be running an event loop.
+            self._context.run(sniffio.current_async_library_cvar.set, None)
 
     def run(self) -> outcome.Outcome[Any]:
         self.cancellation.bind_thread()
         self.thread_id = threading.get_ident()
         try:
-            return outcome.capture(self._context.run, self._call_handler)
+            return outcome.Value(self._context.run(self._handler, self._argument))
+        except BaseException as error:  # noqa: ASYNC103 - the call's task raises it
+            return outcome.Error(error)  # noqa: ASYNC104
         finally:
             self.thread_id = None
-
-    def _call_handler(self) -> Any:
-        if sniffio.current_async_library_cvar.get() is not None:
-            # Libraries would otherwise take this thread to be running an event loop.
-            sniffio.current_async_library_cvar.set(None)
-        return self._handler(self._argument)
 
 
 _Results = list[tuple[_Call, outcome.Outcome[Any]]]
@@ -128,7 +127,7 @@ class HandlerThreads:
             waiting: Makes a block in which the caller stays for as long as the call is held back.
                 A call that is cancelled there never runs. The block must not absorb that.
         """
-        task = trio.lowlevel.current_task()
+        task = current_task()
         if is_cancelled(task):
             await trio.lowlevel.checkpoint()
         call = _Call(task, handler, argument)
@@ -141,11 +140,11 @@ class HandlerThreads:
         result = _HELD_BACK
         if not (self._held_back and time.monotonic() < self._crowded_until):
             self._submit(call)
-            result = await trio.lowlevel.wait_task_rescheduled(abort)
+            result = await wait_task_rescheduled(abort)
         if result is _HELD_BACK:
             await self._wait_for_turn(call, waiting)
             self._submit(call)
-            result = await trio.lowlevel.wait_task_rescheduled(abort)
+            result = await wait_task_rescheduled(abort)
         # A lambda around an async function has done nothing yet, and must not be acknowledged.
         if result is not None and inspect.isawaitable(result):
             return await result
@@ -162,7 +161,7 @@ class HandlerThreads:
             # The thread may be running another call by now.
             return []
         # The frames before this one belong to the worker.
-        outermost = _Call._call_handler.__code__
+        outermost = _Call.run.__code__
         return list(itertools.dropwhile(lambda each: each[0].f_code is not outermost, frames))
 
     def abandon(self) -> None:
@@ -170,7 +169,7 @@ class HandlerThreads:
         for call in list(self._calls.values()):
             if raise_cancel := call.cancellation.raise_cancel:
                 self._forget(call)
-                trio.lowlevel.reschedule(call.task, outcome.capture(raise_cancel))
+                reschedule(call.task, outcome.capture(raise_cancel))
 
     async def _wait_for_turn(self, call: _Call, waiting: Waiting) -> None:
         """Wait until the calls that were held back earlier have begun, and there is room."""
@@ -228,7 +227,7 @@ class HandlerThreads:
             # The task of an abandoned call has moved on.
             if self._calls.get(call.task) is call:
                 self._forget(call)
-                trio.lowlevel.reschedule(call.task, result)
+                reschedule(call.task, result)
 
     # The methods from here on run in the workers. Trio's thread also calls `_start_spare`.
 

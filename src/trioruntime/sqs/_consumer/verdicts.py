@@ -92,8 +92,6 @@ DEAD_LETTER = Verdict(action=Action.REJECT)
 
 def verdict_for(ending: Ending, given: Verdict | None, policy: Policy) -> Verdict:
     """Return the verdict for a try that had *ending*, in which the handler asked for *given*."""
-    if given is None and ending is SUCCESS:
-        return DELETE
     cause = ending.cause
     if cause is Cause.STILL_RUNNING:
         # The handler may yet finish, so no other consumer may have the message now.

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Generic, TypeVar
 
 import trio
-from trio.lowlevel import Abort
+from trio.lowlevel import Abort, reschedule, wait_task_rescheduled
 
 from ..._core.trio_threads import is_cancelled
 
@@ -21,14 +21,13 @@ T = TypeVar("T")
 
 
 class Worker(Generic[T]):
-    """The current task, which runs one item at a time."""
+    """A task that runs one item at a time, beginning with *first_item*."""
 
     __slots__ = ("_is_parked", "_next_item", "cancel_scope", "task")
 
-    def __init__(self, cancel_scope: trio.CancelScope) -> None:
-        self.task = trio.lowlevel.current_task()
-        self.cancel_scope = cancel_scope
-        self._next_item: T | None = None
+    def __init__(self, first_item: T) -> None:
+        self.cancel_scope = trio.CancelScope()
+        self._next_item: T | None = first_item
         self._is_parked = False
 
     def give(self, item: T | None) -> None:
@@ -36,19 +35,30 @@ class Worker(Generic[T]):
         self._next_item = item
         if self._is_parked:
             self._is_parked = False
-            trio.lowlevel.reschedule(self.task)
+            reschedule(self.task)
 
-    async def take(self, variables: contextvars.Context, *, is_idle: bool) -> T | None:
-        """Switch to *variables*, and return the next item. If *is_idle*, wait for `give` first."""
-        # Trio enters the new context when it next runs this task, so both branches yield.
-        self.task.context = variables
-        if is_idle:
-            self._is_parked = True
-            await trio.lowlevel.wait_task_rescheduled(_keep_waiting)
-        else:
-            await trio.lowlevel.cancel_shielded_checkpoint()
-        item, self._next_item = self._next_item, None
-        return item
+    async def run(
+        self, fn: "Work[T]", idle: "list[Worker[T]]", clean_variables: contextvars.Context
+    ) -> None:
+        """Await *fn* for each item. While this worker is in *idle*, it waits for `give`."""
+        task = self.task = trio.lowlevel.current_task()
+        with self.cancel_scope:
+            while (item := self._next_item) is not None:
+                self._next_item = None
+                await fn(item, self)
+                # An idle worker must not keep its last item in memory.
+                del item
+                # Trio enters the new context when it next runs this task, so both branches yield.
+                task.context = clean_variables.copy()
+                # If *fn* has given the worker back, it is last in the list or taken already.
+                if idle and idle[-1] is self:
+                    self._is_parked = True
+                    await wait_task_rescheduled(_keep_waiting)
+                else:
+                    await trio.lowlevel.cancel_shielded_checkpoint()
+
+
+Work = Callable[[T, Worker[T]], Awaitable[None]]
 
 
 class WorkerPool(Generic[T]):
@@ -58,9 +68,7 @@ class WorkerPool(Generic[T]):
     leaving *nursery*, also when that is cancelled.
     """
 
-    def __init__(
-        self, nursery: trio.Nursery, fn: Callable[[T, Worker[T]], Awaitable[None]], name: str
-    ) -> None:
+    def __init__(self, nursery: trio.Nursery, fn: Work[T], name: str) -> None:
         self._nursery = nursery
         self._fn = fn
         self._name = name
@@ -72,8 +80,8 @@ class WorkerPool(Generic[T]):
         if self._idle:
             self._idle.pop().give(item)
             return
-        start_worker = partial(self._nursery.start_soon, self._work, item, name=self._name)
-        self._clean_variables.run(start_worker)
+        run = partial(Worker(item).run, self._fn, self._idle, self._clean_variables)
+        self._clean_variables.run(self._nursery.start_soon, run, name=self._name)
 
     def give_back(self, worker: Worker[T]) -> None:
         """Offer *worker* for reuse. Its *fn* calls this, and then returns without a checkpoint."""
@@ -86,17 +94,6 @@ class WorkerPool(Generic[T]):
         self._closed = True
         while self._idle:
             self._idle.pop().give(None)
-
-    async def _work(self, item: T | None) -> None:
-        with trio.CancelScope() as scope:
-            worker: Worker[T] = Worker(scope)
-            while item is not None:
-                await self._fn(item, worker)
-                # An idle worker must not keep its last item in memory.
-                del item
-                # If *fn* has given the worker back, it is last in the list or taken already.
-                is_idle = bool(self._idle) and self._idle[-1] is worker
-                item = await worker.take(self._clean_variables.copy(), is_idle=is_idle)
 
 
 def _keep_waiting(_: object) -> Abort:
