@@ -33,7 +33,7 @@ async def test_tasks_that_start_together_wake_the_loop_once(bridge):
         [batch] = scheduled
         real.call_soon(batch)
         for task in tasks:
-            await task.ended.wait()
+            await task.wait_until_ended()
     assert [task.result() for task in tasks] == list(range(50))
 
 
@@ -53,7 +53,7 @@ async def test_a_task_that_is_cancelled_while_it_waits_for_the_loop_never_begins
         task = AsyncioTask(bridge._require_loop(), begin)
         task.cancel()
         may_go_on.set()
-        await task.ended.wait()
+        await task.wait_until_ended()
     assert task.was_cancelled
     assert not began
 

@@ -394,3 +394,16 @@ async def test_a_handler_that_forgets_to_await_the_bridge_fails(bridge, local_aw
             await let_the_loop_run(bridge)
     assert counts(queue)[2] == 0
     assert f"asyncio: {method}() was called but never awaited" in caplog.text
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="create_task has no eager_start")
+async def test_an_eager_child_that_exits_ends_its_call():
+    async def leave():
+        raise SystemExit(3)
+
+    async def call():
+        await asyncio.create_task(leave(), eager_start=True)
+
+    async with AsyncioBridge(loop="thread").running() as bridge:
+        with pytest.raises(SystemExit, match="3"):
+            await bridge.run(call)

@@ -6,19 +6,16 @@ from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 import sniffio
-import trio
 
 from .._core.unawaited import unstarted_calls
-from ._children import Child
+from ._children import Child, Parent
 from ._task import AsyncioTask, LoopHandle
 
 T = TypeVar("T")
 
 
-class Call(Protocol):
+class Call(Parent, Protocol):
     """A `BridgedCall` or a `LoopCall`, as the tasks and threads that it starts know it."""
-
-    ended: trio.Event
 
     @property
     def loop(self) -> LoopHandle: ...
@@ -63,6 +60,8 @@ class BridgedCall(AsyncioTask[T]):
         # This repeats the base class's method, because one more coroutine would slow every call.
         if sniffio.current_async_library_cvar.get() == "trio":
             sniffio.current_async_library_cvar.set(None)
+        # A child may need the task during an eager first step, before `_create_task` has it.
+        self._task = asyncio.current_task()  # type: ignore[assignment]
         token = current_call.set(self)
         try:
             return await self._fn()

@@ -9,8 +9,10 @@ import contextlib
 import dataclasses
 import functools
 import sysconfig
+import weakref
 from pathlib import PurePath
 from types import FrameType
+from typing import Protocol
 
 import trio
 
@@ -21,20 +23,29 @@ MAX_NAMED = 10
 INTERMEDIARIES = ("asyncio", "trioruntime")
 
 
+class Parent(Protocol):
+    has_ended: bool
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Child:
     """A task, or a job in an executor, that a bridged call has started.
 
     Attributes:
-        call_ended: Set when that call has ended.
+        call: That call. A child that never ends must not keep the call's message in memory.
         origin: The line that started it.
         is_own: Whether it is the service's own work, and not a library's.
     """
 
-    call_ended: trio.Event
+    call: weakref.ref[Parent]
     name: str
     origin: str
     is_own: bool
+
+    @property
+    def is_left_behind(self) -> bool:
+        call = self.call()
+        return call is None or call.has_ended
 
 
 class Children:
@@ -101,7 +112,7 @@ class Children:
         return [
             child
             for child in self._running.copy()
-            if child.call_ended.is_set() and (child.is_own or not only_own)
+            if child.is_left_behind and (child.is_own or not only_own)
         ]
 
 

@@ -5,8 +5,6 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any
 
-import trio
-
 from .. import LifecycleError
 from .._core.threads import ForeignTask, Stack, thread_stack
 from ._call import current_call
@@ -18,20 +16,15 @@ class LoopCall(ForeignTask):
     """Does for the current asyncio task what a `BridgedCall` does for a task of its own.
 
     Use it on the loop. Its owner must cancel it and wait for it before the bridge closes.
-
-    Attributes:
-        ended: Set when the call has ended. The loop sets it, so no Trio task may wait for it.
     """
-
-    # These have their values here, because most calls never change them.
-    was_cancelled = False
-    _exit: SystemExit | None = None
-    _jobs: "dict[Future[Any], tuple[asyncio.Future[Any], Child]] | None" = None
 
     def __init__(self, loop: LoopHandle, thread_id: int) -> None:
         self.loop = loop
-        self.ended = trio.Event()
+        self.has_ended = False
+        self.was_cancelled = False
         self._thread_id = thread_id
+        self._exit: SystemExit | None = None
+        self._jobs: dict[Future[Any], tuple[asyncio.Future[Any], Child]] | None = None
         # This is `None` except while the function runs.
         self._task: asyncio.Task[Any] | None = None
 
@@ -53,13 +46,13 @@ class LoopCall(ForeignTask):
             loop.loop_calls.discard(self)
             if self._jobs and self.was_cancelled:
                 await self._wait_for_jobs(self._jobs.copy())  # noqa: ASYNC102 - it is cancelled once
-            self.ended.set()
+            self.has_ended = True
         if self._exit is not None:
             raise self._exit
 
     def cancel(self) -> None:
         """Give the function one `CancelledError`, or keep it from being called."""
-        if not (self.was_cancelled or self.ended.is_set()):
+        if not (self.was_cancelled or self.has_ended):
             self.was_cancelled = True
             if self._task is not None:
                 self._task.cancel()

@@ -56,7 +56,7 @@ async def open_loop(
             for task in unfinished:
                 task.cancel()
         for task in unfinished:
-            await task.ended.wait()
+            await task.wait_until_ended()
 
 
 def check_trio_loop(subject: str) -> None:

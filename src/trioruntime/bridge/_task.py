@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import sniffio
 import trio
+from trio.lowlevel import Abort, RaiseCancelT, Task, current_task, reschedule, wait_task_rescheduled
 
 from .. import LifecycleError
 from .._core.threads import ForeignTask, Stack, thread_stack
@@ -85,30 +86,22 @@ class LoopHandle:
         """Call *callback* on Trio's thread. Any thread may use this."""
         call_in_trio(self._token, callback)
 
-    def create_task(
-        self,
-        coroutine: Coroutine[Any, Any, T],
-        context: contextvars.Context,
-        on_end: Callable[[], object],
-        may_begin: bool,
+    def start_task(
+        self, coroutine: Coroutine[Any, Any, T], context: contextvars.Context, *, may_begin: bool
     ) -> "asyncio.Task[T]":
-        """Make a task, and call *on_end* on Trio's thread after it has ended.
-
-        Only a `call_soon` callback may use this. Unless *may_begin*, the task has not taken its
-        first step when this returns.
-        """
+        """On the loop, make a task. If *may_begin*, it may take its first step at once."""
         loop = self.asyncio_loop
         if may_begin and self._is_eager and loop.get_task_factory() is None:
-            task = asyncio.Task(coroutine, loop=loop, context=context, **EAGER_START)
-            if task.done():
-                self._endings.append(on_end)
-            else:
-                task.add_done_callback(partial(self._add_ending, on_end), context=self._context)
-            return task
-        # The instance's method is a bridge's replacement, which has nothing to do for this task.
-        task = type(loop).create_task(loop, coroutine, context=context)
-        self._new_tasks.append((task, on_end))
-        return task
+            return asyncio.Task(coroutine, loop=loop, context=context, **EAGER_START)
+        # The instance's method is a bridge's, which would take this for a child of its caller.
+        return type(loop).create_task(loop, coroutine, context=context)
+
+    def watch(self, task: "asyncio.Task[Any]", on_end: Callable[[], object]) -> None:
+        """In a `call_soon` callback, have *on_end* called on Trio's thread after *task* ends."""
+        if task.done():
+            self._endings.append(on_end)
+        else:
+            self._new_tasks.append((task, on_end))
 
     def _run_callbacks(self) -> None:
         self._is_scheduled = False
@@ -122,8 +115,7 @@ class LoopHandle:
         if self._new_tasks:
             tasks, self._new_tasks = self._new_tasks, []
             self.asyncio_loop.call_soon(self._check_new_tasks, tasks, context=self._context)
-        else:
-            self._send_endings()
+        self._send_endings()
 
     def _check_new_tasks(self, tasks: list[WatchedTask]) -> None:
         """Look at *tasks* after their first step. One that has ended needs no done callback."""
@@ -173,21 +165,11 @@ class AsyncioTask(ForeignTask, Generic[T]):
         on_end: Called on Trio's thread when the task has ended, even if nobody waits for it.
 
     Attributes:
-        ended: Set when the task has ended. Only then may `result` and `was_cancelled` be used.
+        has_ended: Whether it has ended. Only then may `result` and `was_cancelled` be used.
     """
 
     # This exists only once the loop has run `_create_task`.
     _task: "asyncio.Task[T]"
-    # asyncio lets a task's `SystemExit` end the loop, so the task keeps it here and returns.
-    _exit: SystemExit | None = None
-    # The task's coroutine and the loop's thread are set just before the task is made.
-    _coroutine: Any = None
-    _thread_id: int | None = None
-    _joiner: trio.lowlevel.Task | None = None
-    _raise_cancel: trio.lowlevel.RaiseCancelT | None = None
-    _is_cancel_requested = False
-    # The task's own `cancelling()` would not do, because `uncancel()` resets it.
-    _met_cancellation = False
 
     def __init__(
         self,
@@ -196,19 +178,37 @@ class AsyncioTask(ForeignTask, Generic[T]):
         *,
         on_end: Callable[[], object] | None = None,
     ) -> None:
-        self.ended = trio.Event()
+        self.has_ended = False
         self._loop = loop
         self._fn = fn
         self._on_end = on_end
         self._context = contextvars.copy_context()
+        # asyncio lets a task's `SystemExit` end the loop, so the task keeps it here and returns.
+        self._exit: SystemExit | None = None
+        # The task's coroutine and the loop's thread are set just before the task is made.
+        self._coroutine: Any = None
+        self._thread_id: int | None = None
+        self._joiner: Task | None = None
+        # This is made by the first `wait_until_ended`, which few tasks see.
+        self._ended: trio.Event | None = None
+        self._raise_cancel: RaiseCancelT | None = None
+        self._is_cancel_requested = False
+        # The task's own `cancelling()` would not do, because `uncancel()` resets it.
+        self._met_cancellation = False
         loop.task_started(self)
         loop.call_soon(self._create_task)
 
     def cancel(self) -> None:
         """Ask the loop to cancel the task. This does not wait."""
-        if not self.ended.is_set():
+        if not self.has_ended:
             self._is_cancel_requested = True
             self._loop.call_soon(self._cancel_task)
+
+    async def wait_until_ended(self) -> None:
+        """Unlike `join`, this leaves the task running if it is cancelled."""
+        if self._ended is None:
+            self._ended = trio.Event()
+        await (trio.lowlevel.checkpoint() if self.has_ended else self._ended.wait())
 
     @property
     def was_cancelled(self) -> bool:
@@ -250,10 +250,10 @@ class AsyncioTask(ForeignTask, Generic[T]):
         Call this at most once, with no checkpoint since the task was made. Otherwise the task
         might have ended already, and nothing would wake the caller.
         """
-        self._joiner = trio.lowlevel.current_task()
+        self._joiner = current_task()
         # Trio clears this when the caller wakes.
         self._joiner.custom_sleep_data = self
-        await trio.lowlevel.wait_task_rescheduled(self._abort_join)
+        await wait_task_rescheduled(self._abort_join)
         if self._raise_cancel and self.was_cancelled:
             self._raise_cancel()
         result = self.result()
@@ -261,19 +261,19 @@ class AsyncioTask(ForeignTask, Generic[T]):
             record_completion()
         return result
 
-    def _abort_join(self, raise_cancel: trio.lowlevel.RaiseCancelT) -> trio.lowlevel.Abort:
+    def _abort_join(self, raise_cancel: RaiseCancelT) -> Abort:
         self._raise_cancel = raise_cancel
         self.cancel()
-        return trio.lowlevel.Abort.FAILED  # The caller sleeps on until `_mark_ended`.
+        return Abort.FAILED  # The caller sleeps on until `_mark_ended`.
 
     def _create_task(self) -> None:
         """Start the task. This runs on the asyncio loop."""
         self._thread_id = threading.get_ident()
         self._coroutine = self._run()
         # A task that was cancelled while it waited for the loop never begins.
-        self._task = self._loop.create_task(
-            self._coroutine, self._context, self._mark_ended, not self._is_cancel_requested
-        )
+        may_begin = not self._is_cancel_requested
+        self._task = self._loop.start_task(self._coroutine, self._context, may_begin=may_begin)
+        self._loop.watch(self._task, self._mark_ended)
 
     def _cancel_task(self) -> None:
         """Cancel the task. This runs on the asyncio loop, and always after `_create_task`."""
@@ -298,8 +298,10 @@ class AsyncioTask(ForeignTask, Generic[T]):
             # Reading the exception stops asyncio from logging that it was never retrieved. A
             # caller that was cancelled has no use for it.
             self._task.exception()
-        self.ended.set()
+        self.has_ended = True
+        if self._ended is not None:
+            self._ended.set()
         if self._on_end is not None:
             self._on_end()
         if self._joiner is not None:
-            trio.lowlevel.reschedule(self._joiner)
+            reschedule(self._joiner)

@@ -8,6 +8,7 @@ not do, because the service or its host may set one of its own.
 import asyncio
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Executor, Future
 from types import FrameType
@@ -72,7 +73,7 @@ class Tracker:
                 is_own = False
             elif package_of(frame) == "trioruntime" or call.loop.children.is_service_code(frame):
                 is_own = True
-        child = Child(call.ended, _name_of(coro), origin, is_own)
+        child = Child(weakref.ref(call), _name_of(coro), origin, is_own)
         return self._create_task(ChildCoroutine(coro, call, child), **options)
 
     def run_in_executor(
@@ -89,7 +90,7 @@ class Tracker:
         else:
             job = executor.submit(func, *args)
             future = asyncio.wrap_future(job, loop=self._loop)
-        child = Child(call.ended, "a job in an executor", *self._find_starter(call))
+        child = Child(weakref.ref(call), "a job in an executor", *self._find_starter(call))
         children = call.loop.children
         children.add(child)
         job.add_done_callback(lambda _: children.remove(child))

@@ -162,7 +162,7 @@ class Database(BaseDatabase):
     async def _dispose(self) -> None:
         for engine in self._own_engines():
             disposal = AsyncioTask(self._loop, partial(run_in_greenlet, engine.dispose))
-            await disposal.ended.wait()
+            await disposal.wait_until_ended()
 
     def _choose_limiter(self, pool_size: int | None) -> trio.CapacityLimiter:
         # The limiter admits as many callers as the pool has connections, so that none waits in the

@@ -12,6 +12,7 @@ from ... import Outcome, Stage
 from ...bridge._task import LoopHandle
 from .._asgi import AsgiApp, Scope
 from .._server_state import ServerState
+from .loan import Reader
 
 # Observers run on Trio's thread, which is woken for them at most once in this many seconds.
 REPORT_INTERVAL = 0.01
@@ -93,10 +94,13 @@ class LoopHost:
             helper.cancel()
 
     def poll(self) -> None:
-        """Read each socket that has input."""
+        """Read each socket that has input, and then act on it. Mixing the two takes more CPU."""
         if not self._is_stopped:
-            for key, _ in self._selector.select(0):
-                key.data()
+            readers: list[Reader] = [key.data for key, _ in self._selector.select(0)]
+            for reader in readers:
+                reader.read()
+            for reader in readers:
+                reader.advance()
 
     def takes(self, scope: Scope) -> bool:
         """Say whether the loop is to serve this request. Trio's thread may ask too."""
@@ -106,7 +110,7 @@ class LoopHost:
 
     def start_request(self, request: HostedRequest, context: contextvars.Context) -> None:
         self._requests[request] = None
-        task = self._create_task(request.serve(), context)
+        task = self.loop.start_task(request.serve(), context, may_begin=False)
         if request in self._requests:
             self._requests[request] = task
 
@@ -116,7 +120,7 @@ class LoopHost:
     def start_helper(
         self, coroutine: Coroutine[Any, Any, None], context: contextvars.Context
     ) -> None:
-        task = self._create_task(coroutine, context)
+        task = self.loop.start_task(coroutine, context, may_begin=False)
         self._helpers.add(task)
         task.add_done_callback(self._helpers.discard)
 
@@ -154,13 +158,6 @@ class LoopHost:
         due, self._due = self._due, {}
         for fn in due:
             fn()
-
-    def _create_task(
-        self, coroutine: Coroutine[Any, Any, None], context: contextvars.Context
-    ) -> "asyncio.Task[None]":
-        # The instance's method is the bridge's, which would take this for a child of its caller.
-        loop = self._asyncio_loop
-        return type(loop).create_task(loop, coroutine, context=context)
 
     async def _wait_for_requests(self) -> None:
         if tasks := [task for task in self._requests.values() if task is not None]:

@@ -5,6 +5,7 @@ import selectors
 import threading
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 import trio
 
@@ -13,6 +14,14 @@ from ...lowlevel import Notifier
 from .._admission import Admission
 from .._http1.state import Http1Event, Signal
 from .._transport import RECEIVE_SIZE, SocketTransport
+
+
+class Reader(Protocol):
+    def read(self) -> None:
+        """Take the input of a socket that is readable."""
+
+    def advance(self) -> None:
+        """Act on that input."""
 
 
 class Loan:
@@ -75,11 +84,11 @@ class Loan:
             self._end()
         self._take_back(Signal.NEED_DATA, is_closing=False)
 
-    def watch(self, on_readable: Callable[[], None]) -> None:
+    def watch(self, reader: Reader) -> None:
         if not self._is_watched:
             with self._lock:
                 if not self.is_over:
-                    self._selector.register(self._socket, selectors.EVENT_READ, on_readable)
+                    self._selector.register(self._socket, selectors.EVENT_READ, reader)
                     self._is_watched = True
 
     def stop_watching(self) -> None:

@@ -13,7 +13,7 @@ from .writer import LoopNotifier, LoopWriter
 
 
 class LoopProtocol:
-    """The `Http1Driver` and the `Requests` of one loan. Use it on the loop, from `begin` on.
+    """The `Http1Driver`, `Requests` and `Reader` of a loan. Use it on the loop after `begin`.
 
     Args:
         context: Each request gets a copy of this.
@@ -42,7 +42,7 @@ class LoopProtocol:
 
     def begin(self) -> None:
         self._act_on(self._state.exchange)
-        self._advance()
+        self.advance()
 
     def began(self, request: object) -> None:
         self._unanswered += 1
@@ -50,7 +50,7 @@ class LoopProtocol:
     def answered(self) -> None:
         self._unanswered -= 1
         if self._last_event is not None:
-            self._advance()
+            self.advance()
 
     def ended(self, request: object, has_unread_body: bool) -> None:
         self._idle_since = self._host.state.now()
@@ -59,9 +59,9 @@ class LoopProtocol:
         self._request = None
         if self._state.end_request():
             self._close(CLOSE)
-        self._advance()
+        self.advance()
 
-    def _on_readable(self) -> None:
+    def read(self) -> None:
         try:
             data = self._loan.receive()
         except OSError:
@@ -69,14 +69,13 @@ class LoopProtocol:
         else:
             if data is not None:
                 self._state.feed(data)
-        self._advance()
 
     def _on_sent(self, was_sent: bool) -> None:
         if not was_sent:
             self._close(CLOSE)
-        self._advance()
+        self.advance()
 
-    def _advance(self) -> None:
+    def advance(self) -> None:
         """Act on the input, and then let Trio have the connection if the loop has no use for it."""
         loan = self._loan
         if self._is_busy or loan.is_over:
@@ -84,7 +83,7 @@ class LoopProtocol:
         while self._last_event is None:
             event = self._state.next_event()
             if event is NEED_DATA:
-                loan.watch(self._on_readable)
+                loan.watch(self)
                 if self._request is None and not self.writer.pending_bytes:
                     loan.rest(self._idle_since)
                 return
@@ -101,7 +100,7 @@ class LoopProtocol:
             loan.give_back(self._last_event, self._idle_since, is_closing=is_closing)
 
     def _act_on(self, event: Http1Event) -> bool:
-        """Return false if the next event has to wait. `_advance` is called when it need not."""
+        """Return false if the next event has to wait. `advance` is called when it need not."""
         host, request = self._host, self._request
         self._is_busy = True
         if isinstance(event, Exchange) and host.takes(event.scope):
@@ -132,7 +131,7 @@ class LoopProtocol:
 
         def resume() -> None:
             self._is_busy = False
-            self._advance()
+            self.advance()
 
         self._host.start_helper(wait(), self._context.copy())
         return False
