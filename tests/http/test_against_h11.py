@@ -95,10 +95,13 @@ async def read_with_the_server(pieces, app_waits):
         await trio.lowlevel.checkpoint()
         return next(unread, b"")
 
+    async def parse_next_piece(watch):
+        return watch._parse(await receive_next_piece(watch))
+
     found, unread = [], iter(pieces)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SocketTransport, "receive", receive_next_piece)
-        patch.setattr(InputWatch, "receive", receive_next_piece)
+        patch.setattr(InputWatch, "receive", parse_next_piece)
         async with (
             HttpServer(app, port=0).running() as server,
             await trio.open_tcp_stream("127.0.0.1", server.port) as stream,

@@ -116,15 +116,19 @@ class Progress:
         has_events: Whether it consists of server-sent events, and declares no length.
     """
 
-    status = 0
-    finished = False
-    has_events = False
+    __slots__ = ("finished", "has_events", "status")
+
+    def __init__(self) -> None:
+        self.status = 0
+        self.finished = False
+        self.has_events = False
 
 
 class ResponseProgress(Progress):
     """Follows a response, to tell a client that has all of it from one that left early."""
 
     def __init__(self, scope: Scope) -> None:
+        super().__init__()
         # The response to HEAD has no body. Any other is unlimited until it declares a length.
         self._bytes_left: float = 0 if scope.get("method") == "HEAD" else math.inf
         self._has_trailers = False

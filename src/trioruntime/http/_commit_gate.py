@@ -27,14 +27,9 @@ class CommitGate:
     _send_to_client: Send
 
     # These have their values here, so that a request without a transaction does not set them.
-    # `_progress` is None unless the response waits for a commit.
-    _progress: ResponseProgress | None = None
     _start: Event | None = None
-    _has_begun = False
     _has_released_start = False
     _is_releasing = False
-    # The task in which a commit failed before the response began.
-    _failed_task: Task | None = None
     # After a rollback, only the app's return shows that it has handled the failure.
     _waits_for_return = False
     _commit_error: Exception | None = None
@@ -46,6 +41,11 @@ class CommitGate:
         # The transactions that the response depends on, each with the task that opened it.
         self._open: dict[OpenTransaction, Task] = {}
         self._held: list[Event] = []
+        self._has_begun = False
+        # This is None unless the response waits for a commit.
+        self._progress: ResponseProgress | None = None
+        # The task in which a commit failed before the response began.
+        self._failed_task: Task | None = None
 
     async def call(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._send_to_client = scope, send

@@ -58,7 +58,7 @@ READING, IDLE, INLINE, CLOSING, CLOSING_INLINE = Phase
 INLINE_PHASES = (INLINE, CLOSING_INLINE)
 
 NEXT_PHASE = {
-    READING: {"wait": IDLE, "run": INLINE, "close": CLOSING},
+    READING: {"wait": IDLE, "read": READING, "run": INLINE, "close": CLOSING},
     IDLE: {"read": READING, "close": CLOSING},
     INLINE: {"read": READING, "close": CLOSING_INLINE},
     CLOSING: {"read": CLOSING, "run": CLOSING_INLINE, "close": CLOSING},
@@ -96,7 +96,7 @@ class Connection:
         self._watch = None
         if lender is None and transport.tls is None and CAN_WAIT_FOR_SELECTOR:
             self._watch = InputWatch(
-                state.selector, transport.socket, RECEIVE_SIZE, self._catch_up_soon
+                state.selector, transport.socket, RECEIVE_SIZE, self._parse, self._catch_up_soon
             )
         # Both are None until the TLS handshake has succeeded. An upgrade replaces one by the other.
         self._http1: Http1Protocol | None = None
@@ -168,7 +168,14 @@ class Connection:
             task.context = self._context.copy()
             request = None
             if self._watch and self._http1 and self._http1.state.is_idle():
-                request = await self._read_idle(self._http1, self._watch)
+                # Most requests come in one read, and so need no cancel scope.
+                self._phase = NEXT_PHASE[self._phase]["wait"]
+                try:
+                    request = await self._watch.receive()
+                except CONNECTION_ERRORS:
+                    self._close()
+                finally:
+                    self._phase = NEXT_PHASE[self._phase]["read"]
             if not isinstance(request, Http1Request):
                 request = await self._next_http1_request(request)
                 if request is None:
@@ -190,17 +197,12 @@ class Connection:
                 return
         await self._finish()
 
-    async def _read_idle(
-        self, http1: Http1Protocol, watch: InputWatch
-    ) -> Http1Request | Upgrade | None:
-        """Read once, without the cost of a cancel scope. That is enough for most requests."""
-        self._phase = NEXT_PHASE[self._phase]["wait"]
-        try:
-            http1.state.feed(await watch.receive())
-        except CONNECTION_ERRORS:
-            self._close()
-        finally:
-            self._phase = NEXT_PHASE[self._phase]["read"]
+    def _parse(self, data: bytes) -> Http1Request | Upgrade | None:
+        """Act on the input of an idle connection, just before its reading task wakes."""
+        http1 = self._http1
+        assert http1 is not None
+        self._phase = NEXT_PHASE[self._phase]["read"]
+        http1.state.feed(data)
         return http1.act_on(http1.state.next_event()) if self._phase is READING else None
 
     async def _next_http1_request(self, upgrade: Upgrade | None) -> Http1Request | None:

@@ -87,9 +87,6 @@ class AsgiRequest(abc.ABC):
         more_body: Whether the client has more of its request to send.
     """
 
-    # A subclass sets this if its protocol must know when the request ends.
-    _on_end: Callable[[], None] | None = None
-
     def __init__(
         self,
         state: ServerState,
@@ -119,6 +116,8 @@ class AsgiRequest(abc.ABC):
         self._task_scope: TaskScope | None = None
         self._is_answered = False
         self._sends_after_disconnect = 0
+        # A subclass sets this if its protocol must know when the request ends.
+        self._on_end: Callable[[], None] | None = None
         self._buffer = ReceiveBuffer()
         settings = state.settings
         self._disconnect_scope: DisconnectScope | None = None
@@ -137,6 +136,7 @@ class AsgiRequest(abc.ABC):
         state = self._state
         self._task_scope = task_scope
         state.active_requests.add(self)
+        is_recorded = state.server.is_observed or self._access is not None
         began = state.now()
         if self._scope["type"] == "http":
             app = self._guard(app)
@@ -153,7 +153,7 @@ class AsgiRequest(abc.ABC):
                     await app(self._scope, self._receive, self._send_from_app)
                 if disconnect_scope.abandoned:
                     await disconnect_scope.answer(self._send)
-            outcome = self._outcome_on_return()
+            outcome = self._outcome_on_return() if is_recorded else _SUCCESS
         except BaseException as raised:  # noqa: ASYNC103 - a cancellation is raised again below
             # An exception group can hold both a cancellation and a failure of the app.
             to_reraise, failure = split_failure(raised)
@@ -164,7 +164,7 @@ class AsgiRequest(abc.ABC):
                 raise to_reraise from to_reraise.__cause__  # noqa: ASYNC104
         finally:
             state.active_requests.remove(self)
-            if state.server.is_observed:
+            if is_recorded and state.server.is_observed:
                 self._observe(outcome, state.now() - began, state.routes.of(self._scope))
             if self._access is not None:
                 self.log_access(CLIENT_CLOSED if outcome is _CANCELLED else 500)

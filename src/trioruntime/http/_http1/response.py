@@ -36,7 +36,10 @@ class ResponseEncoder(Progress):
         keep_alive: Whether the connection may carry another request after this one.
     """
 
+    __slots__ = ("_bytes_left", "_can_chunk", "_has_body", "ended", "keep_alive")
+
     def __init__(self, method: str, version: str, keep_alive: bool) -> None:
+        super().__init__()
         self.ended = False
         self.keep_alive = keep_alive
         self._has_body = method != "HEAD"
