@@ -145,6 +145,9 @@ class Scenario:
         if self.stumbles or (self.stops and self.trouble != "stops"):
             # A receive counts if what became of its message cannot be saved.
             self.max_receives = max(3, self.max_receives)
+        if self.latency and self.shutdown_timeout < 1:
+            # So short a drain aborts a poll, whose reply may be on its way with messages in it.
+            self.max_receives += len(self.stops)
         if self.fifo and self.stops and self.dead_letters:
             # No copy can save a receive, so it matters how many stops a message meets.
             self.max_receives, self.shutdown_timeout = 4 + len(self.stops), 15
