@@ -329,3 +329,31 @@ async def test_a_request_that_came_in_time_is_served_although_trio_was_blocked(m
         os.write(stream.socket.fileno(), get("/", "Connection: close"))
         mock_clock.jump(76)
         assert (await read_to_end(stream)).endswith(b"hello")
+
+
+async def test_a_failure_to_start_one_request_closes_only_its_connection():
+    def fail_once(loop, coroutine, **options):
+        loop.set_task_factory(None)
+        coroutine.close()
+        raise RuntimeError("as planned")
+
+    async def send_together():
+        loop = asyncio.get_running_loop()
+        loop.set_exception_handler(lambda loop, report: errors.append(report["exception"]))
+        loop.set_task_factory(fail_once)
+        for stream in streams:
+            os.write(stream.socket.fileno(), get("/hello", "Connection: close"))
+
+    service, errors = Service(), []
+    async with service.running() as server, contextlib.AsyncExitStack() as stack:
+        streams = []
+        for _ in range(4):
+            stream = await trio.open_tcp_stream("127.0.0.1", server.port)
+            streams.append(await stack.enter_async_context(stream))
+            await stream.send_all(get("/hello"))
+            await read_until(stream, b'"hello"')
+        await service.bridge.run(send_together)
+        with trio.fail_after(10):
+            replies = sorted([(await read_to_end(stream))[:12] for stream in streams])
+    assert replies == [b""] + [b"HTTP/1.1 200"] * 3
+    assert [str(error) for error in errors] == ["as planned"]

@@ -71,11 +71,11 @@ class Signer:
             request.update(body_hash.encode())
             signature = self._signature.copy()
             signature.update(request.hexdigest().encode())
-            self._last_hash = body_hash
             self._last_headers = [
                 *self._headers,
                 ("authorization", self._authorization + signature.hexdigest()),
                 ("content-length", str(len(body))),
                 ("user-agent", "trioruntime"),
             ]
+            self._last_hash = body_hash
         return self._last_headers

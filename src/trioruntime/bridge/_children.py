@@ -24,6 +24,8 @@ INTERMEDIARIES = ("asyncio", "trioruntime")
 
 
 class Parent(Protocol):
+    """The bridged call that has started a child."""
+
     has_ended: bool
 
 
@@ -32,7 +34,7 @@ class Child:
     """A task, or a job in an executor, that a bridged call has started.
 
     Attributes:
-        call: That call. A child that never ends must not keep the call's message in memory.
+        call: That call. It is held weakly, since this record can outlast the child.
         origin: The line that started it.
         is_own: Whether it is the service's own work, and not a library's.
     """

@@ -87,16 +87,20 @@ class LoopHandle:
         call_in_trio(self._token, callback)
 
     def start_task(
-        self, coroutine: Coroutine[Any, Any, T], context: contextvars.Context, *, may_begin: bool
+        self,
+        coroutine: Coroutine[Any, Any, T],
+        context: contextvars.Context,
+        *,
+        eagerly: bool = False,
     ) -> "asyncio.Task[T]":
-        """On the loop, make a task. If *may_begin*, it may take its first step at once."""
+        """On the loop, make a task. With *eagerly*, it takes its first step now where it can."""
         loop = self.asyncio_loop
-        if may_begin and self._is_eager and loop.get_task_factory() is None:
+        if eagerly and self._is_eager and loop.get_task_factory() is None:
             return asyncio.Task(coroutine, loop=loop, context=context, **EAGER_START)
         # The instance's method is a bridge's, which would take this for a child of its caller.
         return type(loop).create_task(loop, coroutine, context=context)
 
-    def watch(self, task: "asyncio.Task[Any]", on_end: Callable[[], object]) -> None:
+    def report_end(self, task: "asyncio.Task[Any]", on_end: Callable[[], object]) -> None:
         """In a `call_soon` callback, have *on_end* called on Trio's thread after *task* ends."""
         if task.done():
             self._endings.append(on_end)
@@ -168,7 +172,7 @@ class AsyncioTask(ForeignTask, Generic[T]):
         has_ended: Whether it has ended. Only then may `result` and `was_cancelled` be used.
     """
 
-    # This exists only once the loop has run `_create_task`.
+    # This exists only once the loop has made the task.
     _task: "asyncio.Task[T]"
 
     def __init__(
@@ -208,7 +212,9 @@ class AsyncioTask(ForeignTask, Generic[T]):
         """Unlike `join`, this leaves the task running if it is cancelled."""
         if self._ended is None:
             self._ended = trio.Event()
-        await (trio.lowlevel.checkpoint() if self.has_ended else self._ended.wait())
+        if self.has_ended:
+            self._ended.set()
+        await self._ended.wait()
 
     @property
     def was_cancelled(self) -> bool:
@@ -271,9 +277,9 @@ class AsyncioTask(ForeignTask, Generic[T]):
         self._thread_id = threading.get_ident()
         self._coroutine = self._run()
         # A task that was cancelled while it waited for the loop never begins.
-        may_begin = not self._is_cancel_requested
-        self._task = self._loop.start_task(self._coroutine, self._context, may_begin=may_begin)
-        self._loop.watch(self._task, self._mark_ended)
+        eagerly = not self._is_cancel_requested
+        self._task = self._loop.start_task(self._coroutine, self._context, eagerly=eagerly)
+        self._loop.report_end(self._task, self._mark_ended)
 
     def _cancel_task(self) -> None:
         """Cancel the task. This runs on the asyncio loop, and always after `_create_task`."""

@@ -26,7 +26,7 @@ class CommitGate:
     _scope: Scope
     _send_to_client: Send
 
-    # These have their values here, so that a request without a transaction does not set them.
+    # Only a request with a transaction reads these, so the others need not set them.
     _start: Event | None = None
     _has_released_start = False
     _is_releasing = False

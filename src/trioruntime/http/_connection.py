@@ -4,8 +4,8 @@ A connection has one task that times its idleness, one that writes and one that 
 request or a WebSocket gets a task of its own.
 
 Starting a task costs about as much as the rest of a small request, so an HTTP/1 request runs in the
-task that read it. Another reading task is started only if the app waits while input matters,
-and some may have arrived.
+reading task. Another one is started only if the app waits while input matters, and some may have
+arrived.
 """
 
 import contextvars
@@ -45,7 +45,7 @@ logger = get_logger("trioruntime")
 class Phase(enum.StrEnum):
     """What the reading task is doing."""
 
-    READING = enum.auto()  # It waits only where `_read_scope` can interrupt it.
+    READING = enum.auto()  # It is about to run, or waits where `_read_scope` can interrupt it.
     IDLE = enum.auto()  # It waits for a request, and only closing the socket interrupts it.
     INLINE = enum.auto()  # It runs an HTTP/1 request, so nothing is read.
     # The connection has failed or timed out, or either side has finished with it.
@@ -201,6 +201,7 @@ class Connection:
         """Act on the input of an idle connection, just before its reading task wakes."""
         http1 = self._http1
         assert http1 is not None
+        # If the phase stayed IDLE, `_close` would close the writer under an open request.
         self._phase = NEXT_PHASE[self._phase]["read"]
         http1.state.feed(data)
         return http1.act_on(http1.state.next_event()) if self._phase is READING else None

@@ -136,13 +136,13 @@ class AsgiRequest(abc.ABC):
         state = self._state
         self._task_scope = task_scope
         state.active_requests.add(self)
-        is_recorded = state.server.is_observed or self._access is not None
         began = state.now()
         if self._scope["type"] == "http":
             app = self._guard(app)
         if reporting.reporter is not None:
             app = partial(_call_isolated, reporting.reporter, app)
-        outcome = _CANCELLED  # It stays so unless the app returns or fails.
+        # This becomes None if the app returns, and is then worked out only if it is needed.
+        outcome: Outcome | None = _CANCELLED
         try:
             if self._refusal:
                 await refuse(self._scope, self._send, self._refusal)
@@ -153,7 +153,7 @@ class AsgiRequest(abc.ABC):
                     await app(self._scope, self._receive, self._send_from_app)
                 if disconnect_scope.abandoned:
                     await disconnect_scope.answer(self._send)
-            outcome = self._outcome_on_return() if is_recorded else _SUCCESS
+            outcome = None
         except BaseException as raised:  # noqa: ASYNC103 - a cancellation is raised again below
             # An exception group can hold both a cancellation and a failure of the app.
             to_reraise, failure = split_failure(raised)
@@ -164,9 +164,11 @@ class AsgiRequest(abc.ABC):
                 raise to_reraise from to_reraise.__cause__  # noqa: ASYNC104
         finally:
             state.active_requests.remove(self)
-            if is_recorded and state.server.is_observed:
+            if state.server.is_observed:
+                outcome = outcome or self._outcome_on_return()
                 self._observe(outcome, state.now() - began, state.routes.of(self._scope))
             if self._access is not None:
+                outcome = outcome or self._outcome_on_return()
                 self.log_access(CLIENT_CLOSED if outcome is _CANCELLED else 500)
         if self._disconnect is None or not self._progress.finished:
             await self._end_response()

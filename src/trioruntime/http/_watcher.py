@@ -1,4 +1,4 @@
-"""Waits for the next request of every idle connection, from one task for the whole server.
+"""Reads the next request of every idle connection, from one task for the whole server.
 
 `wait_readable` makes a system call for each wait. A socket stays in this module's selector from
 one request to the next. That also shows, at no cost, when input arrives during a request.
@@ -37,7 +37,10 @@ async def open_selector() -> AsyncIterator[selectors.BaseSelector]:
 async def _dispatch_input(selector: selectors.DefaultSelector) -> None:
     while True:
         await trio.lowlevel.wait_readable(selector.fileno())
-        for watch in [key.data for key, _ in selector.select(0) if key.data.read()]:
+        watches = [key.data for key, _ in selector.select(0)]
+        for watch in watches:
+            watch.read()
+        for watch in watches:
             watch.deliver()
 
 
@@ -45,8 +48,8 @@ class InputWatch(Generic[T]):
     """Watches *sock* from each `receive` on, until input arrives for which no `receive` waits.
 
     Args:
-        parse: Makes the result of a `receive` from its input, which is empty at its end. This is
-            called in another task, and `receive` can no longer be cancelled by then.
+        parse: Makes the result of a `receive` from its input, which is empty at its end. The
+            selector's task calls this, and `receive` raises what it raises.
         on_input: Called for input that is left in the socket, because no `receive` waits.
 
     Attributes:
@@ -68,7 +71,7 @@ class InputWatch(Generic[T]):
         self._parse = parse
         self._on_input = on_input
         self._waiter: Task | None = None
-        self._input = b""
+        self._input: bytes | None = None
 
     async def receive(self) -> T:
         """Wait for more input, and return what `parse` makes of it. This is a checkpoint."""
@@ -82,33 +85,31 @@ class InputWatch(Generic[T]):
     def close(self) -> None:
         """Call this before the socket is closed."""
         self._stop_watching()
-        self._fail(trio.ClosedResourceError())
+        self._wake(outcome.Error(trio.ClosedResourceError()))
 
-    def read(self) -> bool:
-        """Act on a socket that is readable. Return true if `deliver` is to follow."""
+    def read(self) -> None:
+        """Take the input of a socket that is readable, if a `receive` waits for it."""
         if self._waiter is None:
             self._stop_watching()
             self._on_input()
-            return False
+            return
         try:
             self._input = self._socket.recv(self._receive_size)
         except BlockingIOError:
-            return False
+            pass
         except OSError:
-            self._fail(trio.BrokenResourceError())
-            return False
-        return True
+            self._wake(outcome.Error(trio.BrokenResourceError()))
 
     def deliver(self) -> None:
-        waiter, data = self._waiter, self._input
-        self._waiter, self._input = None, b""
-        assert waiter is not None
-        reschedule(waiter, outcome.capture(self._parse, data))
+        """Parse what `read` has taken, and end the `receive`."""
+        data, self._input = self._input, None
+        if data is not None and self._waiter is not None:
+            self._wake(outcome.capture(self._parse, data))
 
-    def _fail(self, error: Exception) -> None:
+    def _wake(self, result: "outcome.Outcome[T]") -> None:
         if (waiter := self._waiter) is not None:
             self._waiter = None
-            reschedule(waiter, outcome.Error(error))
+            reschedule(waiter, result)
 
     def _abort(self, raise_cancel: object) -> Abort:
         self._waiter = None

@@ -60,8 +60,8 @@ class LoopHost:
         self._is_probe = is_probe
         self._is_stopped = False
         self._finished = asyncio.Event()
-        # asyncio holds its tasks only weakly. An eager task may end before it can be stored here.
-        self._requests: dict[HostedRequest, asyncio.Task[None] | None] = {}
+        # asyncio holds its tasks only weakly.
+        self._requests: dict[HostedRequest, asyncio.Task[None]] = {}
         self._helpers: set[asyncio.Task[None]] = set()
         self._due: dict[Callable[[], None], None] = {}
         self._unreported: deque[tuple[Outcome, float, str]] = deque()
@@ -100,7 +100,13 @@ class LoopHost:
             for reader in readers:
                 reader.read()
             for reader in readers:
-                reader.advance()
+                try:
+                    reader.advance()
+                except Exception as error:
+                    # The others have had their input taken, so no later poll would report them.
+                    report = {"message": "a connection failed", "exception": error}
+                    self._asyncio_loop.call_exception_handler(report)
+                    reader.abort()
 
     def takes(self, scope: Scope) -> bool:
         """Say whether the loop is to serve this request. Trio's thread may ask too."""
@@ -109,18 +115,17 @@ class LoopHost:
         return self._is_probe is None or not self._is_probe(scope)
 
     def start_request(self, request: HostedRequest, context: contextvars.Context) -> None:
-        self._requests[request] = None
-        task = self.loop.start_task(request.serve(), context, may_begin=False)
-        if request in self._requests:
+        task = self.loop.start_task(request.serve(), context)
+        if not task.done():  # An eager task factory may have run it to its end.
             self._requests[request] = task
 
     def request_returned(self, request: HostedRequest) -> None:
-        del self._requests[request]
+        self._requests.pop(request, None)
 
     def start_helper(
         self, coroutine: Coroutine[Any, Any, None], context: contextvars.Context
     ) -> None:
-        task = self.loop.start_task(coroutine, context, may_begin=False)
+        task = self.loop.start_task(coroutine, context)
         self._helpers.add(task)
         task.add_done_callback(self._helpers.discard)
 
@@ -160,5 +165,5 @@ class LoopHost:
             fn()
 
     async def _wait_for_requests(self) -> None:
-        if tasks := [task for task in self._requests.values() if task is not None]:
-            await asyncio.wait(tasks)
+        if self._requests:
+            await asyncio.wait(self._requests.values())

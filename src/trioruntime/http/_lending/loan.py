@@ -23,6 +23,9 @@ class Reader(Protocol):
     def advance(self) -> None:
         """Act on that input."""
 
+    def abort(self) -> None:
+        """Close the connection, because `advance` has raised."""
+
 
 class Loan:
     """The loop's only way to the socket of *transport*. Once the loan is over, it does nothing.

@@ -70,6 +70,11 @@ class LoopProtocol:
             if data is not None:
                 self._state.feed(data)
 
+    def abort(self) -> None:
+        self._close(CLOSE)
+        self._is_busy = False
+        self.advance()
+
     def _on_sent(self, was_sent: bool) -> None:
         if not was_sent:
             self._close(CLOSE)

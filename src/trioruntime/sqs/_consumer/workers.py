@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Worker(Generic[T]):
-    """A task that runs one item at a time, beginning with *first_item*."""
+    """A task that runs one item at a time, beginning with *first_item*. `run` sets `task`."""
 
     __slots__ = ("_is_parked", "_next_item", "cancel_scope", "task")
 
