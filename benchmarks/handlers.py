@@ -1,8 +1,8 @@
 """What each kind of handler costs, beside fanferro: `python -m benchmarks.handlers --help`.
 
-A turn is measured as in `consume.py`. fanferro needs Python 3.12 or later, so both sides run in one
-environment of their own, on the first such interpreter that is found. The ratio is that of the
-two medians. The p99 is of the time from a message's receive to its delete, as the server sees it.
+The workload is that of `consume.py`, in short turns. fanferro needs Python 3.12 or later, so both
+sides run in one environment of their own, on the first such interpreter that is found. The ratio is
+that of the two medians. The p99 is from a message's receive to its delete, as the server sees it.
 The floor is a bare Trio loop, and its ratio is also the peer's CPU over its own.
 """
 
@@ -10,22 +10,25 @@ import shutil
 import statistics
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
-from .consume import COUNT, OURS, SECONDS, Result, measure_program, plain_errors, show
+from .consume import COUNT, OURS, SECONDS, STALL_TIMEOUT, plain_errors, show, wait_until_deleted
+from .control import run_sqs_server
 from .harness import (
     ROOT,
     BenchmarkError,
     Program,
     build_environment,
     markdown_table,
+    run_child,
     spread,
-    take_turns,
+    take_short_turns,
     verdict,
 )
 from .workload import Workload
@@ -65,12 +68,51 @@ def shared_python(base: str, version: str) -> Path:
     return build_environment(VENV, base, arguments, built_from)
 
 
+class Result(NamedTuple):
+    """One round. The CPU seconds are per message."""
+
+    cpu: float
+    throughput: float
+    p99: float
+
+
+class Slice(NamedTuple):
+    cpu: float
+    seconds: float
+    p99_so_far: float
+
+
+@contextmanager
+def consuming(program: Program, workload: Workload) -> Iterator[Callable[[int], Slice]]:
+    """Start *program* and a server for it. Yield a function that gives it so many messages."""
+
+    def measure(messages: int) -> Slice:
+        cpu_before = child.usage().cpu
+        server.load(messages, body_size=workload.body_size)
+        counts = wait_until_deleted(server, child, STALL_TIMEOUT + workload.handler_time)
+        return Slice(child.usage().cpu - cpu_before, counts.seconds, server.hold_time_p99())
+
+    with (
+        run_sqs_server() as server,
+        run_child(program, workload.to_argument(), environment=server.environment) as child,
+    ):
+        yield measure
+
+
 def compare(
     programs: dict[str, Program], workload: Workload, rounds: int
 ) -> dict[str, list[Result]]:
-    return take_turns(
-        list(programs), lambda name: measure_program(programs[name], workload), rounds=rounds
+    def add_up(slices: list[Slice]) -> Result:
+        cpu, seconds = sum(each.cpu for each in slices), sum(each.seconds for each in slices)
+        return Result(cpu / workload.messages, workload.messages / seconds, slices[-1].p99_so_far)
+
+    sliced = take_short_turns(
+        list(programs),
+        lambda name: consuming(programs[name], workload),
+        size=workload.messages,
+        rounds=rounds,
     )
+    return {name: [add_up(each) for each in turns] for name, turns in sliced.items()}
 
 
 def median_cpu(turns: Sequence[Result]) -> float:
@@ -121,10 +163,10 @@ def run(kinds: Sequence[str], workload: Workload, rounds: int, python: str | Non
     default=list(TARGETS),
     help="Repeat it to choose several.",
 )
-@click.option("--messages", type=COUNT, default=Workload.messages, help="Messages in each turn.")
+@click.option("--messages", type=COUNT, default=Workload.messages, help="Messages in each round.")
 @click.option("--concurrency", type=COUNT, default=Workload.concurrency, help="Handlers at once.")
 @click.option("--handler-time", type=SECONDS, default=0.0, help="Seconds each handler sleeps.")
-@click.option("--rounds", type=COUNT, default=5, help="Turns for each contender and kind.")
+@click.option("--rounds", type=COUNT, default=5, help="Rounds for each kind.")
 @click.option("--python", help="The interpreter for both sides. By default, one is found on PATH.")
 def main(kinds: tuple[str, ...], rounds: int, python: str | None, **settings: Any) -> None:
     """Compare the CPU that a message costs with Trio, asyncio and `def` handlers."""

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from math import inf, isfinite
 from pathlib import Path
@@ -20,6 +20,7 @@ T = TypeVar("T")
 ROOT = Path(__file__).resolve().parent.parent
 PEERS_PINS = ROOT / "benchmarks" / "peers.txt"
 PEERS_VENV = ROOT / ".venv-peers"
+SLICES = 5
 REPLY_TIMEOUT = 60.0
 
 
@@ -154,6 +155,35 @@ def take_turns(
             name = names[(round_ + turn) % len(names)]
             print(f"Round {round_ + 1} of {rounds}: {name}", file=sys.stderr)
             results[name].append(measure(name))
+    return results
+
+
+def take_short_turns(
+    names: Sequence[str],
+    start: Callable[[str], AbstractContextManager[Callable[[int], T]]],
+    *,
+    size: int,
+    rounds: int,
+) -> dict[str, list[list[T]]]:
+    """In each round, start every name, and have them take turns at slices of *size* items of work.
+
+    A shared host slows down for seconds at a time. With turns this short, that affects all alike.
+
+    Args:
+        start: Starts a contender, and gives the function that measures a slice of so many items.
+    """
+    slices = [len(range(first, size, SLICES)) for first in range(min(size, SLICES))]
+    results: dict[str, list[list[T]]] = {name: [] for name in names}
+    for round_ in range(rounds):
+        print(f"Round {round_ + 1} of {rounds}", file=sys.stderr)
+        with ExitStack() as stack:
+            measures = {name: stack.enter_context(start(name)) for name in names}
+            for name in names:
+                results[name].append([])
+            for number, items in enumerate(slices):
+                first = (round_ + number) % len(names)
+                for name in (*names[first:], *names[:first]):
+                    results[name][-1].append(measures[name](items))
     return results
 
 

@@ -1,16 +1,18 @@
 """What it costs to serve a request: `python -m benchmarks.serve --help`.
 
-Every turn has a fresh server process with one small JSON route. The load comes from
-this process over loopback. Time and CPU count from the end of the warm-up until the last reply.
+Every round has a fresh process for each server, with one small JSON route. After a warm-up, they
+take short turns under a load that comes from this process over loopback.
 """
 
 import asyncio
 import statistics
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import click
 
@@ -19,14 +21,13 @@ from .consume import COUNT, plain_errors, show
 from .harness import (
     ROOT,
     BenchmarkError,
-    Child,
     Program,
     build_environment,
     child_environment,
     markdown_table,
     run_child,
     spread,
-    take_turns,
+    take_short_turns,
     verdict,
 )
 
@@ -72,26 +73,52 @@ class Result:
     p99: float  # The 99th percentile of the requests' latencies, in milliseconds.
 
 
-async def drive(server: Child, load: Load) -> Result:
-    async with http_load.connect(int(server.details["port"]), load.connections) as connections:
-        await http_load.send(connections, load.warm_up)
-        cpu_before = server.usage().cpu
+class Slice(NamedTuple):
+    seconds: float
+    cpu: float
+    client_cpu: float
+    latencies: list[float]
+
+
+@contextmanager
+def serving(
+    program: Program, server: str, app: str, load: Load
+) -> Iterator[Callable[[int], Slice]]:
+    """Start *server* and warm it up. Yield a function that sends it so many requests."""
+
+    def measure(requests: int) -> Slice:
+        cpu_before = child.usage().cpu
         started, client_before = time.perf_counter(), time.process_time()
-        await http_load.send(connections, load.requests)
+        loop.run(http_load.send(connections, requests))
         elapsed, client_cpu = time.perf_counter() - started, time.process_time() - client_before
-        cpu = server.usage().cpu - cpu_before
-    latencies = sorted(each for connection in connections for each in connection.latencies)
-    p99 = latencies[len(latencies) * 99 // 100] * 1000
-    scale = 1e6 / load.requests
-    return Result(load.requests / elapsed, cpu * scale, client_cpu * scale, p99)
+        latencies = [each for connection in connections for each in connection.latencies]
+        return Slice(elapsed, child.usage().cpu - cpu_before, client_cpu, latencies)
+
+    with (
+        run_child(program, server, app, environment=child_environment()) as child,
+        asyncio.Runner(loop_factory=asyncio.new_event_loop) as loop,
+    ):
+        stack = AsyncExitStack()
+        try:
+            connecting = http_load.connect(int(child.details["port"]), load.connections)
+            connections = loop.run(stack.enter_async_context(connecting))
+            loop.run(http_load.send(connections, load.warm_up))
+            yield measure
+        except ConnectionError as error:
+            raise BenchmarkError(f"a server's connection failed: {error}") from error
+        finally:
+            loop.run(stack.aclose())
 
 
-def measure(program: Program, server: str, app: str, load: Load) -> Result:
-    try:
-        with run_child(program, server, app, environment=child_environment()) as child:
-            return asyncio.run(drive(child, load))
-    except (BenchmarkError, ConnectionError) as error:
-        raise click.ClickException(f"{server}: {error}") from error
+def add_up(slices: Sequence[Slice]) -> Result:
+    latencies = sorted(each for part in slices for each in part.latencies)
+    scale = 1e6 / len(latencies)
+    return Result(
+        rate=len(latencies) / sum(part.seconds for part in slices),
+        cpu=sum(part.cpu for part in slices) * scale,
+        client_cpu=sum(part.client_cpu for part in slices) * scale,
+        p99=latencies[len(latencies) * 99 // 100] * 1000,
+    )
 
 
 def choose_program(servers: Sequence[str]) -> Program:
@@ -118,7 +145,9 @@ def run(servers: Sequence[str], apps: Sequence[str], load: Load, rounds: int) ->
     rows = []
     notes: list[str] = []
     for app in apps:
-        results = take_turns(servers, partial(measure, program, app=app, load=load), rounds=rounds)
+        start = partial(serving, program, app=app, load=load)
+        sliced = take_short_turns(servers, start, size=load.requests, rounds=rounds)
+        results = {server: [add_up(each) for each in turns] for server, turns in sliced.items()}
         # These are rounded as they are printed, so that each ratio agrees with its two figures.
         cpu = {
             server: round(statistics.median(turn.cpu for turn in turns), 1)
@@ -147,12 +176,12 @@ def run(servers: Sequence[str], apps: Sequence[str], load: Load, rounds: int) ->
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--requests", type=COUNT, default=REQUESTS, help="Measured requests in each turn.")
+@click.option("--requests", type=COUNT, default=REQUESTS, help="Measured requests in each round.")
 @click.option("--warm-up", type=COUNT, default=Load.warm_up, help="Requests before those.")
 @click.option(
     "--connections", type=COUNT, default=Load.connections, help="Each has one request in flight."
 )
-@click.option("--rounds", type=COUNT, default=7, help="Turns for each server and app.")
+@click.option("--rounds", type=COUNT, default=7, help="Rounds for each app.")
 @click.option(
     "--contender",
     "-c",

@@ -67,7 +67,12 @@ async def serve_uvicorn(app: Any) -> None:
     import uvicorn
 
     config = uvicorn.Config(
-        app, http="httptools", access_log=False, proxy_headers=False, log_level="warning"
+        app,
+        http="httptools",
+        access_log=False,
+        proxy_headers=False,
+        log_level="warning",
+        timeout_keep_alive=60,  # Its connections are idle while the other servers start.
     )
     with socket.create_server((HOST, 0)) as listener:
         meter.ready(port=str(listener.getsockname()[1]))
