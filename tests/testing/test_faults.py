@@ -323,3 +323,17 @@ def test_a_failure_shows_a_short_timeline_and_the_command_that_replays_it(pytest
     assert "replica 1 is killed at test_shop.py:8, in charge" in timeline
     assert len(timeline.splitlines()) < 40
     assert "SECRET" not in output
+
+
+async def test_a_run_does_not_end_before_it_knows_the_queues(local_aws, orders, autojump_clock):
+    class LateApp(App):
+        """It runs for a while before its caller learns of that, as on a busy machine."""
+
+        @contextlib.asynccontextmanager
+        async def running(self):
+            async with super().running():
+                await trio.sleep(2)
+                yield self
+
+    await run_with_faults(lambda: LateApp(Consumer("orders", succeed)), local_aws, seed=7)
+    assert not orders.messages()

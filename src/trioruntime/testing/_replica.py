@@ -66,7 +66,8 @@ class Replica(Process):
 
     @property
     def is_running(self) -> bool:
-        return not self.is_dead and self.app.state is State.RUNNING
+        """Whether it runs, and `on_started` has made its queues known."""
+        return self.start_ended.is_set() and not self.is_dead and self.app.state is State.RUNNING
 
     @property
     def is_at_work(self) -> bool:
