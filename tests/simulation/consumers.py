@@ -8,7 +8,7 @@ from unittest import mock
 import trio
 
 from tests.simulation.broken_telemetry import failing_observer
-from tests.simulation.scenario import FAILURES, Scenario
+from tests.simulation.scenario import ENTRY_STUMBLE, FAILURES, Scenario
 from tests.simulation.scheduling import run_seeded
 from trioruntime import App, State
 from trioruntime.aws import AwsClient, AwsError
@@ -358,6 +358,7 @@ class World:
 
     def note_removal(self, stored):
         body, policy = stored.content.message_body, self.queue._store.settings.redrive
+        self.check_the_order_of_deletes(body)
         others = (each for each in self.queue._store.messages.values() if each is not stored)
         if body in self.earned or any(each.content.message_body == body for each in others):
             return
@@ -365,6 +366,14 @@ class World:
         allowed = body in self.dead_bodies() or may_be_redriven
         self.expect(allowed, "a message is deleted only after a success or an accepted copy")
         self.check_the_blame(body)
+
+    def check_the_order_of_deletes(self, body):
+        scenario = self.scenario
+        refuses_entries = any(fault == ENTRY_STUMBLE for _, _, fault, _ in scenario.faults)
+        if scenario.suffix and self.is_calm and not (refuses_entries or body in self.acked_now):
+            [group] = [item.group for item in scenario.items if item.body == body]
+            first = next(each for each in self.queue.messages() if each.group == group)
+            self.expect(first.body == body, "a FIFO group is deleted in order")
 
     def check_the_blame(self, body):
         """Check that *body*, which has become a dead letter, deserves that."""

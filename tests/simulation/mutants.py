@@ -38,6 +38,12 @@ class Mutant(NamedTuple):
 
 MUTANTS = [
     Mutant(
+        "a FIFO group's deletes overtake each other",
+        "sqs/_consumer/delete_order.py",
+        "if lease.group in self._open else",
+        "if False else",
+    ),
+    Mutant(
         "an interrupted message is deleted",
         "sqs/_consumer/verdicts.py",
         "return GIVE_BACK if policy.on_interrupt == OnInterrupt.RELEASE",

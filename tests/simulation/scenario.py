@@ -28,7 +28,8 @@ ENTRY_FAULTS = [
     Fault.entries({0: "InternalError"}),
     Fault.entries({0: "Bad", 1: "Bad"}, sender_fault=True),
 ]
-STUMBLES = [*PASSING_FAULTS.values(), Fault.entries({0: "InternalError"})]
+ENTRY_STUMBLE = Fault.entries({0: "InternalError"})
+STUMBLES = [*PASSING_FAULTS.values(), ENTRY_STUMBLE]
 VERDICTS = ["ack", "ack now", "retry", "reject", "defer"]
 # A batch ends as the act of its first message says.
 FAILURES = [

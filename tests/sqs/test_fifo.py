@@ -1,6 +1,7 @@
 import trio
 
 from tests.sqs.helpers import Handler, counts, fill
+from trioruntime.local import Fault
 from trioruntime.sqs import Consumer
 
 
@@ -46,6 +47,18 @@ async def test_a_group_does_not_wait_for_a_batch_of_deletes_to_fill(fifo, autoju
     fill_groups(fifo, *(f"A{n}" for n in range(20)))
     async with Consumer("orders.fifo", Handler(), concurrency=1).running():
         await fifo.wait_for(acked=20, timeout=0.04)
+
+
+async def test_no_delete_overtakes_a_failing_one_of_its_group(local_aws, fifo, autojump_clock):
+    fill_groups(fifo, "A1", "A2:0.2", "B1:0.3")
+    local_aws.inject("DeleteMessageBatch", Fault.hang())
+    handler = Handler()
+    async with Consumer("orders.fifo", handler).running():
+        await trio.sleep(5)
+        assert handler.finished == ["A1", "A2:0.2", "B1:0.3"]
+        # A kill now would bring back both, and not the older one alone.
+        assert [message.body for message in fifo.messages()] == ["A1", "A2:0.2"]
+        await fifo.wait_for(acked=3, timeout=10)
 
 
 async def test_the_stop_releases_the_rest_of_a_group(fifo, autojump_clock):

@@ -12,6 +12,7 @@ from ..._messaging.wire import MAX_BATCH, in_batches
 from ...aws import AwsError
 from ...lowlevel import RepeatedFault, get_logger
 from .copies import Copier
+from .delete_order import DeleteOrder
 from .lease import Lease
 from .parts import ConsumerParts
 from .tries import Requeue
@@ -51,6 +52,7 @@ class Acknowledger:
         self._limiter = parts.limiter
         self._queue = parts.context.queue.trying_once(CALL_TIMEOUT)
         self._copier = Copier(parts, CALL_TIMEOUT, self._wait_before_retry)
+        self._order = DeleteOrder() if parts.context.queue.address.fifo else None
         # The real event exists only once `work` has begun, which passes it to `follow_stop`.
         self._stopping = trio.Event()
         # These wait for a full batch, until `_send_at` at the latest.
@@ -121,8 +123,10 @@ class Acknowledger:
         deletes, self._pending_deletes = self._pending_deletes, []
         deferrals, self._pending_deferrals = self._pending_deferrals, []
         was_sent = False
-        for batch in in_batches(deletes):
+        for batch in self._order.in_batches(deletes) if self._order else in_batches(deletes):
             if len(batch) == MAX_BATCH or urgent or self._leases.holds_up_a_group(batch):
+                if self._order:
+                    self._order.began(batch)
                 self._deleters.start(batch)
                 was_sent = True
             else:
@@ -141,6 +145,11 @@ class Acknowledger:
         if self._batch_timer.deadline != self._send_at:
             self._batch_timer.deadline = self._send_at
 
+    def _send_held(self, held: list[Lease]) -> None:
+        if held:
+            self._pending_deletes[:0] = held
+            self._send_pending(urgent=True)
+
     async def _run_deletes(self, leases: list[Lease], worker: Worker[list[Lease]]) -> None:
         await self._send_with_retries(Stage.ACKNOWLEDGE, leases)
         self._deleters.give_back(worker)
@@ -152,6 +161,8 @@ class Acknowledger:
         while True:
             results = await send(leases)
             leases = self._record_results(stage, results, began, failed_attempts + 1)
+            if self._order and stage is Stage.ACKNOWLEDGE:
+                self._send_held(self._order.ended(each for each, _ in results if each.is_removed))
             if not leases:
                 return
             failed_attempts += 1
