@@ -207,7 +207,8 @@ async def test_no_handler_takes_a_step_after_a_freeze_that_outlasts_its_permit(t
 
     jobs = Jobs()
     fill(queue, *(f"{key}:50" for key in "abcdefgh"))
-    async with replica(target, jobs, shutdown_timeout=0)[0].running():
+    # A poll that the freeze times out may have taken messages, which must come back in time.
+    async with replica(target, jobs, shutdown_timeout=0, visibility_timeout=5)[0].running():
         for _ in range(5):  # Trio runs the tasks that are due in a random order.
             await until(lambda: jobs.running["all"] == 8)
             ended = len(jobs.cancelled) + 8
