@@ -7,13 +7,24 @@ of the time from a message's receive to its delete, as the server sees it.
 
 import math
 import statistics
+from functools import partial
 from itertools import pairwise
 
 import click
 
-from .consume import CONTENDERS, COUNT, OURS, PEER, SOME_SECONDS, plain_errors, show
-from .handlers import FLOOR, MODULES, compare
-from .harness import Program, markdown_table, spread, verdict
+from .consume import (
+    CONTENDERS,
+    COUNT,
+    OURS,
+    PEER,
+    SOME_SECONDS,
+    Result,
+    measure_program,
+    plain_errors,
+    show,
+)
+from .handlers import FLOOR, MODULES
+from .harness import Program, markdown_table, spread, take_turns, verdict
 from .workload import Workload
 
 LATENCY = 0.02
@@ -34,12 +45,16 @@ def workload_for(concurrency: int, seconds: float) -> Workload:
     )
 
 
+def measure(name: str, workload: Workload) -> Result:
+    return measure_program(PROGRAMS[name], workload)
+
+
 def run(seconds: float, rounds: int) -> None:
     rows, verdicts, costs = [], [], []
     for concurrency in CONCURRENCIES:
         workload = workload_for(concurrency, seconds)
         ideal = concurrency / (LATENCY + HANDLER_TIME)
-        results = compare(PROGRAMS, workload, rounds)
+        results = take_turns(list(PROGRAMS), partial(measure, workload=workload), rounds=rounds)
         rows += [
             {
                 "Concurrency": f"{concurrency:,}",

@@ -7,7 +7,7 @@ from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-from benchmarks import chaos_contenders, handlers, restarts, workers
+from benchmarks import chaos_contenders, handlers, restarts, scale, workers
 from benchmarks.contenders.floor_handlers import SigningConnection
 from benchmarks.workload import Workload
 
@@ -51,6 +51,14 @@ def test_without_a_newer_python_the_handlers_benchmark_runs_ours_and_says_why(mo
     assert all(f"| {kind} " in table for kind in ("trio", "asyncio", "def"))
     assert "| floor µs/message" in table
     assert "fanferro was skipped: it needs Python 3.12" in table
+
+
+@pytest.mark.slow
+def test_the_scale_benchmark_still_runs_and_prints_its_table(monkeypatch, capsys):
+    monkeypatch.delitem(scale.PROGRAMS, scale.PEER)
+    monkeypatch.setattr(scale, "CONCURRENCIES", (10, 20))
+    scale.run(seconds=0.1, rounds=1)
+    assert "Share of ideal at 20" in capsys.readouterr().out
 
 
 @pytest.mark.slow
