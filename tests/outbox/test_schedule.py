@@ -270,12 +270,12 @@ async def test_a_tick_outlasts_an_outage_that_is_logged_sparingly(
 ):
     app = await start(replica())
     # The update of the last tick succeeds, and the insert of its message fails.
-    site.sql("ALTER TABLE trioruntime_outbox RENAME TO away")
+    # On SQLite each rename waits for any open transaction, which needs Trio's thread to end.
+    await trio.to_thread.run_sync(site.sql, "ALTER TABLE trioruntime_outbox RENAME TO away")
     while observations.total("tick", "failure") < 16:
         await clock.move_to(january("02 09:00"))
     health = await app.health()
     assert (health.status, health.components["report"].status) == (Status.UP, Status.DOWN)
-    # On SQLite this waits for the schedule's transaction, which needs Trio's thread to end.
     await trio.to_thread.run_sync(site.sql, "ALTER TABLE away RENAME TO trioruntime_outbox")
     await clock.move_to(clock.now)
     assert fired(site) == ["02 09:00"]
