@@ -2,7 +2,7 @@ import trio
 
 from tests.sqs.helpers import Handler, calls, counts, fill
 from trioruntime import App, Component
-from trioruntime.sqs import Consumer
+from trioruntime.sqs import Consumer, DeadLetter
 
 
 class Dependency(Component):
@@ -54,3 +54,23 @@ async def test_what_an_open_poll_brings_in_an_outage_waits_and_is_released(queue
         await trio.sleep(100)
         assert counts(queue) == (0, 1, 0)
     assert (handler.started, counts(queue)) == ([], (1, 0, 0))
+
+
+async def test_a_known_outage_is_no_try_even_if_the_next_check_passes(
+    local_aws, queue, autojump_clock
+):
+    async def handler(message):
+        attempts.append(message.attempt)
+        if len(attempts) == 1:
+            db.up = False
+            await trio.sleep(1.5)  # A health check fails meanwhile.
+            db.up = True
+            raise OSError("down")
+
+    db, attempts, dead = Dependency(), [], local_aws.create_queue("dead")
+    fill(queue, "a")
+    dead_letter = DeadLetter("dead", max_receives=1)
+    consumer = Consumer("orders", handler, requires=[db], dead_letter=dead_letter)
+    async with App(db, consumer).running():
+        await queue.wait_for(acked=1, timeout=5)
+    assert (attempts, dead.messages()) == ([1, 1], [])

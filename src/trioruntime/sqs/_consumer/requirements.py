@@ -49,7 +49,10 @@ class Requirements(Gate):
             self._set(is_open=False)
 
     async def finds_outage(self) -> bool:
-        """Wait for the check that `recheck` asked for, and say whether anything may be down."""
+        """Say whether anything was down at the latest check, or may be at the one asked for."""
+        if self._down:
+            # It may be up again by the next check, although the handler has met its outage.
+            return True
         await self._on_checked.wait_until(lambda: self._is_checked or self._has_ended)
         return bool(self._down) or not self._is_checked
 
