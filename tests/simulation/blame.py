@@ -14,10 +14,12 @@ from trioruntime import App, Backoff, Component, ServiceError
 from trioruntime._core.outages import record_outage
 from trioruntime.local import LocalAws
 from trioruntime.sqs import BatchConsumer, Consumer, DeadLetter, Message
+from trioruntime.sqs._consumer.acknowledge import FULL_BATCH_WAIT
 from trioruntime.testing._process import Network, Process
 
 MOST_STEPS = 400_000
 TIME_TO_EMPTY = 20_000
+CHECK_TIME = 0.01
 
 
 def run(seed):
@@ -98,12 +100,28 @@ class Outage(ServiceError):
 class Database(Component):
     def __init__(self, world):
         super().__init__()
-        self.world = world
+        self.world, self.last_check_passed = world, True
 
     async def check(self):
-        await trio.sleep(0.01)
-        if self.world.is_down():
+        await trio.sleep(CHECK_TIME)
+        self.last_check_passed = not self.world.is_down()
+        if not self.last_check_passed:
             raise OSError("down")
+
+
+class Receives(Network):
+    """Notes when SQS gives out each message, and with what count."""
+
+    def __init__(self):
+        self.made = []
+
+    def performed(self, operation, params, result):
+        for message in result.get("Messages", ()):
+            count = int(message["Attributes"]["ApproximateReceiveCount"])
+            self.made.append((trio.current_time(), number_of(message["Body"]), count))
+
+    def between(self, start, end, least_count=1):
+        return {n for at, n, count in self.made if start <= at <= end and count >= least_count}
 
 
 class World:
@@ -117,7 +135,9 @@ class World:
         self.queue = self.local.create_queue(
             f"orders{suffix}", **policy if scenario.by_policy else {}
         )
-        self.scope, self.process = trio.CancelScope(), None
+        self.scope, self.process, self.receives = trio.CancelScope(), None, Receives()
+        # The messages that have lost a try in one of the ways that the manual lists as limits.
+        self.unlucky = set()
         self.done, self.failures, self.deaths, self.ids = [], Counter(), 0, {}
 
     def expect(self, holds, promise):
@@ -128,16 +148,17 @@ class World:
         groups = self.scenario.groups
         return groups[number % len(groups)] if self.scenario.fifo else None
 
-    def is_down(self):
+    def is_down(self, after=0):
         begins, lasts = self.scenario.outage
-        return self.scenario.trouble == "outage" and 0 <= trio.current_time() - begins < lasts
+        age = trio.current_time() + after - begins
+        return self.scenario.trouble == "outage" and 0 <= age < lasts
 
     async def live(self):
         for number in range(len(self.scenario.kinds)):
             self.ids[number] = self.queue.send([number], group=self.group_of(number))
         for stored in self.queue._store.messages.values():
             stored.receive_count = self.scenario.earlier_receives
-        with self.local.standing_in(), self.local._gateway.intercepted(Network()), self.scope:
+        with self.local.standing_in(), self.local._gateway.intercepted(self.receives), self.scope:
             async with trio.open_nursery() as nursery:
                 for number in range(self.scenario.replicas):
                     nursery.start_soon(self.supervise, number)
@@ -152,6 +173,9 @@ class World:
         for seconds in stops:
             async with self.app(self.scenario.shutdown_timeout).running():
                 await trio.sleep(seconds)
+                aborted_at = trio.current_time() + self.scenario.shutdown_timeout
+            # A poll that the stop has aborted may have had its reply on the way.
+            self.unlucky |= self.receives.between(aborted_at - self.scenario.latency, aborted_at)
         while True:
             self.process = Process()
             await self.process.run(self.app(15).serve)
@@ -180,14 +204,17 @@ class World:
         }
         for message in given:
             self.expect(message.id == self.ids[number_of(message.raw)], "a message keeps its ID")
+        began = trio.current_time()
         await trio.sleep(self.scenario.seconds[number_of(given[0].raw)])
         if self.is_down():
+            if self.scenario.requires and db.last_check_passed and not self.is_down(2 * CHECK_TIME):
+                self.unlucky.update(kinds)  # No health check may see this outage.
             error = OSError("down") if self.scenario.requires else Outage("down")
             if not self.scenario.requires:
                 record_outage(error, db)
             raise error
         if "killer" in kinds.values():
-            await self.die()
+            await self.die(began)
         failing = [
             number
             for number, kind in kinds.items()
@@ -207,7 +234,12 @@ class World:
                 self.check_the_order(number)
                 self.done.append(number)
 
-    async def die(self):
+    async def die(self, began):
+        if self.scenario.by_policy and not self.scenario.fifo:
+            # A last receive that came after this handler began may not have been saved by a copy.
+            now = trio.current_time()
+            since = max(began + 1e-9, now - 3 * self.scenario.latency - FULL_BATCH_WAIT)
+            self.unlucky |= self.receives.between(since, now, least_count=self.scenario.limit)
         self.deaths += not self.process.is_dead
         self.process.kill()
         await trio.sleep_forever()
@@ -225,7 +257,8 @@ class World:
         kinds = dict(enumerate(scenario.kinds))
         good = {number for number, kind in kinds.items() if kind in ("good", "fails once")}
         self.expect(not self.queue.messages(), "the queue empties")
-        self.expect(not good & dead.keys(), "only a message's own failures dead-letter it")
+        wronged = (good & dead.keys()) - self.unlucky
+        self.expect(not wronged, "only a message's own failures dead-letter it")
         self.expect(good <= {*self.done, *dead}, "no message is lost")
         self.expect(kinds.keys() - good <= dead.keys(), "a bad message is dead-lettered")
         killers = scenario.kinds.count("killer")
@@ -242,7 +275,8 @@ class World:
             elif "batch_size" in scenario.options:
                 self.expect(self.failures[number] or not is_counted, "it has failed by itself")
             elif is_counted:
-                self.expect(self.failures[number] >= scenario.limit, "it has had all its tries")
+                tries = self.failures[number] + (number in self.unlucky)
+                self.expect(tries >= scenario.limit, "it has had all its tries")
                 # A failure is excused if an outage or a stop follows before its health check ends.
                 may_be_excused = scenario.requires and scenario.trouble != "none"
                 extra = self.failures[number] > scenario.limit and not may_be_excused

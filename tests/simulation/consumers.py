@@ -235,9 +235,12 @@ class World:
         most = options["concurrency"] * options.get("batch_size", 1)
         self.expect(self.fetching[id(payloads)] <= most, "fetches follow the concurrency")
         self.excused.discard(item.body)
-        # A FIFO message that is running out of receives is fetched and handled during the drain.
-        cannot_go_back = self.scenario.suffix and any(
-            each.receive_count > 1 for each in self.queue.messages() if each.group == item.group
+        # A message that is running out of receives is fetched and handled during the drain, unless
+        # it can be copied. A FIFO message never can, and nor can any once SQS has refused a copy.
+        cannot_go_back = any(
+            each.group == item.group if item.group else self.faulted and each.body == item.body
+            for each in self.queue.messages()
+            if each.receive_count > 1
         )
         try:
             await trio.sleep(seconds)
