@@ -1,5 +1,7 @@
 """A batch handler that retries a message does not go on to the later messages of its group."""
 
+import contextlib
+
 import pytest
 import trio
 
@@ -105,3 +107,47 @@ async def test_a_list_that_is_zipped_with_lazy_results_stays_aligned(
     await run(fifo, handle)
     assert [pair for pair in pairs if pair[0] != pair[1]] == []
     assert len(set(pairs)) == 6
+
+
+@pytest.mark.parametrize("arrange", [iter, list])
+async def test_a_retry_of_a_message_that_is_deleted_already_loses_none_behind_it(
+    fifo, arrange, autojump_clock
+):
+    def handle(messages):
+        for message in arrange(messages):
+            with contextlib.suppress(RuntimeError):
+                store_at_most_once(message.body, message)
+
+    def store_at_most_once(body, message):
+        message.ack(now=True)
+        try:
+            if body == 1:
+                raise OSError("down")
+            stored.append(body)
+        except OSError:
+            message.retry()
+
+    stored = []
+    await run(fifo, handle)
+    assert stored == [0, 10, 11, 2, 3]
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 0], [0, 1, 0, 2], [0, 1, 2, 0, 1, 2]])
+async def test_middleware_that_tries_a_failed_member_again_loses_none_behind_it(
+    fifo, order, autojump_clock
+):
+    async def one_at_a_time(messages, call_next):
+        for index in order if len(messages) == 3 else range(len(messages)):
+            with contextlib.suppress(OSError):
+                await call_next([messages[index]])
+
+    async def handle(messages: list[Message[int]]):
+        if failures:
+            raise failures.pop()
+        stored.extend(message.body for message in messages)
+
+    stored, failures = [], [OSError("down")]
+    fill(fifo, 0, 1, 2, group="A")
+    async with BatchConsumer("orders.fifo", handle, middleware=[one_at_a_time]).running():
+        await fifo.wait_for(acked=3, timeout=1000)
+    assert stored == [0, 1, 2]

@@ -2,6 +2,8 @@
 
 Once a message has been retried or rejected, or has failed inside middleware, the later messages of
 its group will run again after it. A handler that went on to them now would use them out of order.
+A message that is kept from the handler is marked. It then runs again even if the earlier one ends
+as deleted, which it can after `ack(now=True)` or another try by middleware.
 """
 
 from collections.abc import Container, Iterable, Iterator
@@ -23,12 +25,13 @@ class FifoMessage(Message[Any]):
     already, and is going through the list again to give verdicts.
     """
 
-    __slots__ = ("_before", "_failed", "_is_revisited", "_was_read")
+    __slots__ = ("_before", "_failed", "_is_revisited", "_lease", "_was_read")
 
     def __init__(
         self, lease: Lease, before: "FifoMessage | None", failed: Container[object]
     ) -> None:
         super().__init__(lease)
+        self._lease = lease
         self._before = before
         self._failed = failed
         self._was_read = self._is_revisited = False
@@ -37,6 +40,7 @@ class FifoMessage(Message[Any]):
     def body(self) -> Any:
         may_read_again = self._was_read and (self._is_revisited or self.verdict is not None)
         if not may_read_again and self._is_held_back():
+            self._lease.set_left_out(True)
             raise OutOfOrder(
                 f"message {self.id} must wait, because an earlier message of its FIFO group has "
                 "been retried or rejected; loop once over the list that the handler was given, "
@@ -55,8 +59,10 @@ class FifoMessage(Message[Any]):
         return before is not None
 
     def _will_run_again(self) -> bool:
+        if self._lease.is_left_out:
+            return True
         if self.verdict is None:
-            return self._delivery in self._failed
+            return self._lease in self._failed
         return self.verdict is not DELETE
 
 
@@ -79,7 +85,7 @@ class FifoBatch(list[Message[Any]]):
 
     def __init__(self, messages: list[Message[Any]]) -> None:
         # Middleware may have retried or rejected a message already.
-        super().__init__(message for message in messages if not _is_held_back(message))
+        super().__init__(message for message in messages if not _leave_out(message))
         self._reads = 0
 
     def __getitem__(self, index: Any) -> Any:
@@ -106,7 +112,7 @@ class FifoBatch(list[Message[Any]]):
         position = 0
         while position < len(self):
             message = super().__getitem__(position)
-            if self._reads == 1 and _is_held_back(message):
+            if self._reads == 1 and _leave_out(message):
                 del self[position]
             else:
                 yield _revisit(message)
@@ -122,6 +128,14 @@ def split_if_out_of_order(batch: list[Lease], errors: Iterable[BaseException | N
 
 def _is_held_back(message: object) -> bool:
     return isinstance(message, FifoMessage) and message._is_held_back()
+
+
+def _leave_out(message: object) -> bool:
+    """Say whether *message* is to be kept from the handler, and record the answer."""
+    is_held_back = _is_held_back(message)
+    if isinstance(message, FifoMessage):
+        message._lease.set_left_out(is_held_back)
+    return is_held_back
 
 
 def _revisit(item: Any) -> Any:
