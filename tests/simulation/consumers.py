@@ -106,7 +106,7 @@ class World:
         self.earned = set()  # Those whose handler has succeeded or acknowledged them.
         self.excused = set()  # Those whose latest delivery may leave them hidden.
         self.rejected, self.in_hand = set(), set()
-        self.acked_now = set()
+        self.acked_now = {}  # For each body, the `Message` on which `ack(now=True)` was called.
         self.calls = Counter()  # How often each message has reached a handler.
         self.faults_of = Counter()  # How many tries of each message have failed.
         self.at_fault = set()  # Those whose latest try failed, and not for another message.
@@ -115,8 +115,11 @@ class World:
         self.scope, self.app, self.ended_at = trio.CancelScope(), None, None
         self.fetches = Counter()  # How many have begun, for each message.
         self.fetching = Counter()  # How many are running, for each consumer's setting.
-        remove = self.queue._store.remove
-        self.queue._store.remove = lambda stored: (self.note_removal(stored), remove(stored))
+        self.given_back = Counter()  # How often the stop has made each message visible.
+        store = self.queue._store
+        remove, hide = store.remove, store.hide
+        store.remove = lambda stored: (self.note_removal(stored), remove(stored))
+        store.hide = lambda stored, until: (self.note_hiding(stored, until), hide(stored, until))
 
     def expect(self, holds, promise):
         if not holds:
@@ -318,6 +321,8 @@ class World:
         held_up = set()
         for message in messages:
             action = message.verdict and message.verdict.action
+            if self.acked_now.get(message.raw) is message:
+                continue  # It is deleted whatever follows, so it holds up no other message.
             if action != "ack" and (action or is_unfinished):
                 held_up |= {message.group} - {None}
             elif message.group not in held_up:
@@ -328,7 +333,7 @@ class World:
             message.ack()
         elif act == "ack now" and message.verdict is None:
             self.earned.add(message.raw)
-            self.acked_now.add(message.raw)
+            self.acked_now[message.raw] = message
             message.ack(now=True)
         elif act in ("retry", "reject", "defer"):
             self.excused.add(message.raw)
@@ -350,7 +355,7 @@ class World:
     def check_the_start(self, messages):
         if self.is_calm:
             # Middleware that tries twice may pass on a message that it has had deleted.
-            again = self.earned & {message.raw for message in messages} - self.acked_now
+            again = self.earned & {message.raw for message in messages} - self.acked_now.keys()
             self.expect(not again, "a finished message is not repeated")
         if self.scenario.suffix:
             done = self.earned | self.dead_bodies()
@@ -358,6 +363,10 @@ class World:
                 ahead = (i for i in self.scenario.items[: message.body] if i.group == message.group)
                 self.expect(all(item.body in done for item in ahead), "FIFO order holds")
                 done.add(message.raw)
+
+    def note_hiding(self, stored, until):
+        if self.ended_at is not None and until <= trio.current_time():
+            self.given_back[stored.content.message_body] += 1
 
     def note_removal(self, stored):
         body, policy = stored.content.message_body, self.queue._store.settings.redrive
@@ -388,7 +397,9 @@ class World:
             return
         limits = [4] * scenario.redrives
         limits += [scenario.dead_letter.max_receives] if scenario.dead_letter else []
-        deserved = body in self.at_fault and self.faults_of[body] >= min(limits)
+        # For the same reason, another consumer counts as a try each time that a stop gave it back.
+        tries = self.faults_of[body] + (self.given_back[body] if scenario.suffix else 0)
+        deserved = body in self.at_fault and tries >= min(limits)
         self.expect(deserved, "only a message's own failures dead-letter it")
 
     async def note_close(self, client):
