@@ -236,9 +236,9 @@ class World:
 
     async def die(self, began):
         if self.scenario.by_policy and not self.scenario.fifo:
-            # A last receive that came after this handler began may not have been saved by a copy.
-            now = trio.current_time()
-            since = max(began + 1e-9, now - 3 * self.scenario.latency - FULL_BATCH_WAIT)
+            # A last receive whose reply came after this handler began may not have a copy yet.
+            now, latency = trio.current_time(), self.scenario.latency
+            since = max(began - latency + 1e-9, now - 3 * latency - FULL_BATCH_WAIT)
             self.unlucky |= self.receives.between(since, now, least_count=self.scenario.limit)
         self.deaths += not self.process.is_dead
         self.process.kill()
