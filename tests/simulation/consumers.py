@@ -20,7 +20,8 @@ from trioruntime.testing import Observations
 DEFAULT_GRACE_PERIOD = 30
 MOST_STEPS = 200_000
 HURRY = 0.1
-TIME_TO_EMPTY = 900
+# A message may fail several times, and `Backoff` waits for up to 900 seconds after each.
+TIME_TO_EMPTY = 3600
 
 
 def run(seed, end_at_step=None, small=False):
