@@ -112,7 +112,8 @@ class QuarantineGate(Gate):
         self._context = parts.context
         self._leases = parts.leases
         self._polls = parts.polls
-        self._other_gates = (parts.pause, parts.requirements)
+        gates = (parts.pause, parts.requirements, parts.limiter)
+        self._other_gates = [gate for gate in gates if gate is not None]
         self._quarantine = _current_quarantine()
         self._last_began: Callable[[], float] = lambda: -math.inf
         self._has_news = False
@@ -161,7 +162,11 @@ class QuarantineGate(Gate):
 
     def holds(self, suspect: Lease) -> bool:
         """Say whether *suspect* is this consumer's, and its turn is not over."""
-        if suspect is self._chosen and (suspect.strikes is None or suspect.verdict is not None):
+        if suspect is not self._chosen:
+            return False
+        # It is among the suspects again if its call ended before the handler began, as when its
+        # limits could not be reached. It then needs a new turn.
+        if suspect.strikes is None or suspect.verdict or suspect in self.backlog.suspects:
             self._chosen = None
             self.wake()
         return suspect is self._chosen
