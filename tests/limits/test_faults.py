@@ -13,7 +13,7 @@ from trioruntime import Status
 from trioruntime._messaging.ledger import Key, Quota, Request
 from trioruntime.db import CommitUnknown
 from trioruntime.limits import Concurrency, Rate, _round, _store
-from trioruntime.sqs import Message
+from trioruntime.sqs import DeadLetter, Message
 from trioruntime.sqs._consumer import holdings, limiter
 from trioruntime.sqs._consumer.local_limits import LocalLimits
 
@@ -242,3 +242,23 @@ async def test_a_permit_that_expired_while_its_reply_waited_for_trio_is_not_used
     assert blocked
     assert len(left) == len(jobs.started)
     assert min(left) > 0
+
+
+async def test_a_suspect_whose_request_fails_gets_another_turn(
+    target, fifo, local_aws, monkeypatch, caplog
+):
+    async def fail_first_request(store, work):
+        if work.candidates and faults:
+            raise faults.pop()
+        return await exchange(store, work)
+
+    jobs, faults, exchange = Jobs(), [CommitUnknown("as planned")], _store.SqlStore.exchange
+    monkeypatch.setattr(_store.SqlStore, "exchange", fail_first_request)
+    for body in ("a", "b"):
+        fifo.send(body, group=body)
+    for stored in fifo._store.messages.values():
+        stored.receive_count = 2  # Two processes have died with it.
+    dead_letter = DeadLetter(local_aws.create_queue("dead.fifo").name, max_receives=2)
+    async with replica(target, jobs, queue=fifo.name, dead_letter=dead_letter)[0].running():
+        await until(lambda: len(jobs.finished) == 2)
+    assert (sorted(jobs.finished), caplog.text.count("alone, because")) == (["a", "b"], 3)
