@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from tests.sqs.helpers import fill
-from trioruntime.sqs import BatchConsumer, Message
+from trioruntime.sqs import BatchConsumer, DeadLetter, Message
 
 
 class Store(list):
@@ -18,14 +18,25 @@ class Store(list):
             self.append(message.body)
 
 
-async def run(fifo, function):
+def store_unless_1(stored, body):
+    if body == 1:
+        raise OSError("down")
+    stored.append(body)
+
+
+async def run_until_empty(fifo, function, **options):
     async def handle(messages: list[Message[int]]):
         function(messages)
 
+    async with BatchConsumer("orders.fifo", handle, **options).running():
+        await fifo.wait_for(visible=0, hidden=0, timeout=1000)
+
+
+async def run(fifo, function):
     fill(fifo, 0, 1, 2, 3, group="A")
     fill(fifo, 10, 11, group="B")
-    async with BatchConsumer("orders.fifo", handle).running():
-        await fifo.wait_for(acked=6, timeout=1000)
+    await run_until_empty(fifo, function)
+    assert fifo.statistics().acked == 6
 
 
 async def test_the_manuals_sample_stores_each_message_once_and_in_order(
@@ -121,9 +132,7 @@ async def test_a_retry_of_a_message_that_is_deleted_already_loses_none_behind_it
     def store_at_most_once(body, message):
         message.ack(now=True)
         try:
-            if body == 1:
-                raise OSError("down")
-            stored.append(body)
+            store_unless_1(stored, body)
         except OSError:
             message.retry()
 
@@ -151,3 +160,67 @@ async def test_middleware_that_tries_a_failed_member_again_loses_none_behind_it(
     async with BatchConsumer("orders.fifo", handle, middleware=[one_at_a_time]).running():
         await fifo.wait_for(acked=3, timeout=1000)
     assert stored == [0, 1, 2]
+
+
+async def test_a_handler_that_retries_a_deleted_message_and_returns_loses_none_behind_it(
+    fifo, autojump_clock
+):
+    def handle(messages):
+        for message in messages:
+            message.ack(now=True)
+            try:
+                store_unless_1(stored, message.body)
+            except OSError:
+                message.retry()
+                return
+
+    stored = []
+    fill(fifo, 0, 1, 2, 3, group="A")
+    await run_until_empty(fifo, handle)
+    assert stored == [0, 2, 3]
+
+
+@pytest.mark.parametrize("verdict", [lambda each: each.reject("bad"), lambda each: each.retry(0)])
+async def test_a_verdict_on_a_message_whose_body_was_refused_is_void(
+    fifo, local_aws, verdict, autojump_clock
+):
+    def handle(messages):
+        for message in list(messages):
+            try:
+                store_unless_1(stored, message.body)
+            except Exception:
+                verdict(message)
+
+    stored, dead = [], local_aws.create_queue("dead.fifo")
+    fill(fifo, 0, 1, 2, 3, group="A")
+    await run_until_empty(fifo, handle, dead_letter=DeadLetter(dead.name, max_receives=1))
+    assert (stored, [message.body for message in dead.messages()]) == ([0, 2, 3], ["1"])
+
+
+async def test_a_message_that_is_held_back_cannot_be_deleted_at_once(fifo, autojump_clock):
+    def handle(messages):
+        for message in list(messages):
+            if message.raw != "1":
+                message.ack(now=True)
+            store.take(message)
+
+    store = Store()
+    fill(fifo, 0, 1, 2, 3, group="A")
+    await run_until_empty(fifo, handle)
+    assert store == [0, 1, 2, 3]
+
+
+async def test_middleware_sees_a_retry_on_the_messages_that_were_left_out(fifo, autojump_clock):
+    async def skip_repeats(messages, call_next):
+        new = [message for message in messages if message.id not in done]
+        await call_next(new)
+        done.update(message.id for message in new if message.verdict is None)
+
+    def handle(messages):
+        for message in messages:
+            store.take(message)
+
+    store, done = Store(), set()
+    fill(fifo, 0, 1, 2, 3, group="A")
+    await run_until_empty(fifo, handle, middleware=[skip_repeats])
+    assert store == [0, 1, 2, 3]

@@ -302,14 +302,18 @@ class Backlog:
     def _finish_group(self, name: Group, verdicts: Mapping[Lease, Verdict]) -> list[Lease]:
         """Apply the *verdicts* of one group. Return its first message if that is to run at once."""
         group, taken = self._groups[name], self._taken.pop(name)
-        while taken and (group[0].verdict or _verdict_of(group[0], verdicts)) is DELETE:
-            self._failures.decide(group.popleft(), DELETE)
+        while taken and (group[0].verdict or verdicts.get(group[0])) is DELETE:
+            deleted = group.popleft()
+            self._failures.decide(deleted, DELETE)
             taken -= 1
+            if deleted.given not in (None, DELETE):
+                # The handler retried it after `ack(now=True)`, and expects the rest to run again.
+                verdicts = {}
         if not taken:
             self._advance(name)
             return []
         first = group[0]
-        verdict = _verdict_of(first, verdicts)
+        verdict = verdicts.get(first, RERUN)
         # The others must run after the first, so their verdicts and their tries don't count.
         is_split = verdict is RERUN_IN_SMALLER_BATCH
         for follower in itertools.islice(group, 1, taken):
@@ -368,9 +372,3 @@ class Backlog:
             self._leaving.append((lease, verdict))
         else:
             self._failures.decide(lease, verdict)
-
-
-def _verdict_of(member: Lease, verdicts: Mapping[Lease, Verdict]) -> Verdict:
-    """Return the verdict for a *member* of a FIFO group. One that the handler never got is kept."""
-    verdict = verdicts.get(member, RERUN)
-    return RERUN if verdict is DELETE and member.is_left_out else verdict

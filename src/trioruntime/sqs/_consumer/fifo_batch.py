@@ -2,8 +2,8 @@
 
 Once a message has been retried or rejected, or has failed inside middleware, the later messages of
 its group will run again after it. A handler that went on to them now would use them out of order.
-A message that is kept from the handler is marked. It then runs again even if the earlier one ends
-as deleted, which it can after `ack(now=True)` or another try by middleware.
+A message that is kept from the handler gets the verdict `HELD_BACK`. Middleware can see that, and
+no later verdict replaces it.
 """
 
 from collections.abc import Container, Iterable, Iterator
@@ -12,6 +12,7 @@ from typing import Any
 from ..._messaging.message import DELETE, Message
 from .lease import Lease
 from .redaction import related_errors
+from .verdicts import HELD_BACK
 
 
 class OutOfOrder(RuntimeError):
@@ -38,16 +39,36 @@ class FifoMessage(Message[Any]):
 
     @property
     def body(self) -> Any:
-        may_read_again = self._was_read and (self._is_revisited or self.verdict is not None)
-        if not may_read_again and self._is_held_back():
-            self._lease.set_left_out(True)
+        self._refuse_if_held_back()
+        self._was_read = True
+        return self._body
+
+    def ack(self, *, now: bool = False) -> None:
+        if now:
+            self._refuse_if_held_back()
+        super().ack(now=now)
+
+    def _refuse_if_held_back(self) -> None:
+        has_verdict = self.verdict is not None and self.verdict is not HELD_BACK
+        may_read_again = self._was_read and (self._is_revisited or has_verdict)
+        if not may_read_again and self._leave_out():
             raise OutOfOrder(
                 f"message {self.id} must wait, because an earlier message of its FIFO group has "
                 "been retried or rejected; loop once over the list that the handler was given, "
                 "which leaves such messages out"
             )
-        self._was_read = True
-        return self._body
+
+    def _leave_out(self) -> bool:
+        """Say whether the message is to be kept from the handler, and set its verdict to match."""
+        is_held_back = self._is_held_back()
+        if is_held_back and self.verdict in (None, DELETE):
+            self._lease.replace_given(HELD_BACK)
+        return is_held_back
+
+    def _offer_again(self) -> None:
+        """Undo `_leave_out`, as middleware may since have had the earlier message handled."""
+        if self.verdict is HELD_BACK:
+            self._lease.replace_given(None)
 
     def _note_revisit(self) -> None:
         self._is_revisited = True
@@ -59,8 +80,6 @@ class FifoMessage(Message[Any]):
         return before is not None
 
     def _will_run_again(self) -> bool:
-        if self._lease.is_left_out:
-            return True
         if self.verdict is None:
             return self._lease in self._failed
         return self.verdict is not DELETE
@@ -84,6 +103,9 @@ class FifoBatch(list[Message[Any]]):
     """
 
     def __init__(self, messages: list[Message[Any]]) -> None:
+        for message in messages:
+            if isinstance(message, FifoMessage):
+                message._offer_again()
         # Middleware may have retried or rejected a message already.
         super().__init__(message for message in messages if not _leave_out(message))
         self._reads = 0
@@ -126,20 +148,12 @@ def split_if_out_of_order(batch: list[Lease], errors: Iterable[BaseException | N
             lease.limit_batch(len(batch))
 
 
-def _is_held_back(message: object) -> bool:
-    return isinstance(message, FifoMessage) and message._is_held_back()
-
-
 def _leave_out(message: object) -> bool:
-    """Say whether *message* is to be kept from the handler, and record the answer."""
-    is_held_back = _is_held_back(message)
-    if isinstance(message, FifoMessage):
-        message._lease.set_left_out(is_held_back)
-    return is_held_back
+    return isinstance(message, FifoMessage) and message._leave_out()
 
 
 def _revisit(item: Any) -> Any:
     """Return *item*, which the list is handing out, and note it if it is held back by now."""
-    if _is_held_back(item):
+    if isinstance(item, FifoMessage) and item._is_held_back():
         item._note_revisit()
     return item

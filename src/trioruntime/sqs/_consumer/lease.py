@@ -80,7 +80,6 @@ class Lease:
         given: The verdict that the handler or its middleware has asked for.
         verdict: The final verdict.
         saw_stopping: Whether the handler has read `message.stopping` as true.
-        is_left_out: Whether a FIFO batch has kept it from the handler, as it had to wait its turn.
         attempt: The number of the message's next or present try. Only its own tries count.
         reruns: How often it has failed and been kept for another try, without a new receive.
         outages: How often it has met an outage.
@@ -106,7 +105,6 @@ class Lease:
         "handler_state",
         "heartbeat_done",
         "is_explained",
-        "is_left_out",
         "lost",
         "max_batch",
         "outages",
@@ -134,7 +132,7 @@ class Lease:
         self.content: Content | None = None
         self.given: Verdict | None = None
         self.verdict: Verdict | None = None
-        self.saw_stopping = self.is_left_out = False
+        self.saw_stopping = False
         self.attempt = 1
         self.reruns = self.outages = self.max_batch = 0
         self.is_explained = True
@@ -213,9 +211,6 @@ class Lease:
 
     def replace_given(self, verdict: Verdict | None) -> None:
         self.given = verdict
-
-    def set_left_out(self, is_left_out: bool) -> None:
-        self.is_left_out = is_left_out
 
     def allowed_visibility(self, seconds: float, now: float) -> int:
         """Return the visibility timeout nearest to *seconds* that SQS would still accept."""
@@ -301,7 +296,7 @@ class Lease:
         if type(self.content) is Decoded:
             # The handler may have changed the body, so the next try decodes it again.
             self.content = self.content.source or Deferred(self.content.route)
-        self.saw_stopping = self.is_left_out = False
+        self.saw_stopping = False
         self.attempt += is_own_try
         self.reruns += is_own_try
         self.outages += is_outage

@@ -83,7 +83,8 @@ class Rerun(Verdict):
 GIVE_BACK = Excused(delay=0)
 GIVE_BACK_AT_EXPIRY = Excused()
 RERUN = Rerun(delay=0)
-# These two are compared with `is`.
+# These three are compared with `is`.
+HELD_BACK = Rerun(delay=0)
 RERUN_AFTER_OUTAGE = Rerun(delay=0)
 RERUN_IN_SMALLER_BATCH = Rerun(delay=0)
 # `FailurePolicy` gives this its reason.
@@ -96,6 +97,8 @@ def verdict_for(ending: Ending, given: Verdict | None, policy: Policy) -> Verdic
     if cause is Cause.STILL_RUNNING:
         # The handler may yet finish, so no other consumer may have the message now.
         return GIVE_BACK_AT_EXPIRY
+    if given is HELD_BACK:
+        return RERUN
     if given is DELETE:
         if ending.returned:
             return DELETE
