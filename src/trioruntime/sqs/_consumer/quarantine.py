@@ -112,8 +112,7 @@ class QuarantineGate(Gate):
         self._context = parts.context
         self._leases = parts.leases
         self._polls = parts.polls
-        gates = (parts.pause, parts.requirements, parts.limiter)
-        self._other_gates = [gate for gate in gates if gate is not None]
+        self._other_gates = (parts.pause, parts.requirements)
         self._quarantine = _current_quarantine()
         self._last_began: Callable[[], float] = lambda: -math.inf
         self._has_news = False
