@@ -10,7 +10,7 @@ import trio
 from tests.simulation.broken_telemetry import failing_observer
 from tests.simulation.scenario import ENTRY_STUMBLE, FAILURES, Scenario
 from tests.simulation.scheduling import run_seeded
-from trioruntime import App, State
+from trioruntime import App, Backoff, State
 from trioruntime.aws import AwsClient, AwsError
 from trioruntime.local import LocalAws
 from trioruntime.sqs import BatchConsumer, Consumer, Message
@@ -20,8 +20,9 @@ from trioruntime.testing import Observations
 DEFAULT_GRACE_PERIOD = 30
 MOST_STEPS = 200_000
 HURRY = 0.1
-# A message may fail several times, and `Backoff` waits for up to 900 seconds after each.
-TIME_TO_EMPTY = 3600
+TIME_TO_EMPTY = 900
+# A FIFO follower's receives can count as tries, so `Backoff` may reach its limit several times.
+TIME_TO_EMPTY_WITH_LONG_BACKOFFS = 3600
 
 
 def run(seed, end_at_step=None, small=False):
@@ -107,7 +108,7 @@ class World:
         self.earned = set()  # Those whose handler has succeeded or acknowledged them.
         self.excused = set()  # Those whose latest delivery may leave them hidden.
         self.rejected, self.in_hand = set(), set()
-        self.acked_now = {}  # For each body, the `Message` on which `ack(now=True)` was called.
+        self.acked_now = set()
         self.calls = Counter()  # How often each message has reached a handler.
         self.faults_of = Counter()  # How many tries of each message have failed.
         self.at_fault = set()  # Those whose latest try failed, and not for another message.
@@ -116,7 +117,8 @@ class World:
         self.scope, self.app, self.ended_at = trio.CancelScope(), None, None
         self.fetches = Counter()  # How many have begun, for each message.
         self.fetching = Counter()  # How many are running, for each consumer's setting.
-        self.given_back = Counter()  # How often the stop has made each message visible.
+        self.failed_on = {}  # The receive on which each message last failed during the stop.
+        self.given_back = Counter()  # How often the stop has released each without a failure.
         store = self.queue._store
         remove, hide = store.remove, store.hide
         store.remove = lambda stored: (self.note_removal(stored), remove(stored))
@@ -188,7 +190,9 @@ class World:
         await trio.sleep(5)  # For the last faults to strike.
         self.local.clear_faults()
         consumers[0].resume()
-        with trio.move_on_after(TIME_TO_EMPTY):
+        backs_off = any(isinstance(each["retry"], Backoff) for each in self.scenario.consumers)
+        is_slow = backs_off and self.scenario.suffix
+        with trio.move_on_after(TIME_TO_EMPTY_WITH_LONG_BACKOFFS if is_slow else TIME_TO_EMPTY):
             while self.queue.messages():
                 await trio.sleep(1)
         self.expect(not self.queue.messages(), "the queue empties once the faults are over")
@@ -308,6 +312,9 @@ class World:
 
     def note_failure(self, bodies):
         self.faults_of.update(bodies)
+        if self.ended_at is not None:
+            failed = (each for each in self.queue.messages() if each.body in bodies)
+            self.failed_on |= {each.body: each.receive_count for each in failed}
         if len(bodies) == 1:
             self.at_fault |= bodies
 
@@ -322,8 +329,6 @@ class World:
         held_up = set()
         for message in messages:
             action = message.verdict and message.verdict.action
-            if self.acked_now.get(message.raw) is message:
-                continue  # It is deleted whatever follows, so it holds up no other message.
             if action != "ack" and (action or is_unfinished):
                 held_up |= {message.group} - {None}
             elif message.group not in held_up:
@@ -334,7 +339,7 @@ class World:
             message.ack()
         elif act == "ack now" and message.verdict is None:
             self.earned.add(message.raw)
-            self.acked_now[message.raw] = message
+            self.acked_now.add(message.raw)
             message.ack(now=True)
         elif act in ("retry", "reject", "defer"):
             self.excused.add(message.raw)
@@ -356,7 +361,7 @@ class World:
     def check_the_start(self, messages):
         if self.is_calm:
             # Middleware that tries twice may pass on a message that it has had deleted.
-            again = self.earned & {message.raw for message in messages} - self.acked_now.keys()
+            again = self.earned & {message.raw for message in messages} - self.acked_now
             self.expect(not again, "a finished message is not repeated")
         if self.scenario.suffix:
             done = self.earned | self.dead_bodies()
@@ -366,8 +371,9 @@ class World:
                 done.add(message.raw)
 
     def note_hiding(self, stored, until):
+        body = stored.content.message_body
         if self.ended_at is not None and until <= trio.current_time():
-            self.given_back[stored.content.message_body] += 1
+            self.given_back[body] += self.failed_on.get(body) != stored.receive_count
 
     def note_removal(self, stored):
         body, policy = stored.content.message_body, self.queue._store.settings.redrive
