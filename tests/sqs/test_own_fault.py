@@ -10,6 +10,7 @@ from tests.sqs.helpers import Handler, calls, counts, fail, fill
 from trioruntime import App, Backoff, Capacity, Component, Status
 from trioruntime.local import Fault
 from trioruntime.sqs import BatchConsumer, Consumer, DeadLetter, Message
+from trioruntime.testing._process import Network, Process
 
 NOTE = "trioruntime.dead_letter"
 
@@ -424,3 +425,46 @@ async def test_a_paused_consumers_suspect_holds_up_no_other_consumer(local_aws, 
         other.send("b")
         await other.wait_for(acked=1, timeout=1)
     assert handler.finished[0] == "b"
+
+
+async def die_of_fatal(local_aws, queue, dead):
+    """Run a replica that has handled a message already, and so takes followers, until it dies."""
+
+    async def handle(body: str):
+        if body == "fatal":
+            process.kill()
+            await trio.sleep_forever()
+
+    process, dead_letter = Process(), DeadLetter(dead.name, max_receives=2)
+    queue.send("quick", group="other")
+    consumer = Consumer(queue.name, handle, dead_letter=dead_letter)
+    with local_aws._gateway.intercepted(Network()):
+        await process.run(App(consumer, signals=False).serve)
+
+
+def receive_counts(queue):
+    return [message.receive_count for message in queue.messages() if message.group == "A"]
+
+
+async def test_a_suspect_that_kills_comes_back_without_its_followers(
+    local_aws, fifo, autojump_clock
+):
+    dead = local_aws.create_queue("dead.fifo")
+    fill(fifo, "fatal", "a", "b", group="A")
+    for stored in fifo._store.messages.values():
+        stored.receive_count = 2
+        fifo._store.hide(stored, 10)
+    await die_of_fatal(local_aws, fifo, dead)
+    assert receive_counts(fifo) == [3, 3, 3]
+    await die_of_fatal(local_aws, fifo, dead)
+    assert receive_counts(fifo) == [4, 3, 3]
+
+
+async def test_followers_with_the_count_of_a_convicted_killer_are_handled(make, autojump_clock):
+    queues, handler = make(5, ".fifo"), Handler()
+    fill(queues.orders, "fatal", "a", "b", group="A")
+    for stored in queues.orders._store.messages.values():
+        stored.receive_count = 7 if queues.options else 4
+    async with queues.consumer(handler).running():  # A new consumer takes one at a time.
+        await queues.emptied()
+    assert (handler.finished, queues.dead_bodies()) == (["a", "b"], ["fatal"])

@@ -25,7 +25,6 @@ from .acknowledge import Acknowledger
 from .capacity import Slots
 from .convert import Converter
 from .gates import Gates, Pause
-from .heartbeat import Heartbeat
 from .idle import IdleWatch
 from .invoke import Invoker
 from .lease import Lease
@@ -118,9 +117,8 @@ class Consumer(AwsComponent):
                 nursery.start_soon(self._acknowledger.run, name=f"{self.name} ack")
                 if parts.limiter is not None:
                     nursery.start_soon(parts.limiter.run, name=f"{self.name} limits")
-                if self._options.heartbeat:
-                    heartbeat = Heartbeat(parts.context, parts.leases)
-                    nursery.start_soon(heartbeat.run, name=f"{self.name} heartbeat")
+                if parts.heartbeat is not None:
+                    nursery.start_soon(parts.heartbeat.run, name=f"{self.name} heartbeat")
                 if warn_after := self._options.warn_after:
                     nursery.start_soon(warn_of_overdue, parts.context, parts.leases, warn_after)
                 with self._gates.watching(self._reset_idle_if_closed):

@@ -33,10 +33,10 @@ def due_extensions(
         for lease in snapshot
         # A lease that has run out is never renewed. SQS may accept its receipt handle although
         # another consumer has the message by now.
-        if 0 < lease.expires_at - now <= margin
+        if 0 < lease.expires_at - now <= margin + lease.lag
         and must_stay_hidden(lease)
         # Close to SQS's limit of 12 hours, an extension would gain no time.
-        and now + lease.allowed_visibility(visibility, now) > lease.expires_at
+        and now + lease.allowed_visibility(visibility + lease.lag, now) > lease.expires_at
     ]
 
 
@@ -120,7 +120,9 @@ class Sender:
             due = due_extensions(claim.leases, began, visibility=self._visibility, margin=margin)
             if not due:
                 return Report()
-            changes = [lease.visibility_change(self._visibility, began) for lease in due]
+            changes = [
+                lease.visibility_change(self._visibility + lease.lag, began) for lease in due
+            ]
             results = await queue.change_visibility(changes)
             report = Report(seconds=self._now() - began)
             with self._lock:

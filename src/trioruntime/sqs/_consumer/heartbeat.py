@@ -63,6 +63,12 @@ class Heartbeat:
                     with trio.CancelScope() as self._until_next_scan:
                         await trio.sleep_until(next_scan)
 
+    def hide_longer(self, leases: list[Lease]) -> None:
+        """From now on, hide *leases* for two visibility timeouts at a time."""
+        for lease in leases:
+            lease.set_lag(self._context.visibility)
+        self._scan_now()
+
     def _on_report(self, report: Report) -> None:
         """Pass *report* from the standby thread, on which this runs, to Trio's thread."""
         self._standby_reports.append(report)
@@ -80,7 +86,7 @@ class Heartbeat:
                 self._lose(lease, "its visibility ran out")
         kept = [lease for lease in self._leases if must_stay_hidden(lease)]
         due = due_extensions(kept, now, visibility=self._context.visibility, margin=self._margin)
-        for batch in in_batches([lease for lease in due if not _is_in_flight(lease)]):
+        for batch in in_batches([lease for lease in due if not lease.is_being_extended]):
             # The leases are claimed here and not in the new task, so that a scan which comes before
             # that task starts leaves them out.
             nursery.start_soon(self._extend, self._sender.claim(batch))
@@ -113,7 +119,3 @@ class Heartbeat:
             context.observe(Stage.HEARTBEAT, errors[0].outcome, seconds=seconds, count=len(errors))
             text = "%s could not extend the visibility of %d messages: %s"
             self._fault.warning(text, context.name, len(errors), errors[0])
-
-
-def _is_in_flight(lease: Lease) -> bool:
-    return lease.heartbeat_done is not None and not lease.heartbeat_done.is_set()

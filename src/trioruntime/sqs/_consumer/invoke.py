@@ -99,6 +99,7 @@ class Invoker:
                 leases.remove(lease)
             elif lease.strikes is not None:
                 self._quarantine.notice_suspect()
+                self._quarantine.spare_followers(lease, leases)
         return leases
 
     async def run(self, converted: trio.MemoryReceiveChannel[list[Lease]]) -> None:

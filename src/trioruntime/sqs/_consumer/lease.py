@@ -87,6 +87,7 @@ class Lease:
         is_explained: Whether it is known how its previous try ended, if it had one.
         strikes: For a message that is suspected of killing the process, how often it has run alone.
             It is `None` for any other.
+        lag: For how many seconds longer than the visibility timeout the heartbeat hides it.
         ticket: What is kept while it waits for a limit.
         heartbeat_done: Is set when the latest heartbeat call for this message has ended.
         lost: Whether SQS may have shown the message to another consumer. It is a flag and not a
@@ -105,6 +106,7 @@ class Lease:
         "handler_state",
         "heartbeat_done",
         "is_explained",
+        "lag",
         "lost",
         "max_batch",
         "outages",
@@ -134,7 +136,7 @@ class Lease:
         self.verdict: Verdict | None = None
         self.saw_stopping = False
         self.attempt = 1
-        self.reruns = self.outages = self.max_batch = 0
+        self.reruns = self.outages = self.max_batch = self.lag = 0
         self.is_explained = True
         self.strikes: int | None = None
         self.heartbeat_done: trio.Event | None = None
@@ -178,6 +180,10 @@ class Lease:
     @property
     def is_removed(self) -> bool:
         return self._verdict_state is _REMOVED
+
+    @property
+    def is_being_extended(self) -> bool:
+        return self.heartbeat_done is not None and not self.heartbeat_done.is_set()
 
     @property
     def retry_delay(self) -> float:
@@ -236,6 +242,9 @@ class Lease:
         self.received = received
         self._asked_at = asked_at
         self.extended(expires_at)
+
+    def set_lag(self, seconds: int) -> None:
+        self.lag = seconds
 
     def heartbeat_began(self, done: trio.Event) -> None:
         self.heartbeat_done = done

@@ -17,6 +17,7 @@ from .capacity import PollStatus
 from .context import ConsumerContext, guard_observe
 from .failures import FailurePolicy
 from .gates import Concurrency, Gates, Pause
+from .heartbeat import Heartbeat
 from .lease import HandlerLink
 from .leases import LeaseTable
 from .limiter import Limiter
@@ -47,6 +48,7 @@ class ConsumerParts:
     requirements: Requirements
     tries: Tries
     failures: FailurePolicy
+    heartbeat: Heartbeat | None
     limiter: Limiter | None
     forwarder: Forwarder | None
     may_poll_changed: Notifier
@@ -122,6 +124,7 @@ async def create_parts(
         requirements=requirements,
         tries=tries,
         failures=failures,
+        heartbeat=Heartbeat(context, leases) if options.heartbeat else None,
         limiter=limiter,
         forwarder=plan.forwarder,
         may_poll_changed=may_poll_changed,

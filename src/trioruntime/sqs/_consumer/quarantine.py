@@ -112,6 +112,7 @@ class QuarantineGate(Gate):
         self._context = parts.context
         self._leases = parts.leases
         self._polls = parts.polls
+        self._heartbeat = parts.heartbeat
         self._other_gates = (parts.pause, parts.requirements)
         self._quarantine = _current_quarantine()
         self._last_began: Callable[[], float] = lambda: -math.inf
@@ -147,6 +148,18 @@ class QuarantineGate(Gate):
         self._quarantine.close()
         self._notify()
 
+    def spare_followers(self, suspect: Lease, received: list[Lease]) -> None:
+        """Have a FIFO *suspect* come back without its followers, if the process dies of it.
+
+        Followers that came with it every time would have its count, and would be convicted next.
+        Only a suspect with no strike is parted from them. After a strike that would be too late,
+        and they are safer with it, where they are seen to be followers.
+        """
+        if self._heartbeat and self._context.queue.address.fifo and suspect.strikes == 0:
+            first, *followers = [each for each in received if each.group == suspect.group]
+            if first is suspect and followers:
+                self._heartbeat.hide_longer(followers)
+
     def notice_copy(self, lease: Lease) -> None:
         """Keep the possible killers waiting until a copy has replaced *lease*."""
         self._copied.append(lease)
@@ -174,6 +187,7 @@ class QuarantineGate(Gate):
         return (
             (polls_may_stay or not self._polls.open)
             and not self._leases.unsent
+            and not any(lease.lag and lease.is_being_extended for lease in self._leases)
             and self._last_began() + MAX_WAIT_FOR_HANDLER <= self._context.now()
         )
 

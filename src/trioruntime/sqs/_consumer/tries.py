@@ -35,6 +35,10 @@ STRIKE_PERIOD = 16
 MAX_HANDLER_TIME_FOR_FOLLOWERS = 1
 MAX_RECEIVES_WITHOUT_FOLLOWERS = 2
 
+# For this many visibility timeouts after a conviction, the rest of that FIFO group counts as the
+# killer's followers. Another killer needs at least four to reach its own conviction.
+VISIBILITIES_AFTER_CONVICTION = 3
+
 # The most messages whose earlier tries are remembered.
 MAX_REMEMBERED = 10_000
 
@@ -73,6 +77,8 @@ class Tries:
         # Without a dead-letter queue the plan has not asked SQS, so a copy is tried when needed.
         self.may_send = plan.may_copy or (self.limit == math.inf and not self._fifo)
         self._records: dict[str, Record] = {}
+        # The FIFO groups whose killer has just been convicted, and until when that matters.
+        self._killers_groups: dict[str | None, float] = {}
         self._suspect_from = self.limit + 1
         if self.retries_in_place:
             # SQS moves a message that has had all its receives, so its strikes must come before.
@@ -115,11 +121,22 @@ class Tries:
             attributes = received.message_attributes
             is_copy = attributes is not None and COPY_ATTRIBUTE in attributes
             if is_copy or received.attributes.approximate_receive_count != "1":
-                self._count(lease, is_follower=lease.group in groups)
+                self._count(lease, is_follower=lease.group in groups or self._follows_killer(lease))
+                if self._fifo and lease.is_convicted:
+                    self._note_killer(lease)
                 counted.append(lease)
             if self._fifo:
                 groups.add(lease.group)
         return counted
+
+    def _follows_killer(self, lease: Lease) -> bool:
+        return self._context.now() < self._killers_groups.get(lease.group, -math.inf)
+
+    def _note_killer(self, lease: Lease) -> None:
+        now = self._context.now()
+        groups = {group: until for group, until in self._killers_groups.items() if until > now}
+        groups[lease.group] = now + VISIBILITIES_AFTER_CONVICTION * self._context.visibility
+        self._killers_groups = groups
 
     def _count(self, lease: Lease, *, is_follower: bool) -> None:
         received = lease.received
@@ -140,7 +157,7 @@ class Tries:
         if strikes is not None and strikes > MAX_STRIKES and received.copy_mark is None:
             strikes = MAX_STRIKES if strikes % STRIKE_PERIOD == MAX_STRIKES else strikes % 2
         if is_follower:
-            # The message before it has not been deleted, so its receives were that message's.
+            # Its receives were those of the message before it, which had not been deleted.
             attempt = record.tries + 1
             strikes = None if strikes is None else 0
         lease.counted(attempt, is_explained=is_explained, strikes=strikes)
