@@ -44,7 +44,7 @@ class FifoMessage(Message[Any]):
         return self._body
 
     def ack(self, *, now: bool = False) -> None:
-        if now:
+        if now and not self._was_read:
             self._refuse_if_held_back()
         super().ack(now=now)
 
