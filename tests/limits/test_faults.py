@@ -244,7 +244,7 @@ async def test_a_permit_that_expired_while_its_reply_waited_for_trio_is_not_used
     assert min(left) > 0
 
 
-async def test_a_suspect_whose_request_fails_gets_another_turn(
+async def test_a_suspect_whose_request_fails_asks_again(
     target, fifo, local_aws, monkeypatch, caplog
 ):
     async def fail_first_request(store, work):
@@ -261,4 +261,4 @@ async def test_a_suspect_whose_request_fails_gets_another_turn(
     dead_letter = DeadLetter(local_aws.create_queue("dead.fifo").name, max_receives=2)
     async with replica(target, jobs, queue=fifo.name, dead_letter=dead_letter)[0].running():
         await until(lambda: len(jobs.finished) == 2)
-    assert (sorted(jobs.finished), caplog.text.count("alone, because")) == (["a", "b"], 3)
+    assert (sorted(jobs.finished), caplog.text.count("alone, because")) == (["a", "b"], 2)

@@ -446,11 +446,12 @@ def receive_counts(queue):
     return [message.receive_count for message in queue.messages() if message.group == "A"]
 
 
+@pytest.mark.parametrize("ahead", [[], ["good"]])
 async def test_a_suspect_that_kills_comes_back_without_its_followers(
-    local_aws, fifo, autojump_clock
+    local_aws, fifo, ahead, autojump_clock
 ):
     dead = local_aws.create_queue("dead.fifo")
-    fill(fifo, "fatal", "a", "b", group="A")
+    fill(fifo, *ahead, "fatal", "a", "b", group="A")
     for stored in fifo._store.messages.values():
         stored.receive_count = 2
         fifo._store.hide(stored, 10)

@@ -27,13 +27,20 @@ def must_stay_hidden(lease: Lease) -> bool:
 def due_extensions(
     snapshot: Iterable[Lease], now: float, *, visibility: int, margin: float
 ) -> list[Lease]:
-    """Return the leases that have *margin* seconds or less left, and should be extended."""
+    """Return the leases that have *margin* seconds or less left, and should be extended.
+
+    A lease's `lag` does not count as time left. One whose lag SQS has not been told is due at once.
+    """
     return [
         lease
         for lease in snapshot
         # A lease that has run out is never renewed. SQS may accept its receipt handle although
         # another consumer has the message by now.
-        if 0 < lease.expires_at - now <= margin + lease.lag
+        if now < lease.expires_at
+        and (
+            lease.expires_at - now <= margin + lease.lag
+            or (lease.lag and lease.expires_at <= lease.received_at + visibility)
+        )
         and must_stay_hidden(lease)
         # Close to SQS's limit of 12 hours, an extension would gain no time.
         and now + lease.allowed_visibility(visibility + lease.lag, now) > lease.expires_at

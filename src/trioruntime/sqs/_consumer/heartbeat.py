@@ -63,10 +63,10 @@ class Heartbeat:
                     with trio.CancelScope() as self._until_next_scan:
                         await trio.sleep_until(next_scan)
 
-    def hide_longer(self, leases: list[Lease]) -> None:
-        """From now on, hide *leases* for two visibility timeouts at a time."""
-        for lease in leases:
-            lease.set_lag(self._context.visibility)
+    def stagger(self, leases: list[Lease], seconds: int) -> None:
+        """Until its handler has ended, hide each of *leases* *seconds* longer than the last."""
+        for place, lease in enumerate(leases, 1):
+            lease.set_lag(place * seconds)
         self._scan_now()
 
     def _on_report(self, report: Report) -> None:

@@ -295,6 +295,7 @@ class Lease:
     def clear_suspicion(self) -> None:
         self.is_explained = True
         self.strikes = None
+        self.lag = 0
 
     def keep_for_rerun(self, *, is_own_try: bool, is_outage: bool = False) -> None:
         """Prepare for another try. A rejection stands, and waits only for its turn in a group."""

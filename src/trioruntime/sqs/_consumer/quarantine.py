@@ -31,6 +31,9 @@ MAX_TIME_ALONE = 60
 # A poll that stays open for this many seconds has found no further suspect.
 MAX_WAIT_FOR_POLL = 0.5
 
+# Each follower of a suspect is hidden for this many seconds longer than the message before it.
+STAGGER = 5
+
 # The most seconds for which a retry waits for the copies of messages on their last receive.
 MAX_WAIT_FOR_COPIES = 2
 
@@ -77,6 +80,9 @@ class Quarantine:
             if member.tries.can_copy(lease):
                 delay = 0 if self.is_closed else MAX_TIME_ALONE
                 member.backlog.dismiss(lease, Excused(delay=delay))
+            elif lease is self.suspect:
+                # Its call ended before the handler began, as when its limits could not be reached.
+                member.resume(lease)
         polls_may_stay = now >= self._closed_at + MAX_WAIT_FOR_POLL
         if self.suspect is None and all(each.is_quiet(polls_may_stay) for each in self.members):
             self.suspect, member = waiting[0]
@@ -149,16 +155,16 @@ class QuarantineGate(Gate):
         self._notify()
 
     def spare_followers(self, suspect: Lease, received: list[Lease]) -> None:
-        """Have a FIFO *suspect* come back without its followers, if the process dies of it.
+        """Have a FIFO *suspect* and its followers come back one by one, if the process dies.
 
-        Followers that came with it every time would have its count, and would be convicted next.
+        Followers that came with a killer every time would have its count, and be convicted next.
         Only a suspect with no strike is parted from them. After a strike that would be too late,
         and they are safer with it, where they are seen to be followers.
         """
         if self._heartbeat and self._context.queue.address.fifo and suspect.strikes == 0:
             first, *followers = [each for each in received if each.group == suspect.group]
             if first is suspect and followers:
-                self._heartbeat.hide_longer(followers)
+                self._heartbeat.stagger(followers, STAGGER)
 
     def notice_copy(self, lease: Lease) -> None:
         """Keep the possible killers waiting until a copy has replaced *lease*."""
@@ -174,11 +180,7 @@ class QuarantineGate(Gate):
 
     def holds(self, suspect: Lease) -> bool:
         """Say whether *suspect* is this consumer's, and its turn is not over."""
-        if suspect is not self._chosen:
-            return False
-        # It is among the suspects again if its call ended before the handler began, as when its
-        # limits could not be reached. It then needs a new turn.
-        if suspect.strikes is None or suspect.verdict or suspect in self.backlog.suspects:
+        if suspect is self._chosen and (suspect.strikes is None or suspect.verdict is not None):
             self._chosen = None
             self.wake()
         return suspect is self._chosen
@@ -195,6 +197,9 @@ class QuarantineGate(Gate):
         text = "%s runs message %s alone, because the process may have died during its last try"
         logger.warning(text, self._context.name, suspect.received.first_id)
         self._chosen = suspect
+        self.resume(suspect)
+
+    def resume(self, suspect: Lease) -> None:
         self.backlog.resume(suspect)
         self.wake()
 
