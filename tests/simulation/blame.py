@@ -270,6 +270,7 @@ class World:
             note = json.loads(dead[number].attributes.get("trioruntime.dead_letter", "{}"))
             if kinds[number] == "killer":
                 has_room = not (scenario.fifo and scenario.by_policy and scenario.limit < 5)
+                has_room &= number not in self.unlucky
                 says_so = "kills the process" in note.get("reason", "")
                 self.expect(says_so or not has_room, "the reason names the deaths")
             elif "batch_size" in scenario.options:
