@@ -8,7 +8,7 @@ import heapq
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from ..._messaging.ledger import Key
@@ -213,6 +213,12 @@ class Backlog:
                 self._slots.release(len(batch) - len(reruns))
         while reruns:
             self._make_ready(reruns.pop(), is_first=True)
+
+    def behind_rejected(self) -> Iterator[Lease]:
+        """Yield the followers that wait for `forwarded`."""
+        for first, *followers in self._groups.values():
+            if first.verdict is not None and first.verdict.action is Action.REJECT:
+                yield from followers
 
     def forwarded(self, lease: Lease) -> None:
         """Go on with the group of a rejected message, now that its copy has been sent or failed."""

@@ -185,7 +185,9 @@ class Invoker:
 
     def _is_drained(self) -> bool:
         has_work = self._parts.concurrency.active or self._backlog.lines.count
-        return not (has_work or self._quarantine.has_runnable_suspect)
+        if has_work or self._quarantine.has_runnable_suspect:
+            return False
+        return not any(map(self._parts.tries.cannot_go_back, self._backlog.behind_rejected()))
 
     async def _run_timer(self) -> None:
         while True:

@@ -151,7 +151,9 @@ class QuarantineGate(Gate):
 
     def notice_suspect(self) -> None:
         """Stop the other work at once. The suspect may still be on its way to the backlog."""
-        self._quarantine.close()
+        # Only a member opens the quarantine again, and a dead letter can be sent after `run` ends.
+        if self in self._quarantine.members:
+            self._quarantine.close()
         self._notify()
 
     def spare_followers(self, suspect: Lease, received: list[Lease]) -> None:
