@@ -299,7 +299,7 @@ MUTANTS = [
     Mutant(
         "the heartbeat never extends a message",
         "sqs/_consumer/consumer.py",
-        "if self._options.heartbeat:",
+        "if parts.heartbeat is not None:",
         "if False:",
     ),
     Mutant(
