@@ -19,6 +19,7 @@ import random
 import uuid
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 import trio
 
@@ -115,7 +116,7 @@ class Admission:
             for lease in leases:
                 # A message that has left the call may have its permits from another call by now.
                 if lease in call.batch:
-                    self._limiter.release(lease)
+                    self._caller.threads.after_thread(task, partial(self._limiter.release, lease))
 
     def room_for_parked(self) -> tuple[int, Counter[Key]]:
         unstarted = Counter(

@@ -81,6 +81,7 @@ class Caller:
         running: The call in each task whose handler has begun, oldest first.
         waiting: The cancel scope of each call that waits for its payloads or for a thread.
         progress_at: When a handler last began.
+        threads: Runs the blocking handlers.
     """
 
     def __init__(
@@ -98,7 +99,7 @@ class Caller:
         self._backlog = backlog
         self._failures = failures
         self._recorder = EndingRecorder(context, failures, stopping)
-        self._threads = threads
+        self.threads = threads
         self._stopping = stopping
         self._fifo = context.queue.address.fifo
         self._takes_list = context.options.batching.takes_list
@@ -131,7 +132,7 @@ class Caller:
         self, run: Run, call: Call, task: trio.lowlevel.Task, scope: trio.CancelScope
     ) -> None:
         """Call *run*, but a `def` handler first waits for a token of the user's `limiter`."""
-        limiter = self._threads.limiter
+        limiter = self.threads.limiter
         routes = (each.content.route for each in call.batch if type(each.content) is Decoded)
         if limiter is None or all(route.is_async for route in routes):
             await run(call, task, scope)
@@ -276,7 +277,7 @@ class Caller:
         """Return the awaitable that runs the handler."""
         if route.is_async:
             return route.handler(argument)
-        return self._threads.run(route.handler, argument, partial(self._held_back, call, scope))
+        return self.threads.run(route.handler, argument, partial(self._held_back, call, scope))
 
     @contextmanager
     def counted_as_waiting(self, call: Call, scope: trio.CancelScope | None) -> Iterator[None]:

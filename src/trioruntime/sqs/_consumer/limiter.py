@@ -149,17 +149,18 @@ class Limiter(Gate):
 
     def release(self, lease: Lease) -> None:
         """Give back the permits of *lease*, if it has any."""
-        if lease in self._abandoned:
-            return
         keys = self._permits.pop(lease, [])
         self._local.undo(keys)
         for key in keys:
             self._on_free(key)
-        if self.holdings.remove(lease):
+        if lease not in self._abandoned and self.holdings.remove(lease):
             self.notify()
 
     def keep_permits(self) -> None:
-        """Let the present permits expire and not be given back, as their handlers still run."""
+        """Let the present permits expire in the database, as their handlers still run.
+
+        Those of this process never expire, so `release` still gives them back.
+        """
         self._abandoned.update(self._permits)
 
     def take_settled(self, leases: list[Lease]) -> list[Lease]:

@@ -94,6 +94,8 @@ class HandlerThreads:
         self.limiter = limiter
         # Only Trio's thread uses these. A task is a key until it has been rescheduled.
         self._calls: dict[Task, _Call] = {}
+        # What is to be done when the thread ends that a task has stopped waiting for.
+        self._abandoned: dict[Task, list[Callable[[], None]]] = {}
         self._counted_as_active = contextlib.ExitStack()
         # The count includes the call that has the turn.
         self._held_back = 0
@@ -169,7 +171,15 @@ class HandlerThreads:
         for call in list(self._calls.values()):
             if raise_cancel := call.cancellation.raise_cancel:
                 self._forget(call)
+                self._abandoned[call.task] = []
                 reschedule(call.task, outcome.capture(raise_cancel))
+
+    def after_thread(self, task: Task, action: Callable[[], None]) -> None:
+        """Call *action* now or, if *task* has abandoned a thread, once that has ended."""
+        if task in self._abandoned:
+            self._abandoned[task].append(action)
+        else:
+            action()
 
     async def _wait_for_turn(self, call: _Call, waiting: Waiting) -> None:
         """Wait until the calls that were held back earlier have begun, and there is room."""
@@ -224,10 +234,12 @@ class HandlerThreads:
 
     def _wake_tasks(self, results: _Results) -> None:
         for call, result in results:
-            # The task of an abandoned call has moved on.
             if self._calls.get(call.task) is call:
                 self._forget(call)
                 reschedule(call.task, result)
+            else:
+                for action in self._abandoned.pop(call.task, ()):
+                    action()
 
     # The methods from here on run in the workers. Trio's thread also calls `_start_spare`.
 
