@@ -145,15 +145,15 @@ class Scenario:
         if self.stumbles or (self.stops and self.trouble != "stops"):
             # A receive counts if what became of its message cannot be saved.
             self.max_receives = max(3, self.max_receives)
-        if self.latency and self.shutdown_timeout < 1:
-            # So short a drain aborts a poll, whose reply may be on its way with messages in it.
-            self.max_receives += len(self.stops)
+        # So short a drain aborts a poll, whose reply may be on its way with messages in it.
+        aborted = len(self.stops) if self.latency and self.shutdown_timeout < 1 else 0
+        self.max_receives += aborted
         if self.fifo and self.stops and self.dead_letters:
             # No copy can save a receive, so it matters how many stops a message meets.
             self.max_receives, self.shutdown_timeout = 4 + len(self.stops), 15
         is_keyed = any(rule.field is not None for rule in self.rules)
         unfit = {"key raises"} if not (is_keyed and self.dead_letters) else set()
-        unfit |= {"fails once"} if self.max_receives == 1 else set()
+        unfit |= {"fails once"} if self.max_receives - aborted == 1 else set()
         self.items = [i._replace(kind="good") if i.kind in unfit else i for i in self.items]
 
 
