@@ -261,7 +261,9 @@ class World:
         self.expect(not wronged, "only a message's own failures dead-letter it")
         self.expect(good <= {*self.done, *dead}, "no message is lost")
         self.expect(kinds.keys() - good <= dead.keys(), "a bad message is dead-lettered")
-        killers = scenario.kinds.count("killer")
+        # A death between a copy and the delete of its original leaves two, each with its own count.
+        letters = [kinds[number_of(message.body)] for message in self.dead.messages()]
+        killers = max(letters.count("killer"), scenario.kinds.count("killer"))
         self.expect(self.deaths <= killers * (scenario.limit + 4), "the deaths are few")
         # A FIFO message cannot take its count along to another process.
         is_counted = not (scenario.fifo and scenario.trouble == "stops")
