@@ -276,7 +276,8 @@ class World:
                 says_so = "kills the process" in note.get("reason", "")
                 self.expect(says_so or not has_room, "the reason names the deaths")
             elif "batch_size" in scenario.options:
-                self.expect(self.failures[number] or not is_counted, "it has failed by itself")
+                has_failed = self.failures[number] or number in self.unlucky
+                self.expect(has_failed or not is_counted, "it has failed by itself")
             elif is_counted:
                 tries = self.failures[number] + (number in self.unlucky)
                 self.expect(tries >= scenario.limit, "it has had all its tries")
