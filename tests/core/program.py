@@ -20,7 +20,9 @@ class Talker(Component):
             print("closed", self.stop_reason)
 
     async def work(self, stopping):
-        print("working")
+        # The line must come once this task waits. A KeyboardInterrupt in the middle of Trio's
+        # `Event.wait` leaves the task registered, and a later `set` then breaks Trio.
+        trio.lowlevel.current_trio_token().run_sync_soon(print, "working")
         await stopping.wait()
         print("draining")
         with trio.CancelScope(shield=drain == "stuck"):
