@@ -114,11 +114,16 @@ class Receives(Network):
 
     def __init__(self):
         self.made = []
+        self.came_after = {}  # The messages that stood before each one in its latest receive.
 
     def performed(self, operation, params, result):
+        numbers = []
         for message in result.get("Messages", ()):
+            number = number_of(message["Body"])
             count = int(message["Attributes"]["ApproximateReceiveCount"])
-            self.made.append((trio.current_time(), number_of(message["Body"]), count))
+            self.made.append((trio.current_time(), number, count))
+            self.came_after[number] = numbers.copy()
+            numbers.append(number)
 
     def between(self, start, end, least_count=1):
         return {n for at, n, count in self.made if start <= at <= end and count >= least_count}
@@ -138,6 +143,7 @@ class World:
         self.scope, self.process, self.receives = trio.CancelScope(), None, Receives()
         # The messages that have lost a try in one of the ways that the manual lists as limits.
         self.unlucky = set()
+        self.begun = set()
         self.done, self.failures, self.deaths, self.ids = [], Counter(), 0, {}
 
     def expect(self, holds, promise):
@@ -204,6 +210,7 @@ class World:
         }
         for message in given:
             self.expect(message.id == self.ids[number_of(message.raw)], "a message keeps its ID")
+            self.check_the_first_attempt(message)
         began = trio.current_time()
         await trio.sleep(self.scenario.seconds[number_of(given[0].raw)])
         if self.is_down():
@@ -246,6 +253,13 @@ class World:
 
     def dead_letters(self):
         return {number_of(message.body): message for message in self.dead.messages()}
+
+    def check_the_first_attempt(self, message):
+        number = number_of(message.raw)
+        if self.scenario.fifo and self.scenario.trouble == "stops" and number not in self.begun:
+            self.begun.add(number)
+            if self.group_of(number) in map(self.group_of, self.receives.came_after[number]):
+                self.expect(message.attempt == 1, "a follower's receives are not its tries")
 
     def check_the_order(self, number):
         if self.scenario.fifo:
