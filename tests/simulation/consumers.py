@@ -250,6 +250,9 @@ class World:
             for each in self.queue.messages()
             if each.receive_count > 1
         )
+        if item.group and not options["heartbeat"]:
+            # Its last receive may have run out, so that the redrive policy has moved it meanwhile.
+            cannot_go_back |= any(each.body == item.body for each in self.dead.messages())
         try:
             await trio.sleep(seconds)
         finally:
